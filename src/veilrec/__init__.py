@@ -1,0 +1,1 @@
+"""A federated recommender with user-level differential privacy."""

@@ -1,0 +1,1 @@
+"""Sharing, proofs, encryption and noise over integer vectors."""

@@ -1,0 +1,29 @@
+"""Errors that a user can act on. The command prints each as one line, with no traceback."""
+
+
+class VeilrecError(Exception):
+    """Base of every error raised on purpose."""
+
+
+class DataError(VeilrecError):
+    """An input file or table cannot be used."""
+
+
+class SettingsError(VeilrecError):
+    """A setting, or a combination of settings, cannot work."""
+
+
+class StorageError(VeilrecError):
+    """A stored run, ledger or key is missing, damaged or in the way."""
+
+
+class RefusedError(VeilrecError):
+    """A party declines a round, because it would break a limit that the party enforces."""
+
+
+class BudgetError(RefusedError):
+    """A release would exceed the privacy budget."""
+
+
+class ReportError(VeilrecError):
+    """A client's report is malformed. Aggregators count it and carry on."""

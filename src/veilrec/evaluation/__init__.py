@@ -1,0 +1,1 @@
+"""Per-user metrics and summaries of their sums."""

@@ -1,0 +1,1 @@
+"""The private sum: its contract, clipping, noise and ledger."""

@@ -1,0 +1,1 @@
+"""The ServerApp, its round loop and the services beside it."""

@@ -1,0 +1,1 @@
+"""Every party in one place: the worker pool, attacks and studies."""
