@@ -1,0 +1,214 @@
+"""Who interacted with what, in memory."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from itertools import compress
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from veilrec.errors import StorageError
+
+Attributes = dict[str, tuple[str, ...]]
+CATALOGUE_FORMAT = 1
+
+
+def canonical_order(ids: Iterable[str]) -> tuple[str, ...]:
+    """Distinct ids, shortest first and then by code point, which puts whole numbers in numeric order.
+
+    The order is published, so it must tell nothing of row order or counts.
+    """
+    return tuple(sorted(sorted(set(ids)), key=len))
+
+
+def binary_matrix(indices: np.ndarray, lengths: np.ndarray, columns: int) -> csr_array:
+    """A matrix of ones from each row's length and all rows' sorted column indices, end to end."""
+    indptr = np.concatenate(([0], np.cumsum(lengths))).astype(np.int32)
+    ones = np.ones(len(indices), np.float32)
+    return csr_array((ones, indices.astype(np.int32, copy=False), indptr), shape=(len(lengths), columns))
+
+
+def kept_lengths(matrix: csr_array, keep: np.ndarray) -> np.ndarray:
+    """How many entries of each row a mask over `matrix.data` keeps."""
+    running = np.zeros(matrix.nnz + 1, np.int32)
+    np.cumsum(keep, out=running[1:], dtype=np.int32)
+    return np.diff(running[matrix.indptr])
+
+
+def _subset(attributes: Attributes, keep: np.ndarray) -> Attributes:
+    return {name: tuple(compress(values, keep)) for name, values in attributes.items()}
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    """The public list of items. Each attribute has one string per item, empty where unknown."""
+
+    ids: tuple[str, ...] = field(repr=False)
+    attributes: Attributes = field(default_factory=dict, repr=False)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @cached_property
+    def positions(self) -> dict[str, int]:
+        return {item: position for position, item in enumerate(self.ids)}
+
+    def to_json(self) -> str:
+        return json.dumps({"format": CATALOGUE_FORMAT, "ids": self.ids, "attributes": self.attributes})
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Catalogue":
+        try:
+            stored = json.loads(text)
+            if stored["format"] != CATALOGUE_FORMAT:
+                raise StorageError(f"the catalogue has format {stored['format']}, not {CATALOGUE_FORMAT}")
+            ids, attributes = stored["ids"], stored["attributes"]
+            for column in (ids, *attributes.values()):
+                if not isinstance(column, list) or len(column) != len(ids) or set(map(type, column)) - {str}:
+                    raise ValueError("a column is not one string per item")
+            if len(set(ids)) != len(ids):
+                raise ValueError("an item is listed twice")
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise StorageError(f"the catalogue is damaged: {error}") from error
+        return cls(tuple(ids), {name: tuple(values) for name, values in attributes.items()})
+
+
+@dataclass(frozen=True)
+class Description:
+    """What was read. These are exact counts of private data: for its holder, not for publication."""
+
+    source: str = "data"
+    rows: int = 0
+    users: int = 0
+    items: int = 0
+    catalogue: int = 0
+    interactions: int = 0
+    columns: dict[str, str] = field(default_factory=dict)
+    duplicates: int = 0
+    dropped: dict[str, int] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"notes": list(self.notes)}
+
+    def __str__(self) -> str:
+        size = f"{_count(self.rows, 'row')}, {_count(self.users, 'user')}, {_count(self.items, 'item')}"
+        if self.catalogue != self.items:
+            size += f" ({self.catalogue:,} in the catalogue)"
+        parts = [f"{self.source}: {size}"]
+        if self.columns:
+            parts.append(", ".join(f"{role} from {name}" for role, name in self.columns.items()))
+        if self.duplicates:
+            parts.append(f"{_count(self.duplicates, 'duplicate')} merged")
+        parts += [f"{_count(count, 'row')} dropped: {why}" for why, count in self.dropped.items()]
+        return "; ".join([*parts, *self.notes])
+
+    def dropping(self, why: str, count: int) -> "Description":
+        if not count:
+            return self
+        return replace(self, dropped=self.dropped | {why: self.dropped.get(why, 0) + int(count)})
+
+    def noting(self, *notes: str) -> "Description":
+        return replace(self, notes=(*self.notes, *notes))
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dataset:
+    """A users x items matrix of ones, with its labels.
+
+    `ratings` and `times` (seconds since 1970) follow `matrix.data`, with NaN where unknown. `listed` marks
+    the items that an item table names, which stay in the catalogue even if nobody has used them.
+    """
+
+    users: tuple[str, ...]
+    catalogue: Catalogue
+    matrix: csr_array
+    ratings: np.ndarray | None = None
+    times: np.ndarray | None = None
+    user_attributes: Attributes = field(default_factory=dict)
+    synthetic: bool = False
+    description: Description = field(default_factory=Description)
+    listed: np.ndarray | None = None
+
+    def __post_init__(self) -> None:
+        counted = replace(
+            self.description,
+            users=len(self.users),
+            items=int(self.used_items().sum()),
+            catalogue=len(self.catalogue),
+            interactions=int(self.matrix.nnz),
+        )
+        object.__setattr__(self, "description", counted)
+
+    def __repr__(self) -> str:
+        return f"<Dataset {self.description}>"
+
+    def used_items(self) -> np.ndarray:
+        """A mask of the items that at least one user has."""
+        used = np.zeros(len(self.catalogue), bool)
+        used[self.matrix.indices] = True
+        return used
+
+    def fingerprint(self) -> str:
+        """SHA-256 of the content, whatever the file's name, format and row order."""
+        labels = [self.users, self.user_attributes, self.catalogue.ids, self.catalogue.attributes]
+        present = [self.ratings is not None, self.times is not None]
+        digest = hashlib.sha256(json.dumps([labels, present], sort_keys=True).encode())
+        for values, dtype in (
+            (self.matrix.indptr, "<i4"),
+            (self.matrix.indices, "<i4"),
+            (self.ratings, "<f4"),
+            (self.times, "<f8"),
+        ):
+            if values is not None:
+                digest.update(np.ascontiguousarray(values, dtype).data)
+        return digest.hexdigest()
+
+    def keep_interactions(self, keep: np.ndarray) -> "Dataset":
+        """The same users and items with only the entries that a mask over `matrix.data` keeps."""
+        lengths = kept_lengths(self.matrix, keep)
+        return replace(
+            self,
+            matrix=binary_matrix(self.matrix.indices[keep], lengths, len(self.catalogue)),
+            ratings=None if self.ratings is None else self.ratings[keep],
+            times=None if self.times is None else self.times[keep],
+        )
+
+    def keep_users(self, keep: np.ndarray) -> "Dataset":
+        """Only the users that a mask keeps."""
+        if keep.all():
+            return self
+        lengths = np.diff(self.matrix.indptr)
+        kept = self.keep_interactions(np.repeat(keep, lengths))
+        return replace(
+            kept,
+            users=tuple(compress(self.users, keep)),
+            matrix=binary_matrix(kept.matrix.indices, lengths[keep], len(self.catalogue)),
+            user_attributes=_subset(self.user_attributes, keep),
+        )
+
+    def keep_items(self, keep: np.ndarray) -> "Dataset":
+        """Only the items that a mask keeps."""
+        if keep.all():
+            return self
+        kept = self.keep_interactions(keep[self.matrix.indices])
+        position = np.cumsum(keep, dtype=np.int32) - 1
+        ids = tuple(compress(self.catalogue.ids, keep))
+        return replace(
+            kept,
+            catalogue=Catalogue(ids, _subset(self.catalogue.attributes, keep)),
+            matrix=binary_matrix(position[kept.matrix.indices], np.diff(kept.matrix.indptr), len(ids)),
+            listed=None if self.listed is None else self.listed[keep],
+        )
+
+    def known_items(self) -> np.ndarray:
+        """A mask of the items that are used or that an item table names."""
+        return self.used_items() if self.listed is None else self.used_items() | self.listed

@@ -1,0 +1,20 @@
+"""The largest inputs that the data layer accepts."""
+
+from veilrec.errors import DataError
+
+MAX_FILE_BYTES = 4 * 2**30
+MAX_COLUMNS = 2_000
+MAX_ROWS = 500_000_000
+MAX_USERS = 50_000_000
+MAX_ITEMS = 5_000_000
+
+
+def check_size(source: str, *, users: int = 0, items: int = 0, rows: int = 0, columns: int = 0) -> None:
+    for name, count, limit in (
+        ("users", users, MAX_USERS),
+        ("items", items, MAX_ITEMS),
+        ("rows", rows, MAX_ROWS),
+        ("columns", columns, MAX_COLUMNS),
+    ):
+        if count > limit:
+            raise DataError(f"{source} has {count:,} {name}, over the limit of {limit:,}; use a part of it")

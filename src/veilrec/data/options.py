@@ -1,0 +1,37 @@
+"""How to read, filter and split a data set."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+
+class DataOptions(BaseModel):
+    """Settings of the data layer. The defaults read most files and keep every row."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    user_column: str | None = Field(default=None, description="Name or number (from 1) of the user column.")
+    item_column: str | None = Field(default=None, description="Name or number (from 1) of the item column.")
+    rating_column: str | None = Field(default=None, description="Name or number (from 1) of the ratings.")
+    time_column: str | None = Field(default=None, description="Name or number (from 1) of the time column.")
+    min_rating: float | None = Field(default=None, description="Keep only rows rated at least this.")
+    k_core: int = Field(
+        default=0, ge=0, description="Keep only users and items with at least this many interactions."
+    )
+    split: Literal["random", "time"] = Field(
+        default="random", description="Hold out a random part of each user's items, or the latest."
+    )
+    holdout: float = Field(
+        default=0.2, gt=0, lt=1, description="Share of each user's items held out, rounded down."
+    )
+    users: str | None = Field(default=None, description="Table of user attributes, one row per user.")
+    items: str | None = Field(default=None, description="Table of item attributes, one row per item.")
+    encoding: str | None = Field(
+        default=None, description="Encoding of text files that are not UTF-8, such as cp1252."
+    )
+    date_format: str | None = Field(
+        default=None, description="How dates are written, such as %d/%m/%Y, where that is ambiguous."
+    )
+    decimal: Literal["point", "comma"] | None = Field(
+        default=None, description="The decimal mark, where numbers such as 1,234 are ambiguous."
+    )

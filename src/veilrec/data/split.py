@@ -1,0 +1,92 @@
+"""Training and test data. The training side never depends on what the test items are."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from veilrec.data.dataset import Dataset, binary_matrix, kept_lengths
+from veilrec.data.options import DataOptions
+from veilrec.errors import DataError
+
+USERS_PER_BLOCK = 4096
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """`test` has train's rows. Columns past train's catalogue are items outside it, which count as misses."""
+
+    train: Dataset
+    test: csr_array | None
+
+
+def hold_out(dataset: Dataset, options: DataOptions, seed: int | None = None) -> Split:
+    """Hold out a share of each user's items, rounded down: random ones, or the latest (ties at random)."""
+    times = None
+    if options.split == "time":
+        times = dataset.times
+        if times is None or np.isnan(times).any():
+            raise DataError(
+                f"a split by time needs a time on every row of {dataset.description.source}; "
+                "name the column with --time-column, or use --split random"
+            )
+    held = _choose(dataset.matrix, options.holdout, times, np.random.default_rng(seed))
+    train = dataset.keep_interactions(~held)
+    known = train.known_items()
+    position = np.argsort(np.argsort(~known, kind="stable")).astype(np.int32)
+    lengths = kept_lengths(dataset.matrix, held)
+    test = binary_matrix(position[dataset.matrix.indices[held]], lengths, len(known))
+    test.sort_indices()
+    described = train.description.noting(f"{test.nnz:,} held out ({options.split} split)")
+    return Split(replace(train.keep_items(known), description=described), test)
+
+
+def _choose(
+    matrix: csr_array, share: float, times: np.ndarray | None, rng: np.random.Generator
+) -> np.ndarray:
+    held = np.zeros(matrix.nnz, bool)
+    for first in range(0, matrix.shape[0], USERS_PER_BLOCK):
+        bounds = matrix.indptr[first : first + USERS_PER_BLOCK + 1]
+        start, stop, lengths = bounds[0], bounds[-1], np.diff(bounds)
+        rows = np.repeat(np.arange(len(lengths)), lengths)
+        order = np.argsort((rows << 48) | rng.integers(2**48, size=len(rows)))
+        if times is not None:
+            order = order[np.lexsort((times[start:stop][order], rows))]
+        # Without the nudge, 0.29 x 100 would round down to 28.
+        counts = np.minimum((lengths * share + 1e-9).astype(int), lengths - 1)
+        last = np.arange(start, stop) >= (bounds[1:] - counts)[rows]
+        held[start + order[last]] = True
+    return held
+
+
+def with_test(train: Dataset, source: Any, options: DataOptions) -> Split:
+    """Pair `train` with a test file. Rows that cannot be scored are counted in train's description."""
+    # Imported here so that holding a Split does not load polars.
+    from veilrec.data.load import load_rows
+
+    tested = load_rows(source, options)
+    name = tested.description.source
+    user_rows = {user: row for row, user in enumerate(train.users)}
+    rows = np.array([user_rows.get(user, -1) for user in tested.users], np.int32)
+    columns = np.array([train.catalogue.positions.get(item, -1) for item in tested.catalogue.ids], np.int32)
+    outside = columns < 0
+    columns[outside] = len(train.catalogue) + np.arange(outside.sum())
+    shape = (len(train.users), len(train.catalogue) + int(outside.sum()))
+
+    pairs = tested.matrix.tocoo()
+    known = rows[pairs.row] >= 0
+    test = csr_array((pairs.data[known], (rows[pairs.row[known]], columns[pairs.col[known]])), shape=shape)
+    test -= test * binary_matrix(train.matrix.indices, np.diff(train.matrix.indptr), shape[1])
+    test.sort_indices()
+    if not test.nnz:
+        why = "its rows are all in the training data" if known.any() else "it has none of the training users"
+        raise DataError(f"{name} leaves nothing to test: {why}")
+
+    notes = [f"{test.nnz:,} test rows from {name}"]
+    if strangers := int((rows < 0).sum()):
+        notes.append(f"test users not scored, as they have no training rows: {strangers:,}")
+    if repeats := int(known.sum()) - test.nnz:
+        notes.append(f"test rows not scored, as they are also training rows: {repeats:,}")
+    notes += [f"test rows dropped, {why}: {count:,}" for why, count in tested.description.dropped.items()]
+    return Split(replace(train, description=train.description.noting(*notes)), test)
