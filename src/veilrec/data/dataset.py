@@ -124,7 +124,7 @@ def _count(number: int, noun: str) -> str:
 class Dataset:
     """A users x items matrix of ones, with its labels.
 
-    `ratings` and `times` (seconds since 1970) follow `matrix.data`, with NaN where unknown. `listed` marks
+    `ratings` and `times` (larger is later) follow `matrix.data`, with NaN where unknown. `listed` marks
     the items that an item table names, which stay in the catalogue even if nobody has used them.
     """
 

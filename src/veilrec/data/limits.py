@@ -2,7 +2,7 @@
 
 from veilrec.errors import DataError
 
-MAX_FILE_BYTES = 4 * 2**30
+MAX_FILE_BYTES = 2 * 2**30
 MAX_COLUMNS = 2_000
 MAX_ROWS = 500_000_000
 MAX_USERS = 50_000_000
@@ -18,3 +18,11 @@ def check_size(source: str, *, users: int = 0, items: int = 0, rows: int = 0, co
     ):
         if count > limit:
             raise DataError(f"{source} has {count:,} {name}, over the limit of {limit:,}; use a part of it")
+
+
+def check_bytes(source: str, size: int) -> None:
+    if size > MAX_FILE_BYTES:
+        raise DataError(
+            f"{source} holds more than the limit of {MAX_FILE_BYTES / 2**30:g} GiB once unpacked; "
+            "use a part of it, or pass a data frame or sparse matrix from Python"
+        )

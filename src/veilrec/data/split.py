@@ -65,7 +65,7 @@ def with_test(train: Dataset, source: Any, options: DataOptions) -> Split:
     # Imported here so that holding a Split does not load polars.
     from veilrec.data.load import load_rows
 
-    tested = load_rows(source, options)
+    tested = load_rows(source, options, train.catalogue if len(train.users) == 1 else None)
     name = tested.description.source
     user_rows = {user: row for row, user in enumerate(train.users)}
     rows = np.array([user_rows.get(user, -1) for user in tested.users], np.int32)

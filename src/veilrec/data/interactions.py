@@ -1,0 +1,96 @@
+"""From a table of rows, or a sparse matrix, to a Dataset."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import polars as pl
+from scipy.sparse import csr_array
+
+from veilrec.data import values
+from veilrec.data.dataset import Catalogue, Dataset, Description, binary_matrix, canonical_order
+from veilrec.data.limits import check_size
+from veilrec.data.options import DataOptions
+from veilrec.data.roles import Roles
+from veilrec.data.table import Table
+from veilrec.errors import DataError
+
+# The id given to the one person whose list has no user column.
+SOLE_USER = "me"
+
+
+def from_table(table: Table, roles: Roles, options: DataOptions) -> Dataset:
+    """Repeats of a pair merge into one with their highest rating and latest time, whatever their order."""
+    columns = {role: table.label(column) for role, column in roles.items()}
+    description = Description(table.source, len(table), columns=columns, notes=table.notes)
+    measures = {}
+    for role, read, needed in (
+        ("rating", values.numbers, options.rating_column or options.min_rating is not None),
+        ("time", values.times, options.time_column or options.date_format or options.split == "time"),
+    ):
+        try:
+            if role in roles:
+                measures[role] = read(table, roles[role], options)
+        except DataError as error:
+            if needed:
+                raise
+            del columns[role]
+            description = description.noting(f"{role}s left unread, as nothing needs them ({error})")
+
+    item_text = table.text(roles["item"])
+    users, rows = (SOLE_USER,), np.zeros(len(table), np.int64)
+    if "user" in roles and len(table):
+        users, rows = _number(table.text(roles["user"]), table.source, "users")
+    items, cols = _number(item_text.filter(rows >= 0), table.source, "items")
+    complete = np.flatnonzero(rows >= 0)[cols >= 0]
+    description = description.dropping("no user or no item", len(table) - len(complete))
+    if rounded := pl.Series([*users, *items]).str.contains(r"^\d[.,]\d+E\+\d+$").sum():
+        description = description.noting(f"ids that a spreadsheet has rounded, like 9.78E+12: {rounded:,}")
+
+    pairs = rows[complete] * len(items) + cols[cols >= 0]
+    order = np.argsort(pairs)
+    pairs = pairs[order]
+    starts = np.flatnonzero(np.diff(pairs, prepend=-1))
+    merged = {role: np.fmax.reduceat(own[complete[order]], starts) for role, own in measures.items()}
+    rows, cols = np.divmod(pairs[starts], max(len(items), 1))
+    return Dataset(
+        users=users,
+        catalogue=Catalogue(items),
+        matrix=binary_matrix(cols, np.bincount(rows, minlength=len(users)), len(items)),
+        ratings=merged["rating"].astype(np.float32) if "rating" in merged else None,
+        times=merged.get("time"),
+        description=replace(description, duplicates=len(pairs) - len(starts)),
+    )
+
+
+def _number(ids: pl.Series, source: str, kind: str) -> tuple[Any, np.ndarray]:
+    """The distinct ids in canonical order, and each row's place among them, or -1 for a blank."""
+    distinct = ids.unique()
+    check_size(source, **{kind: len(distinct)})
+    ordered = canonical_order(filter(None, distinct.to_list()))
+    places = ids.cast(pl.Enum(ordered), strict=False).to_physical()
+    return ordered, places.cast(pl.Int64).fill_null(-1).to_numpy()
+
+
+def from_matrix(source: Any) -> Dataset:
+    """Ids are the indices, and every column is in the catalogue. A stored zero is not an interaction."""
+    name = "the sparse matrix"
+    if source.ndim != 2:
+        raise DataError(f"{name} must have two dimensions, users by items")
+    users, items = source.shape
+    check_size(name, users=users, items=items, rows=source.nnz)
+    matrix = csr_array(source, dtype=np.float32, copy=True)
+    matrix.sum_duplicates()
+    distinct = matrix.nnz
+    matrix.eliminate_zeros()
+    if not np.isfinite(matrix.data).all():
+        raise DataError(f"{name} holds NaN or infinite values; remove them")
+    description = Description(name, int(source.nnz), duplicates=int(source.nnz - distinct))
+    return Dataset(
+        users=tuple(map(str, range(users))),
+        catalogue=Catalogue(tuple(map(str, range(items)))),
+        matrix=binary_matrix(matrix.indices, np.diff(matrix.indptr), items),
+        ratings=matrix.data,
+        description=description.dropping("stored zero", distinct - matrix.nnz),
+        listed=np.ones(items, bool),
+    )

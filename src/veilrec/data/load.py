@@ -1,0 +1,151 @@
+"""Read interactions from wherever they are."""
+
+import re
+from dataclasses import replace
+from itertools import compress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_array, issparse
+
+from veilrec.data import download, filters
+from veilrec.data.attributes import DEFAULTS, read_attributes
+from veilrec.data.dataset import Catalogue, Dataset, binary_matrix, canonical_order
+from veilrec.data.files import locate
+from veilrec.data.interactions import from_matrix, from_table
+from veilrec.data.layouts import recognise
+from veilrec.data.limits import check_size
+from veilrec.data.options import DataOptions
+from veilrec.data.roles import history_roles, interaction_roles
+from veilrec.data.sources import PATH_TYPES, read_table
+from veilrec.data.synthetic import generate
+from veilrec.errors import DataError
+
+
+def load(source: Any, options: DataOptions = DEFAULTS) -> Dataset:
+    """Training data, filtered as the options say and joined with its user and item tables.
+
+    `source` is a file, a folder, a known name such as "ml-1m", "synthetic" or "synthetic:users=1000,...",
+    a pandas or polars frame, a scipy sparse matrix or a Dataset.
+    """
+    source, user_table, item_table = _resolve(source)
+    dataset = _read(source, options)
+    name = dataset.description.source
+    if options.min_rating is not None and dataset.ratings is None:
+        raise DataError(f"--min-rating needs ratings, and {name} has none; name them with --rating-column")
+    dataset = filters.rated_at_least(dataset, options.min_rating)
+    dataset = dataset.keep_users(np.diff(dataset.matrix.indptr) > 0).keep_items(dataset.known_items())
+    if item_table := options.items or item_table:
+        dataset = _with_items(dataset, item_table, options)
+    if options.k_core > 1:
+        dataset = filters.k_core(dataset, options.k_core)
+    if not dataset.matrix.nnz:
+        raise DataError(f"no interactions to use in {dataset.description}")
+    return _with_users(dataset, options.users or user_table, options)
+
+
+def load_histories(source: Any, catalogue: Catalogue, options: DataOptions = DEFAULTS) -> Dataset:
+    """Users' histories on a model's catalogue. Every user is kept, even with nothing left.
+
+    A file with no user column is one user. The k-core filter and the item table do not apply.
+    """
+    source, user_table, _ = _resolve(source)
+    dataset = filters.rated_at_least(_read(source, options, catalogue), options.min_rating)
+    return _with_users(_on_catalogue(dataset, catalogue), options.users or user_table, options)
+
+
+def load_rows(source: Any, options: DataOptions, catalogue: Catalogue | None = None) -> Dataset:
+    """Interactions that pass the rating threshold, on their own ids and with no tables joined.
+
+    Given a catalogue, a list of its items with no user column is one user's.
+    """
+    dataset = filters.rated_at_least(_read(_resolve(source)[0], options, catalogue), options.min_rating)
+    return dataset.keep_users(np.diff(dataset.matrix.indptr) > 0).keep_items(dataset.used_items())
+
+
+def _resolve(source: Any) -> tuple[Any, Any, Any]:
+    """The interactions, and the user and item tables that come with them."""
+    if isinstance(source, str) and source.partition(":")[0] == "synthetic" and not Path(source).exists():
+        return _synthetic(source), None, None
+    if isinstance(source, str) and source in download.SHA256 and not Path(source).exists():
+        source = download.fetch(source)
+    if not isinstance(source, PATH_TYPES):
+        return source, None, None
+    path = locate(source)
+    if not path.is_dir():
+        return path, None, None
+    folder = recognise(path)
+    return folder.interactions, folder.users, folder.items
+
+
+def _synthetic(name: str) -> Dataset:
+    sizes = {}
+    for setting in filter(None, name.partition(":")[2].split(",")):
+        match = re.fullmatch(r"\s*(users|items|rows|seed)=(\d(?:_?\d){0,18})\s*", setting)
+        if not match:
+            raise DataError(
+                f"cannot read {setting!r}; write synthetic:users=1000,items=500,rows=50000,seed=0"
+            )
+        sizes[match[1]] = int(match[2])
+    return generate(**sizes)
+
+
+def _read(source: Any, options: DataOptions, catalogue: Catalogue | None = None) -> Dataset:
+    if isinstance(source, Dataset):
+        return source
+    if issparse(source):
+        return from_matrix(source)
+    if catalogue is None:
+        table = read_table(source, options)
+        return from_table(table, interaction_roles(table, options), options)
+    table = read_table(source, options, catalogue.positions)
+    return from_table(table, history_roles(table, options, catalogue), options)
+
+
+def _with_users(dataset: Dataset, source: Any, options: DataOptions) -> Dataset:
+    if source is None:
+        return dataset
+    table = read_attributes(source, "user", options)
+    return replace(
+        dataset,
+        user_attributes=dataset.user_attributes | table.aligned(dataset.users),
+        description=dataset.description.noting(*table.gaps(dataset.users, "users")),
+    )
+
+
+def _with_items(dataset: Dataset, source: Any, options: DataOptions) -> Dataset:
+    table, own = read_attributes(source, "item", options), dataset.catalogue
+    description = dataset.description.noting(*table.gaps(own.ids, "items"))
+    ids = canonical_order([*own.ids, *table.rows])
+    check_size(table.source, items=len(ids))
+    places = [own.positions.get(item) for item in ids]
+    earlier = {
+        name: tuple("" if place is None else values[place] for place in places)
+        for name, values in own.attributes.items()
+    }
+    listed = np.array([item in table.rows for item in ids])
+    catalogue = Catalogue(ids, earlier | table.aligned(ids))
+    if dataset.listed is not None:
+        listed[[catalogue.positions[item] for item in compress(own.ids, dataset.listed)]] = True
+    return replace(_on_catalogue(dataset, catalogue), listed=listed, description=description)
+
+
+def _on_catalogue(dataset: Dataset, catalogue: Catalogue) -> Dataset:
+    """The same interactions with the catalogue's columns, less those of items outside it."""
+    places = np.array([catalogue.positions.get(item, -1) for item in dataset.catalogue.ids], np.int32)
+    inside = places[dataset.matrix.indices] >= 0
+    description = dataset.description.dropping("item not in the catalogue", int((~inside).sum()))
+    kept = dataset.keep_interactions(inside)
+    shape = (len(kept.users), len(catalogue))
+    moved = csr_array((np.arange(kept.matrix.nnz), places[kept.matrix.indices], kept.matrix.indptr), shape)
+    moved.sort_indices()
+    return replace(
+        kept,
+        catalogue=catalogue,
+        matrix=binary_matrix(moved.indices, np.diff(moved.indptr), len(catalogue)),
+        ratings=None if kept.ratings is None else kept.ratings[moved.data],
+        times=None if kept.times is None else kept.times[moved.data],
+        listed=np.ones(len(catalogue), bool),
+        description=description,
+    )

@@ -1,0 +1,46 @@
+"""The usual names of columns, most telling first."""
+
+import re
+
+
+def _with_id(nouns: str) -> tuple[str, ...]:
+    return tuple(noun + suffix for suffix in ("id", "idx", "") for noun in nouns.split())
+
+
+USUAL_NAMES = {
+    "user": (
+        *_with_id("user customer reviewer visitor member client account person profile"),
+        *("uid", "users", "username"),
+    ),
+    "item": (
+        *_with_id("item movie product book track song artist article video game anime business film content"),
+        *("iid", "items", "movies", "isbn", "asin", "parentasin", "sku", "stockcode"),
+    ),
+    "rating": (
+        *("rating", "ratings", "bookrating", "userrating", "myrating", "yourrating", "stars", "overall"),
+        *("score", "weight", "plays", "playcount", "count"),
+    ),
+    "time": (
+        *("timestamp", "time", "datetime", "date", "ts", "unixreviewtime", "eventtime", "ratedat"),
+        *("daterated", "createdat", "invoicedate"),
+    ),
+    "id": ("id",),
+    "title": ("title", "movietitle", "booktitle", "itemname", "productname", "name"),
+    "genres": ("genres", "genre", "class", "categories", "category"),
+    "risk": ("risk", "riskscore"),
+    "provider": ("provider",),
+    "gender": ("gender", "sex"),
+    "age": ("age",),
+    "group": ("group",),
+}
+ALL_NAMES = frozenset(name for names in USUAL_NAMES.values() for name in names)
+
+
+def without_type(name: str) -> str:
+    """A RecBole column's name less its type: `user_id:token` is `user_id`."""
+    return re.sub(r":(token|float)(_seq)?$", "", name, flags=re.IGNORECASE)
+
+
+def simplify(name: str) -> str:
+    """A name as it is compared: `User ID`, `user_id` and `userId` are one name."""
+    return re.sub(r"[\W_]", "", without_type(name.strip()).casefold())

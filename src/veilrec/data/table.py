@@ -1,0 +1,71 @@
+"""A table from any source, and the way to its columns."""
+
+from dataclasses import dataclass
+
+import polars as pl
+
+from veilrec.data.names import USUAL_NAMES, simplify
+from veilrec.errors import DataError
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """`header` is None where the source has none. `lines` gives each row's line in a text file."""
+
+    source: str
+    columns: list[pl.Series]
+    header: list[str] | None
+    lines: pl.Series | None = None
+    notes: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.columns[0])
+
+    def label(self, column: int) -> str:
+        return (self.header and self.header[column]) or f"column {column + 1}"
+
+    def labels(self) -> str:
+        shown = [repr(self.label(column)[:40]) for column in range(min(len(self.columns), 12))]
+        return ", ".join(shown) + (", ..." if len(self.columns) > len(shown) else "")
+
+    def error(self, column: int, row: int, problem: str) -> DataError:
+        place = f"row {row + 1}" if self.lines is None else f"line {self.lines[row]}"
+        value = str(self.columns[column][row])[:60]
+        return DataError(f"{self.source}, {place}: {value!r} in {self.label(column)} {problem}")
+
+    def find(self, *roles: str) -> int | None:
+        """The column with the most telling usual name for any of the roles."""
+        found = (self.named(name) for role in roles for name in USUAL_NAMES[role])
+        return next((column for column in found if column is not None), None)
+
+    def named(self, name: str) -> int | None:
+        header, wanted = self.header or [], simplify(name)
+        found = [column for column, own in enumerate(header) if wanted and simplify(own) == wanted]
+        if len(found) > 1:
+            raise DataError(f"{self.source} has {len(found)} columns named {name!r}; rename all but one")
+        return found[0] if found else None
+
+    def chosen(self, choice: str) -> int:
+        """The column that an option gives by name or by number."""
+        if (column := self.named(choice)) is not None:
+            return column
+        if choice in map(str, range(1, len(self.columns) + 1)):
+            return int(choice) - 1
+        raise DataError(f"{self.source} has no column {choice!r}; it has {self.labels()}")
+
+    def text(self, column: int) -> pl.Series:
+        """The column as strings, empty where a value is missing."""
+        values = self.columns[column]
+        if values.dtype.is_float():
+            # A data frame turns whole numbers into floats as soon as one is missing.
+            values = values.fill_nan(None)
+            if ((values == values.round()) & (values.abs() <= 2**53)).all():
+                values = values.cast(pl.Int64)
+        try:
+            if isinstance(values.dtype, pl.List):
+                values = values.cast(pl.List(pl.String)).list.join("|")
+            return values.cast(pl.String).fill_null("")
+        except pl.exceptions.PolarsError as error:
+            raise DataError(
+                f"{self.source}: {self.label(column)} holds {values.dtype}, not text or numbers"
+            ) from error

@@ -1,0 +1,123 @@
+"""Numbers and times, however they are spelt. A column that reads in two ways is refused."""
+
+import numpy as np
+import polars as pl
+
+from veilrec.data.options import DataOptions
+from veilrec.data.table import Table
+
+MISSING = ["", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n", "-", "?"]
+# For each decimal mark: the mark, and the characters that may group thousands.
+MARKS = {"point": (".", ",' \u00a0\u202f"), "comma": (",", ".' \u00a0\u202f")}
+PLAIN_DATES = ("%Y-%m-%d", "%d-%B-%Y", "%B-%d-%Y", "%A-%d-%B-%Y", "%A-%B-%d-%Y", "%d-%B-%y")
+DATE_ORDERS = (("%d-%m-%Y", "%d-%m-%y"), ("%m-%d-%Y", "%m-%d-%y"), ("%y-%m-%d",))
+CLOCKS = ("", " %H:%M:%S%.f", " %H:%M", " %H:%M:%S%.f%#z", " %H:%M%#z", " %I:%M:%S %p", " %I:%M %p")
+
+
+def numbers(table: Table, column: int, options: DataOptions) -> np.ndarray:
+    """Floats, NaN where missing."""
+    values = table.columns[column]
+    if values.dtype.is_numeric() or values.dtype == pl.Boolean:
+        return _finite(table, column, values.cast(pl.Float64))
+    text = table.text(column)
+    plain = text.cast(pl.Float64, strict=False)
+    if options.decimal != "comma" and not plain.has_nulls():
+        return _finite(table, column, plain)
+    text = _without_missing(text)
+    marks = [options.decimal] if options.decimal else list(MARKS)
+    readings = [_with_mark(text, *MARKS[mark]) for mark in marks]
+    if not text.str.contains(",", literal=True).any():
+        readings = readings[:1]
+    ambiguous = "can be read in two ways; give --decimal point or --decimal comma"
+    return _finite(table, column, _only_reading(table, column, text, readings, "is not a number", ambiguous))
+
+
+def times(table: Table, column: int, options: DataOptions) -> np.ndarray:
+    """Dates as seconds since 1970 and plain numbers as they are, NaN where missing."""
+    values = table.columns[column]
+    if values.dtype in (pl.Date, pl.Datetime):
+        return _seconds(values).to_numpy()
+    if not options.date_format and not looks_like_dates(table, column):
+        return numbers(table, column, options)
+    text = _without_missing(table.text(column))
+    if options.date_format:
+        readings, problem = [_parse(text, [options.date_format])], f"does not fit {options.date_format!r}"
+    else:
+        tidy = _tidy_dates(text)
+        orders = DATE_ORDERS[:1] if text.str.contains(r"^\d\d?\.\d\d?\.\d{4}").all() else DATE_ORDERS
+        plain = _parse(tidy, [date + clock for date in PLAIN_DATES for clock in CLOCKS])
+        rest = tidy.set(plain.is_not_null(), None)  # type: ignore[arg-type]
+        readings = [
+            plain.fill_null(_parse(rest, [date + clock for date in order for clock in CLOCKS]))
+            for order in orders
+        ]
+        problem = "is not a date like the others; give its form with --date-format"
+    ambiguous = "can be read in two ways; give its form, such as --date-format %d/%m/%Y"
+    return _only_reading(table, column, text, readings, problem, ambiguous).to_numpy()
+
+
+def looks_like_dates(table: Table, column: int) -> bool:
+    sample = table.columns[column].drop_nulls().head(1000)
+    return sample.dtype == pl.String and bool(sample.str.contains(r"\d[-/:]|\d\.\d+\.\d{4}|\pL.* \d").any())
+
+
+def _without_missing(text: pl.Series) -> pl.Series:
+    text = text.str.strip_chars()
+    return pl.select(pl.when(~text.str.to_lowercase().is_in(MISSING)).then(text)).to_series()
+
+
+def _finite(table: Table, column: int, values: pl.Series) -> np.ndarray:
+    if len(infinite := values.is_infinite().arg_true()):
+        raise table.error(column, infinite[0], "is not a finite number")
+    return values.to_numpy()
+
+
+def _only_reading(
+    table: Table, column: int, text: pl.Series, readings: list[pl.Series], unread: str, ambiguous: str
+) -> pl.Series:
+    """The values on which all readings that cover the whole column agree."""
+    best = min(readings, key=pl.Series.null_count)
+    if len(failed := (best.is_null() & text.is_not_null()).arg_true()):
+        raise table.error(column, failed[0], unread)
+    for other in readings:
+        if other.null_count() == best.null_count() and len(differ := (other != best).arg_true()):
+            raise table.error(column, differ[0], ambiguous)
+    return best
+
+
+def _with_mark(text: pl.Series, mark: str, groupers: str) -> pl.Series:
+    valid = text.str.contains(
+        rf"^[+-]?(\d*|[1-9]\d{{0,2}}([{groupers}]\d{{3}})+)([{mark}]\d*)?([eE][+-]?\d+)?$"
+    )
+    plain = text.str.replace_all(f"[{groupers}]", "").str.replace(mark, ".", literal=True)
+    return pl.select(pl.when(valid).then(plain.cast(pl.Float64, strict=False))).to_series()
+
+
+def _tidy_dates(text: pl.Series) -> pl.Series:
+    """Hyphens inside the date, one space before the clock, and none before an offset."""
+    text = text.str.replace(r"(\d)T(\d)", "$1 $2").str.replace(r"\s*(Z|UTC|GMT)$", "")
+    parts = text.str.extract_groups(r"^(?<date>.*?)[\s,]*(?<clock>\d\d?:\d\d.*)?$").struct.unnest()
+    date = pl.col("date").str.replace(r"(\d)(st|nd|rd|th)\b", "$1").str.replace_all(r"[\s,./]+", "-")
+    clock = pl.col("clock").str.replace(r"\s+([+-])", "$1")
+    return parts.select(date + (" " + clock).fill_null("")).to_series()
+
+
+def _parse(text: pl.Series, forms: list[str]) -> pl.Series:
+    """Each value by the first form that fits it."""
+    seconds = pl.repeat(None, len(text), dtype=pl.Float64, eager=True)
+    for form in forms:
+        waiting = (seconds.is_null() & text.is_not_null()).arg_true()
+        if not len(waiting):
+            break
+        try:
+            parsed = text[waiting].str.to_datetime(form, time_unit="us", strict=False)
+        except pl.exceptions.PolarsError:
+            continue
+        # %Y also takes two digits, and would put 01-02-24 in the year 24.
+        fits = (parsed.dt.year() >= 1000).fill_null(False)
+        seconds.scatter(waiting.filter(fits), _seconds(parsed.filter(fits)))
+    return seconds
+
+
+def _seconds(dates: pl.Series) -> pl.Series:
+    return dates.dt.epoch("ms") / 1000
