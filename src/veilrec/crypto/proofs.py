@@ -1,0 +1,196 @@
+"""The Gram-matrix proof of a `Bounded` or `Square` statement on additive shares: docs/proofs.md.
+
+The construction has had no independent review. All vectors here are flat int64 arrays:
+
+    witness   integers, shared like the payload:  slack | root (Square)
+    proof     ring elements:                      claims | slack claims | pairs (Bounded)
+    blind     ring elements:                      one a column | one a slack entry
+    answer    ring elements:                      opened, laid out like the blind | predicted squared norms
+"""
+
+import math
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from veilrec.crypto import kernels
+from veilrec.crypto.kernels import BLIND_LIMBS, CHALLENGE_BITS, SLACK
+from veilrec.crypto.randomness import Stream
+from veilrec.crypto.ring import WORDS
+from veilrec.crypto.statements import Bounded, Square
+
+_MOST_PIECES = 64
+_TILE_COLUMNS = 512
+
+
+class GramProof(ABC):
+    """Proves limits on the norm of a matrix X, and on the norms of groups of its rows."""
+
+    witness_words: int
+    proof_words: int
+    distance: float  # the largest L1 distance of a valid payload and witness from those of a zero payload
+
+    def __init__(self, groups: np.ndarray, columns: int, limit: int, group_limit: int | None) -> None:
+        """`groups` numbers each row's group from 0."""
+        limits = [limit] if group_limit is None else [limit] + [group_limit] * (int(groups.max()) + 1)
+        self._groups = np.zeros_like(groups) if group_limit is None else groups + 1
+        self._squared_limits = np.array(limits, np.int64) ** 2
+        self._columns = columns
+        self._slack_words = SLACK * len(limits)
+        self._claims = slice(WORDS * (2 * len(groups) + 1))
+        self._slack_claims = slice(self._claims.stop, self._claims.stop + WORDS * 2 * len(limits))
+        self.witness_words = self._slack_words
+        self.proof_words = self._slack_claims.stop
+        self.blind_words = WORDS * (columns + self._slack_words)
+        self.answer_words = self.blind_words + WORDS * (1 + len(limits))
+        self.distance = float(SLACK * sum(limits))
+
+    def prove(
+        self,
+        payload: np.ndarray,
+        root: np.ndarray | None,
+        seeds: list[bytes],
+        witness: np.ndarray,
+        proof: np.ndarray,
+    ) -> None:
+        """Fill `witness` and `proof` in the clear. `seeds` has every aggregator's seed."""
+        blind = Stream(seeds[0], b"blind").words(self.blind_words)
+        for seed in seeds[1:]:
+            kernels.add_to(blind, Stream(seed, b"blind").words(self.blind_words))
+        self._claim(payload, root, blind[: WORDS * self._columns], witness, proof)
+        kernels.claim_slack(
+            proof,
+            self._groups,
+            self._squared_limits,
+            blind[WORDS * self._columns :],
+            witness,
+            proof[self._slack_claims],
+        )
+
+    def answer(
+        self,
+        payload: np.ndarray,
+        witness: np.ndarray,
+        proof: np.ndarray,
+        seed: bytes,
+        leads: bool,
+        key: bytes,
+    ) -> np.ndarray:
+        """One aggregator's share of the answer to the challenge that `key` expands to."""
+        challenge = Stream(key, b"challenge").words(len(self._groups)) & (2**CHALLENGE_BITS - 1)
+        answer = np.empty(self.answer_words, np.int64)
+        opened, norms = Stream(seed, b"blind").fill(answer[: self.blind_words]), answer[self.blind_words :]
+        cross = self._open(payload, witness, proof, challenge, opened[: WORDS * self._columns])
+        kernels.predict_matrix(proof, cross, challenge, norms)
+        kernels.open_slack(
+            proof,
+            self._groups,
+            self._squared_limits * leads,  # a public constant belongs in one share only
+            witness[: self._slack_words],
+            proof[self._slack_claims],
+            challenge[0],
+            opened[WORDS * self._columns :],
+            norms,
+        )
+        return answer
+
+    def accepts(self, answers: list[np.ndarray]) -> bool:
+        total = answers[0].copy()
+        for answer in answers[1:]:
+            kernels.add_to(total, answer)
+        return kernels.norms_match(total, self._columns, total[self.blind_words :])
+
+    @abstractmethod
+    def _claim(
+        self,
+        payload: np.ndarray,
+        root: np.ndarray | None,
+        blind: np.ndarray,
+        witness: np.ndarray,
+        proof: np.ndarray,
+    ) -> None:
+        """Fill in everything but the slack and its claims."""
+
+    @abstractmethod
+    def _open(
+        self,
+        payload: np.ndarray,
+        witness: np.ndarray,
+        proof: np.ndarray,
+        challenge: np.ndarray,
+        opened: np.ndarray,
+    ) -> np.ndarray:
+        """Add r^T X to `opened`, and return the sum over i < j of r_i r_j times the claimed X_i . X_j."""
+
+
+class BoundedProof(GramProof):
+    """X is the payload, with each row that has a limit of its own cut into pieces of near-equal length."""
+
+    def __init__(self, statement: Bounded) -> None:
+        rows = 1 if statement.row_limit is None else statement.rows
+        # The proof grows with the square of the piece count, and the answer with the piece length.
+        pieces = rows * max(1, min(_MOST_PIECES, round(statement.size ** (1 / 3))) // rows)
+        self._edges = np.arange(pieces + 1) * statement.size // pieces
+        groups = np.arange(pieces) * rows // pieces
+        super().__init__(groups, math.ceil(statement.size / pieces), statement.limit, statement.row_limit)
+        self._pairs = slice(self.proof_words, self.proof_words + WORDS * math.comb(pieces, 2))
+        self.proof_words = self._pairs.stop
+        self.distance += math.sqrt(statement.size) * statement.limit
+
+    def _claim(
+        self,
+        payload: np.ndarray,
+        root: np.ndarray | None,
+        blind: np.ndarray,
+        witness: np.ndarray,
+        proof: np.ndarray,
+    ) -> None:
+        height = len(self._groups) + BLIND_LIMBS
+        products = np.zeros((height, height))
+        space = np.empty(height * min(self._columns, _TILE_COLUMNS))
+        for first in range(0, self._columns, _TILE_COLUMNS):
+            tile = space[: height * (self._columns - first)].reshape(height, -1)
+            kernels.stack_tile(payload, self._edges, blind, first, tile)
+            products += tile @ tile.T
+        kernels.claim_matrix(products, blind, proof, proof[self._pairs])
+
+    def _open(
+        self,
+        payload: np.ndarray,
+        witness: np.ndarray,
+        proof: np.ndarray,
+        challenge: np.ndarray,
+        opened: np.ndarray,
+    ) -> np.ndarray:
+        return kernels.open_matrix(payload, self._edges, proof[self._pairs], challenge, opened)
+
+
+class SquareProof(GramProof):
+    """X is the root, as one column, and the payload is the claim about the products of its rows."""
+
+    def __init__(self, statement: Square) -> None:
+        length, limit = statement.length, statement.limit
+        super().__init__(np.arange(length) % statement.blocks, 1, limit, statement.block_limit)
+        self.witness_words += length
+        self.distance += (length - 1) * limit**2 / 2 + math.sqrt(length) * limit
+
+    def _claim(
+        self,
+        payload: np.ndarray,
+        root: np.ndarray | None,
+        blind: np.ndarray,
+        witness: np.ndarray,
+        proof: np.ndarray,
+    ) -> None:
+        witness[self._slack_words :] = 0 if root is None else root
+        kernels.claim_column(witness[self._slack_words :], blind, proof)
+
+    def _open(
+        self,
+        payload: np.ndarray,
+        witness: np.ndarray,
+        proof: np.ndarray,
+        challenge: np.ndarray,
+        opened: np.ndarray,
+    ) -> np.ndarray:
+        return kernels.open_column(witness[self._slack_words :], payload, challenge, opened)
