@@ -1,1 +1,31 @@
-"""The veilrec command."""
+"""The veilrec command. Its modules import their work only when it runs, so that help is quick."""
+
+import os
+import sys
+
+import typer
+
+from veilrec.cli import demo, recommend, train
+from veilrec.errors import VeilrecError
+
+app = typer.Typer(
+    help="A federated recommender with user-level differential privacy.",
+    no_args_is_help=True,
+    add_completion=False,
+    # Rich tracebacks can print local variables, which may be keys or histories.
+    pretty_exceptions_enable=False,
+)
+app.command()(demo.demo)
+app.command()(train.train)
+app.command()(recommend.recommend)
+
+
+def main() -> None:
+    try:
+        app()
+    except BrokenPipeError:
+        # Whoever read the output has left. Python would complain again while flushing it.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+    except (VeilrecError, OSError, MemoryError) as error:
+        sys.exit(f"error: {' '.join(str(error).split()) or 'out of memory'}")

@@ -1,0 +1,33 @@
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import veilrec
+from veilrec.cli.parameters import Quiet, RunFolder, with_options
+from veilrec.client.options import RecommendOptions
+from veilrec.errors import SettingsError
+
+
+@with_options(RecommendOptions, without=("k_core", "split", "holdout", "users", "items"))
+def recommend(
+    run: RunFolder,
+    history: Annotated[Path, typer.Option(help="Interactions of one user or many.")],
+    out: Annotated[
+        Path | None, typer.Option(help="A .csv or .parquet file. Default: CSV on the screen.")
+    ] = None,
+    quiet: Quiet = False,
+    **options: Any,
+) -> None:
+    """Make each user's list from a run's model and their history."""
+    from veilrec.client.lists import csv_text, write_frame
+
+    if out and out.exists() and history.exists() and out.samefile(history):
+        raise SettingsError(f"--out would replace the history in {history}; choose another file")
+    lists = veilrec.recommend(run, history, quiet=quiet, **options)
+    if out:
+        write_frame(lists, out)
+        print(f"Wrote {len(lists):,} recommendations to {out}")
+    else:
+        sys.stdout.write(csv_text(lists))

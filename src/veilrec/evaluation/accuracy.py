@@ -1,0 +1,41 @@
+"""Ranking accuracy over the whole catalogue, one value a user."""
+
+import numpy as np
+from scipy.sparse import csr_array
+
+
+def hits(lists: np.ndarray, held_out: csr_array) -> np.ndarray:
+    """Which places of each user's list hold one of their held-out items. An empty place is -1."""
+    width = held_out.shape[1] + 1
+    offsets = np.arange(len(lists), dtype=np.int64) * width
+    wanted = np.repeat(offsets, np.diff(held_out.indptr)) + held_out.indices + 1
+    return np.isin(offsets[:, None] + lists + 1, wanted, kind="sort")
+
+
+def accuracy(lists: np.ndarray, held_out: csr_array, cutoff: int = 10) -> dict[str, np.ndarray]:
+    """NDCG, recall, precision and hit rate at `cutoff`; NaN for a user with nothing held out.
+
+    NDCG is the sum of 1 / log2(1 + rank) over the hits, divided by that of a perfect list.
+    """
+    found = hits(lists[:, :cutoff], held_out)
+    wanted = np.diff(held_out.indptr)
+    gains = 1 / np.log2(np.arange(cutoff) + 2)
+    ideal = np.concatenate(([np.nan], gains.cumsum()))[wanted.clip(max=cutoff)]
+    count = np.where(wanted > 0, found.sum(1), np.nan)
+    return {
+        f"ndcg@{cutoff}": found @ gains[: found.shape[1]] / ideal,
+        f"recall@{cutoff}": count / wanted.clip(min=1),
+        f"precision@{cutoff}": count / cutoff,
+        f"hit_rate@{cutoff}": count.clip(max=1),
+    }
+
+
+def coverage(lists: np.ndarray, items: int) -> float:
+    """The share of the catalogue that is on at least one list."""
+    return np.count_nonzero(np.bincount(lists[lists >= 0])) / items
+
+
+def summarize(lists: np.ndarray, held_out: csr_array, items: int, cutoff: int = 10) -> dict[str, float]:
+    """Means over the users who have held-out items, of whom there must be one, and coverage over all."""
+    means = {name: float(np.nanmean(values)) for name, values in accuracy(lists, held_out, cutoff).items()}
+    return means | {f"coverage@{cutoff}": coverage(lists[:, :cutoff], items)}

@@ -1,0 +1,227 @@
+"""The per-user bound: real terms in, integers out whose norm is provably within the limit."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numba
+import numpy as np
+from scipy.sparse import csr_array
+
+from veilrec.privacy.contribution import Contribution, Rows, Shape
+
+# Entries are truncated towards zero, so only floating-point error could cross a bound.
+_SAFETY = 1 - 1e-9
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """A shape's bounds in integer units, where `limit` is the sensitivity of the flat vector."""
+
+    shape: Shape
+    limit: int
+
+    @property
+    def norm(self) -> int:
+        """The bound on the terms. The triangle of `outer(z, z)` has a norm of at most |z|^2 / sqrt(2)."""
+        return math.isqrt(math.isqrt(2 * self.limit**2)) if self.shape.square else self.limit
+
+    @property
+    def block_norm(self) -> int | None:
+        return None if self.shape.cap is None else int(self.shape.cap * self.norm)
+
+    @property
+    def unit(self) -> int:
+        """The integer that stands for 1.0 in the flat vector."""
+        return self.norm**2 if self.shape.square else self.norm
+
+    def admits(self, vector: np.ndarray) -> bool:
+        """Whether a flat vector, seen in the clear, is within the bounds. A square is shown by its root."""
+        if self.shape.square:
+            return False
+        return bool(self.hold(np.square(vector, dtype=float).reshape(1, self.shape.blocks, -1).sum(2))[0])
+
+    def hold(self, energy: np.ndarray) -> np.ndarray:
+        """For each row of squared block norms, whether it is within the bounds."""
+        return (energy.sum(1) <= self.norm**2) & (energy.max(1) <= (self.block_norm or self.norm) ** 2)
+
+
+@dataclass(frozen=True)
+class Clipped:
+    """A batch's factors as whole numbers. They are held as floats, in which their sums are exact."""
+
+    bounds: Bounds
+    lefts: Sequence[Rows]
+    rights: Sequence[np.ndarray]
+
+    def __len__(self) -> int:
+        return len(self.rights[0])
+
+    def __getitem__(self, users: np.ndarray) -> "Clipped":
+        return Clipped(
+            self.bounds, [left[users] for left in self.lefts], [right[users] for right in self.rights]
+        )
+
+    def total(self) -> np.ndarray:
+        """The flat vector of the whole batch."""
+        shape = self.bounds.shape
+        if shape.square:
+            product = self.lefts[0].T @ self.lefts[0]
+            parts = [_dense(product)]
+        else:
+            parts = [left.T @ right for left, right in zip(self.lefts, self.rights, strict=True)]
+        return shape.flatten(parts).astype(np.int64)
+
+    def dense(self) -> "Clipped":
+        return Clipped(self.bounds, [_dense(left) for left in self.lefts], self.rights)
+
+    def vector(self, user: int, out: np.ndarray) -> np.ndarray:
+        """One user's flat vector, written over `out`, whose padding is left alone. Needs `dense` first."""
+        shape = self.bounds.shape
+        if shape.square:
+            _write_triangle(self.root(user), out)
+            return out
+        start = 0
+        for left, right, width in zip(self.lefts, self.rights, shape.widths, strict=True):
+            _write_outer(left[user], right[user], shape.blocks, sum(shape.widths), start, out)
+            start += width
+        return out
+
+    def root(self, user: int) -> np.ndarray:
+        """The vector whose square the user adds."""
+        return self.lefts[0][user].astype(np.int64)
+
+    def within_bounds(self) -> np.ndarray:
+        energy = _energy(self.bounds.shape, self.lefts, [np.square(right).sum(1) for right in self.rights])
+        return self.bounds.hold(energy)
+
+
+def clip(contribution: Contribution, bounds: Bounds) -> Clipped:
+    """Clip each user's blocks and then their whole norm. A user with a NaN or an infinity adds nothing."""
+    shape = bounds.shape
+    lefts = [_rows(term.left) for term in contribution]
+    users = lefts[0].shape[0]
+    rights = [np.ones((users, 1)) if t.right is None else np.asarray(t.right, float) for t in contribution]
+    found = [(left.shape, right.shape) for left, right in zip(lefts, rights, strict=True)]
+    if found != [((users, rows), (users, columns)) for rows, columns in shape.terms]:
+        raise ValueError(f"terms of shapes {found} do not fit {shape.terms}")
+
+    with np.errstate(all="ignore"):
+        right_norms = [np.linalg.norm(right, axis=1) for right in rights]
+        energy = _energy(shape, lefts, [norms**2 for norms in right_norms])
+        cap = (bounds.block_norm or bounds.norm) / bounds.norm
+        scale = np.minimum(1, cap / np.sqrt(energy))
+        scale /= np.sqrt(np.maximum(1, (energy * scale**2).sum(1, keepdims=True)))
+        scale *= _SAFETY * bounds.norm
+        scale[~np.isfinite(energy).all(1)] = 0
+
+        whole_lefts, whole_rights = [], []
+        for left, right, norms, (rows, columns) in zip(lefts, rights, right_norms, shape.terms, strict=True):
+            # The two factors share the bits so that their rounding errors are alike.
+            length = 1 if columns == 1 else math.sqrt(bounds.norm * math.sqrt(columns / rows))
+            whole_right = np.rint(_finite(right / norms[:, None]) * length)
+            gain = _finite(norms / np.linalg.norm(whole_right, axis=1))
+            whole_lefts.append(_truncated(left, _finite(scale * gain[:, None])))
+            whole_rights.append(whole_right)
+    return Clipped(bounds, whole_lefts, whole_rights)
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(values), values, 0)
+
+
+def _dense(rows: Rows) -> np.ndarray:
+    return rows if isinstance(rows, np.ndarray) else rows.toarray()
+
+
+def _rows(left: Rows) -> Rows:
+    if isinstance(left, np.ndarray):
+        return np.ascontiguousarray(left, np.result_type(left, np.float32))
+    rows = csr_array(left, dtype=float, copy=True)
+    rows.sum_duplicates()
+    return rows
+
+
+def _entries(rows: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """Values, where each user's start, and their columns unless the rows are dense."""
+    if isinstance(rows, np.ndarray):
+        return rows.reshape(-1), np.arange(len(rows) + 1) * rows.shape[1], None
+    return rows.data, rows.indptr.astype(np.int64), rows.indices.astype(np.int32, copy=False)
+
+
+def _energy(shape: Shape, lefts: Sequence[Rows], right_energies: Sequence[np.ndarray]) -> np.ndarray:
+    """Each user's squared norm in each block."""
+    energy = np.zeros((len(right_energies[0]), shape.blocks))
+    for left, right_energy in zip(lefts, right_energies, strict=True):
+        energy += _block_energy(*_entries(left), shape.blocks) * right_energy[:, None]
+    return energy
+
+
+def _truncated(rows: Rows, scale: np.ndarray) -> Rows:
+    values = _scale_and_truncate(*_entries(rows), scale)
+    if isinstance(rows, np.ndarray):
+        return values.reshape(rows.shape)
+    return csr_array((values, rows.indices, rows.indptr), rows.shape)
+
+
+@numba.njit(cache=True, fastmath={"reassoc"})
+def _block_energy(
+    values: np.ndarray, starts: np.ndarray, columns: np.ndarray | None, blocks: int
+) -> np.ndarray:
+    energy = np.zeros((len(starts) - 1, blocks))
+    for user in range(len(energy)):
+        own = values[starts[user] : starts[user + 1]]
+        if blocks == 1:
+            total = 0.0
+            for k in range(len(own)):
+                total += np.float64(own[k]) ** 2
+            energy[user, 0] = total
+        else:
+            for k in range(len(own)):
+                column = k if columns is None else columns[starts[user] + k]
+                energy[user, column & (blocks - 1)] += np.float64(own[k]) ** 2
+    return energy
+
+
+@numba.njit(cache=True)
+def _scale_and_truncate(
+    values: np.ndarray, starts: np.ndarray, columns: np.ndarray | None, scale: np.ndarray
+) -> np.ndarray:
+    whole = np.zeros(len(values))
+    blocks = scale.shape[1]
+    for user in range(len(scale)):
+        if not scale[user].any():
+            continue
+        own, out = values[starts[user] : starts[user + 1]], whole[starts[user] : starts[user + 1]]
+        if blocks == 1:
+            factor = scale[user, 0]
+            for k in range(len(own)):
+                out[k] = np.trunc(own[k] * factor)
+        else:
+            for k in range(len(own)):
+                column = k if columns is None else columns[starts[user] + k]
+                out[k] = np.trunc(own[k] * scale[user, column & (blocks - 1)])
+    return whole
+
+
+@numba.njit(cache=True)
+def _write_outer(
+    left: np.ndarray, right: np.ndarray, blocks: int, stride: int, start: int, out: np.ndarray
+) -> None:
+    columns = right.astype(np.int32)
+    for row in range(len(left)):
+        at = (row & (blocks - 1)) * stride + start + row // blocks * len(columns)
+        target, factor = out[at : at + len(columns)], np.int64(np.int32(left[row]))
+        for column in range(len(columns)):
+            target[column] = factor * columns[column]
+
+
+@numba.njit(cache=True)
+def _write_triangle(root: np.ndarray, out: np.ndarray) -> None:
+    at = 0
+    for row in range(len(root) - 1):
+        later, factor = root[row + 1 :], root[row]
+        target = out[at : at + len(later)]
+        for column in range(len(later)):
+            target[column] = factor * later[column]
+        at += len(later)

@@ -1,0 +1,65 @@
+"""The guarantee in words and numbers: epsilon never stands without its unit and its trust."""
+
+import math
+from itertools import groupby
+from typing import Any
+
+from veilrec.privacy.ledger import Ledger, json_number
+from veilrec.privacy.rounds import Protocol
+
+OUTSIDE = "computed exactly from users' data by the simulation, and so outside the privacy guarantee"
+
+_AGGREGATORS = {
+    "shares": "any one of the server and its {helpers} is honest",
+    "ckks": "the key holder is honest, and the server follows the protocol and does not collude with it",
+    "plain": "the server is honest: it sees every update, and the guarantee covers only what it publishes",
+}
+_CLIENTS = {
+    "silo": "the user's own silo is honest: it sees their history and adds the noise",
+    "device": "nobody: each device adds its own noise",
+}
+
+
+def trust(protocol: Protocol) -> str:
+    """Who must be honest for epsilon to hold."""
+    if protocol.noise_at != "aggregators":
+        return _CLIENTS[protocol.noise_at]
+    count = len(protocol.helper_keys)
+    trusted = _AGGREGATORS[protocol.aggregation].format(
+        helpers="helper" if count == 1 else f"{count} helpers"
+    )
+    return f"{trusted}; so is the user's own silo" if protocol.silos else trusted
+
+
+def spending(ledger: Ledger) -> dict[str, Any]:
+    """Epsilon, and the releases from which anyone can recompute it. Repeats are merged into `steps`."""
+    releases = [
+        release.model_dump() | {"steps": release.steps * len(list(repeats))}
+        for release, repeats in groupby(ledger.releases)
+    ]
+    return {"epsilon": json_number(ledger.spent), "delta": ledger.budget.delta, "releases": releases}
+
+
+def guarantee(ledger: Ledger, protocol: Protocol, *, seeded: bool) -> dict[str, Any]:
+    """The `privacy` part of a result."""
+    noised = math.isfinite(ledger.spent)
+    return {
+        **spending(ledger),
+        "unit": "user",
+        "adjacency": "a user's whole history, against contributing nothing",
+        "trust": trust(protocol),
+        "public": "the catalogue, item attributes, and who takes part",
+        "noise_source": "none" if not noised else "seeded" if seeded else "secure",
+        "private": noised and not seeded,
+    }
+
+
+def sentence(privacy: dict[str, Any]) -> str:
+    """A `guarantee` in one line."""
+    if math.isinf(float(privacy["epsilon"])):
+        return "NOT PRIVATE: epsilon is infinite"
+    claim = (
+        f"epsilon {privacy['epsilon']:.3g}, delta {privacy['delta']:g} per {privacy['unit']}; "
+        f"trust: {privacy['trust']}"
+    )
+    return claim if privacy["private"] else f"NOT PRIVATE, as the noise is seeded; unseeded, {claim}"

@@ -1,0 +1,85 @@
+"""What travels between the server and a node, as Flower records."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from veilrec.errors import ReportError
+from veilrec.flower import ConfigRecord, RecordDict
+from veilrec.privacy.reports import Report
+
+ROSTER = "query.roster"
+SUM = "train.sum"
+
+
+@dataclass(frozen=True)
+class Request:
+    """Asks a node for the reports of `clients`. `round_key` is the signed public key under `ckks`."""
+
+    round_json: str
+    query: bytes
+    round_key: bytes
+    clients: list[int]
+
+    def record(self) -> RecordDict:
+        return _record(**vars(self))
+
+    @classmethod
+    def read(cls, content: RecordDict) -> Self:
+        return cls(
+            _value(content, "round_json", str),
+            _value(content, "query", bytes),
+            _value(content, "round_key", bytes),
+            _values(content, "clients", int),
+        )
+
+
+def roster_record(clients: list[int], sizes: list[int]) -> RecordDict:
+    return _record(clients=clients, sizes=sizes)
+
+
+def read_roster(content: RecordDict) -> dict[int, int]:
+    """The clients that a node hosts, and how many users each holds."""
+    clients, sizes = _values(content, "clients", int), _values(content, "sizes", int)
+    if len(clients) != len(sizes) or min(clients, default=0) < 0 or min(sizes, default=1) < 1:
+        raise ReportError("the roster does not give each client a size")
+    return dict(zip(clients, sizes, strict=True))
+
+
+def reports_record(reports: Sequence[Report]) -> RecordDict:
+    return _record(
+        clients=[report.client for report in reports],
+        bodies=[report.body for report in reports],
+        envelopes=[report.envelopes for report in reports],
+    )
+
+
+def read_reports(content: RecordDict) -> list[Report]:
+    columns = (
+        _values(content, "clients", int),
+        _values(content, "bodies", bytes),
+        _values(content, "envelopes", bytes),
+    )
+    if len(set(map(len, columns))) != 1:
+        raise ReportError("the reply's lists differ in length")
+    return [Report(*fields) for fields in zip(*columns, strict=True)]
+
+
+def _record(**fields: Any) -> RecordDict:
+    return RecordDict({"veilrec": ConfigRecord(fields)})
+
+
+def _value(content: RecordDict, name: str, kind: type) -> Any:
+    record = content.get("veilrec")
+    value = record.get(name) if isinstance(record, ConfigRecord) else None
+    if not isinstance(value, kind):
+        raise ReportError(f"the message has no {name}")
+    return value
+
+
+def _values(content: RecordDict, name: str, kind: type) -> list[Any]:
+    values = _value(content, name, list)
+    # Flower has already checked that a list holds a single type.
+    if values and type(values[0]) is not kind:
+        raise ReportError(f"the message's {name} have the wrong type")
+    return values

@@ -1,0 +1,210 @@
+"""The one way to learn anything about users: plan a round, charge it, and return its noisy sum."""
+
+import copy
+import dataclasses
+import math
+import typing
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from veilrec.crypto import ckks
+from veilrec.errors import RefusedError, SettingsError, StorageError
+from veilrec.privacy.accounting import Budget
+from veilrec.privacy.contribution import Shape
+from veilrec.privacy.journal import Journal
+from veilrec.privacy.ledger import Ledger
+from veilrec.privacy.query import Query, SiloTraining
+from veilrec.privacy.release import Release
+from veilrec.privacy.rounds import PRECISION, Protocol, Round, read_round
+
+# Coarser integers than this would distort the factors of a term.
+_LEAST_PRECISION = 1 << 14
+# Laplace noise has sqrt(2) times its scale as deviation.
+_DEVIATIONS = {"gaussian": 1.0, "laplace": math.sqrt(2)}
+
+
+@dataclass(frozen=True)
+class Turnout:
+    """Who took part in a round and at what cost. All of it is public."""
+
+    accepted: int = 0
+    rejected: int = 0
+    users: int = 0
+    bytes_up: int = 0
+    bytes_down: int = 0
+
+    def __add__(self, other: Self) -> "Turnout":
+        return Turnout(
+            *(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True))
+        )
+
+
+@dataclass(frozen=True)
+class NoisySum:
+    """One array for each term, in units of one user's bound, with noise of deviation `noise_std` an entry."""
+
+    parts: list[np.ndarray]
+    noise_std: float
+    turnout: Turnout
+
+    @property
+    def users(self) -> int:
+        return self.turnout.users
+
+
+class Collector(typing.Protocol):
+    """Carries a round to the clients and their reports to the aggregators."""
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """The number of users that each client holds."""
+
+    def collect(self, round_: Round, query: Query, cohort: np.ndarray) -> tuple[np.ndarray, Turnout]:
+        """The flat noisy sum over the clients at positions `cohort` of `sizes`."""
+
+
+class PrivateSum:
+    """`sums(query, share)` spends `share` of `budget` on one noisy sum.
+
+    A trainer that depends only on these sums and on public randomness resumes by running again: rounds
+    found in the journal are replayed, and cost nothing.
+    """
+
+    def __init__(
+        self,
+        collector: Collector,
+        protocol: Protocol,
+        ledger: Ledger,
+        *,
+        task: str = "0",
+        budget: Budget | None = None,
+        journal: Journal | None = None,
+        participation: float = 1.0,
+        on_round: Callable[[Round, Turnout], None] | None = None,
+    ) -> None:
+        self.protocol, self.ledger, self.budget = protocol, ledger, budget or ledger.budget
+        self.rounds: list[tuple[Round, Turnout]] = []
+        self._collector, self._task, self._journal = collector, task, journal
+        self._participation, self._on_round = participation, on_round
+        self._portion = 1.0
+
+    @property
+    def users(self) -> int:
+        """How many users a round is expected to reach."""
+        return max(1, round(int(self._collector.sizes.sum()) * self._participation))
+
+    @property
+    def clients(self) -> int:
+        return self._cohort_size(1.0)
+
+    @property
+    def is_private(self) -> bool:
+        return math.isfinite(self.budget.epsilon)
+
+    def portion(self, share: float) -> Self:
+        """The same sums, with `share` of this budget counting as the whole."""
+        part = copy.copy(self)
+        part._portion = self._portion * share
+        return part
+
+    def noise_std(self, share: float) -> float:
+        """The `noise_std` that a sum of terms would have at `share`. A square's is sqrt(2) times smaller."""
+        return self._noise_std(self._noise_multiplier(share), self.clients)
+
+    def __call__(self, query: Query, share: float, *, fraction: float = 1.0) -> NoisySum:
+        """Ask `fraction` of the usual cohort. That saves work, but no budget: the server sees who is asked."""
+        multiplier = self._noise_multiplier(share)
+        release = Release(name=query.name, noise_multiplier=multiplier, mechanism=self.protocol.mechanism)
+        return self._release(query, release, fraction)
+
+    def silo_noise_multiplier(self, share: float, sampling_rate: float, steps: int) -> float:
+        """The noise with which `steps` steps of DP-SGD, over all rounds, take `share` of the budget."""
+        return self.budget.sampled_noise_multiplier(share * self._portion, sampling_rate, steps)
+
+    def train_in_silos(self, query: SiloTraining, noise_multiplier: float) -> NoisySum:
+        """The sum of the silos' updates. `noise_std` is 0, since the noise is already inside them."""
+        release = Release(
+            name=query.name,
+            noise_multiplier=noise_multiplier,
+            sampling_rate=query.sampling_rate,
+            steps=query.steps,
+        )
+        return dataclasses.replace(self._release(query, release, 1.0), noise_std=0.0)
+
+    def _noise_multiplier(self, share: float) -> float:
+        return self.budget.noise_multiplier(share * self._portion, self.protocol.mechanism)
+
+    def _noise_std(self, multiplier: float, reports: int) -> float:
+        draws = self.protocol.noise_draws(reports)
+        return multiplier * _DEVIATIONS[self.protocol.mechanism] * math.sqrt(draws)
+
+    def _cohort_size(self, fraction: float) -> int:
+        clients = len(self._collector.sizes)
+        wanted = round(clients * self._participation * fraction)
+        return min(clients, max(wanted, 2 * self.protocol.min_cohort))
+
+    def _release(self, query: Query, release: Release, fraction: float) -> NoisySum:
+        clients, size = len(self._collector.sizes), self._cohort_size(fraction)
+        require_cohort(self.protocol, size)
+        round_ = self._plan(query.shape, release, size)
+        entry = self._replayed(round_)
+        if entry is None:
+            self.ledger.charge(round_.key, round_.charge)
+            public = np.random.default_rng([int(self._task, 16), round_.index])
+            total, turnout = self._collector.collect(
+                round_, query, np.sort(public.choice(clients, size, False))
+            )
+            entry = {"total": total, "turnout": vars(turnout), "round": round_.model_dump_json()}
+            if self._journal:
+                self._journal.put(round_.key, entry)
+        turnout = Turnout(**entry["turnout"])
+        self.rounds.append((round_, turnout))
+        if self._on_round:
+            self._on_round(round_, turnout)
+        unit = round_.bounds.unit
+        noise_std = self._noise_std(release.noise_multiplier, turnout.accepted) * round_.limit / unit
+        return NoisySum(round_.shape.unflatten(entry["total"] / unit), noise_std, turnout)
+
+    def _replayed(self, round_: Round) -> dict[str, typing.Any] | None:
+        entry = self._journal.get(round_.key) if self._journal else None
+        if entry is None:
+            # Only the last round charged can have been cut off before anyone saw its sum.
+            if round_.model_copy(update={"index": round_.index + 1}).key in self.ledger.charges:
+                raise StorageError(f"the sum of round {round_.index} is lost, and cannot be released again")
+            return None
+        stored = read_round(entry["round"])
+        if (stored.release, stored.shape, stored.limit) != (round_.release, round_.shape, round_.limit):
+            raise StorageError(f"round {round_.index} was made with other settings, and cannot be resumed")
+        return entry
+
+    def _plan(self, shape: Shape, release: Release, cohort: int) -> Round:
+        reach = float(self._collector.sizes.max())
+        if self.protocol.noise_at != "aggregators":
+            reach += release.noise_multiplier * 2 * (math.sqrt(shape.size) + 20)
+        limit = PRECISION
+        if self.protocol.aggregation == "ckks":
+            limit = min(limit, int(ckks.largest_limit(cohort) / reach))
+            if limit < _LEAST_PRECISION:
+                raise SettingsError(
+                    f"a ckks sum of {cohort:,} reports this large could overflow; use --aggregation shares"
+                )
+        return Round(
+            protocol=self.protocol,
+            task=self._task,
+            index=len(self.rounds),
+            release=release,
+            shape=shape,
+            limit=limit,
+            cohort=cohort,
+            reach=reach,
+        )
+
+
+def require_cohort(protocol: Protocol, reports: int) -> None:
+    if reports < protocol.min_cohort:
+        raise RefusedError(
+            f"a sum needs reports from at least {protocol.min_cohort} clients, and has {reports} (see --min-cohort)"
+        )

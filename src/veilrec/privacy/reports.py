@@ -1,0 +1,86 @@
+"""A client's one message in a round, and the parts of it that both ends must agree on."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from veilrec.crypto import signing
+from veilrec.errors import ReportError
+from veilrec.privacy.clipping import Bounds, Clipped
+from veilrec.privacy.contribution import Shape
+from veilrec.privacy.rounds import Round
+
+Enrolment = Mapping[int, bytes]
+"""Each enrolled client's signing key."""
+
+_SIGNATURE_BYTES = 64
+
+
+@dataclass(frozen=True)
+class Report:
+    """`body` is for the server. `envelopes` holds one envelope for each other party, end to end.
+
+    Both have lengths that depend on the round alone.
+    """
+
+    client: int
+    body: bytes
+    envelopes: bytes = b""
+
+    def envelope(self, party: int, parties: int) -> bytes:
+        length = len(self.envelopes) // parties
+        return self.envelopes[party * length : (party + 1) * length]
+
+
+def envelope_context(round_: Round, client: int, party: int) -> bytes:
+    return round_.context(client) + bytes([party])
+
+
+def sign_envelope(content: bytes, context: bytes, signing_key: bytes | None) -> bytes:
+    return content + signing.sign(signing_key, context + content) if signing_key else content
+
+
+def check_envelope(envelope: bytes, context: bytes, client: int, enrolment: Enrolment | None) -> bytes:
+    """The envelope's content. A simulation has no enrolment, and its envelopes no signature."""
+    if enrolment is None:
+        return envelope
+    if client not in enrolment:
+        raise ReportError("the client is not enrolled")
+    content, signature = envelope[:-_SIGNATURE_BYTES], envelope[-_SIGNATURE_BYTES:]
+    signing.verify(enrolment[client], signature, context + content)
+    return content
+
+
+def sign_round_key(public_key: bytes, round_: Round, signing_key: bytes) -> bytes:
+    return sign_envelope(public_key, b"veilrec round key" + round_.digest, signing_key)
+
+
+def check_round_key(signed: bytes, round_: Round) -> bytes:
+    """The round's CKKS public key, if the pinned key holder made it for this very round."""
+    return check_envelope(signed, b"veilrec round key" + round_.digest, 0, {0: round_.protocol.key_holder})
+
+
+def factor_bytes(shape: Shape) -> int:
+    """The length of a plain report that holds a device's factors. Odd, unlike that of a flat vector."""
+    return 4 * sum(rows + columns for rows, columns in shape.terms) + 1
+
+
+def pack_factors(clipped: Clipped) -> list[bytes]:
+    dense = clipped.dense()
+    table = np.concatenate([*dense.lefts, *dense.rights], axis=1, dtype="<i4", casting="unsafe")
+    return [b"".join((row.data, b"\0")) for row in table]
+
+
+def unpack_factors(bodies: Sequence[bytes], bounds: Bounds) -> Clipped:
+    """Each body must be `factor_bytes` long."""
+    terms = bounds.shape.terms
+
+    def read(start: int, count: int) -> np.ndarray:
+        return np.array([np.frombuffer(body, "<i4", count, 4 * start) for body in bodies], float)
+
+    counts = [rows for rows, _ in terms] + [columns for _, columns in terms]
+    factors = [read(sum(counts[:place]), count) for place, count in enumerate(counts)]
+    lefts, rights = factors[: len(terms)], factors[len(terms) :]
+    # A square has no second factor, so a sender must not be able to shrink its norm with one.
+    return Clipped(bounds, lefts, [np.ones((len(bodies), 1))] if bounds.shape.square else rights)

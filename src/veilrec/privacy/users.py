@@ -1,0 +1,68 @@
+"""The private side of a query: a batch of users' own data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+from scipy.sparse import csr_array
+
+
+@dataclass(frozen=True)
+class Users:
+    """One row a user. A query must compute each user's contribution from that user's row alone.
+
+    `seeds` drive dropout and negative sampling. They are per user, so a user's draws do not depend on who
+    else is in the batch. They are not secret, and no guarantee rests on them.
+    """
+
+    histories: csr_array
+    seeds: np.ndarray
+    attributes: Mapping[str, np.ndarray] = field(default_factory=dict)
+    held_out: csr_array | None = None
+
+    @classmethod
+    def of(
+        cls,
+        histories: csr_array,
+        attributes: Mapping[str, tuple[str, ...]] | None = None,
+        held_out: csr_array | None = None,
+    ) -> Self:
+        columns = {name: np.array(values, object) for name, values in (attributes or {}).items()}
+        return cls(histories, np.arange(histories.shape[0], dtype=np.uint64), columns, held_out)
+
+    def __len__(self) -> int:
+        return len(self.seeds)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> Self:
+        return type(self)(
+            self.histories[rows],
+            self.seeds[rows],
+            {name: values[rows] for name, values in self.attributes.items()},
+            None if self.held_out is None else self.held_out[rows],
+        )
+
+    def reseeded(self, salt: int) -> Self:
+        """The same users with draws independent of the present ones."""
+        return replace(self, seeds=_mix(_mix(self.seeds, salt), 0))
+
+    def uniform(self, count: int) -> np.ndarray:
+        """`count` draws from [0, 1) for each user."""
+        return _unit(_mix(self.seeds[:, None], np.arange(count, dtype=np.uint64)))
+
+    def uniform_per_item(self) -> np.ndarray:
+        """A draw from [0, 1) for each entry of `histories.data`."""
+        owners = np.repeat(~self.seeds, np.diff(self.histories.indptr))
+        return _unit(_mix(owners, self.histories.indices.astype(np.uint64)))
+
+
+def _mix(seeds: np.ndarray, counters: np.ndarray | int) -> np.ndarray:
+    """SplitMix64 at the given positions. NumPy has no generator that runs a stream for each row."""
+    state = seeds + (np.atleast_1d(np.asarray(counters, np.uint64)) + 1) * np.uint64(0x9E3779B97F4A7C15)
+    state = (state ^ (state >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    state = (state ^ (state >> 27)) * np.uint64(0x94D049BB133111EB)
+    return state ^ (state >> 31)
+
+
+def _unit(words: np.ndarray) -> np.ndarray:
+    return (words >> 11) * 2.0**-53

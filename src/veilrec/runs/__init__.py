@@ -1,0 +1,1 @@
+"""Run folders: a finished run, and the draft that becomes one."""

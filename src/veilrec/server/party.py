@@ -1,0 +1,50 @@
+"""The limits that a helper or a key holder enforces for itself, whatever the server asks."""
+
+import hashlib
+import threading
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from veilrec.crypto.randomness import Randomness
+from veilrec.errors import RefusedError
+from veilrec.privacy.journal import Journal
+from veilrec.privacy.ledger import Ledger
+from veilrec.privacy.private_sum import require_cohort
+from veilrec.privacy.reports import Enrolment
+from veilrec.privacy.rounds import Protocol, Round
+
+
+@dataclass
+class Party:
+    protocol: Protocol
+    ledger: Ledger
+    randomness: Randomness
+    journal: Journal = field(default_factory=Journal)
+    enrolment: Enrolment | None = None
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def check(self, round_: Round) -> None:
+        if round_.protocol != self.protocol:
+            raise RefusedError("the round's protocol or keys are not the ones agreed")
+
+    def release(self, round_: Round, clients: Collection[int], total: Callable[[], np.ndarray]) -> np.ndarray:
+        """Charge, add noise and record, once a round. The same request again gets the same answer.
+
+        Two cohorts would reveal their difference, and two draws of noise would average out.
+        """
+        self.check(round_)
+        request = hashlib.sha256(round_.digest + np.array(sorted(clients), "<u8").tobytes()).hexdigest()
+        with self._lock:
+            entry = self.journal.get(round_.key)
+            if entry is None:
+                require_cohort(self.protocol, len(clients))
+                if len(clients) > round_.cohort:
+                    raise RefusedError(f"round {round_.index} has more reports than it was planned for")
+                self.ledger.charge(round_.key, round_.charge)
+                entry = {"request": request, "total": total() + round_.aggregator_noise(self.randomness)}
+                self.journal.put(round_.key, entry)
+        if entry["request"] != request:
+            raise RefusedError(f"round {round_.index} was already released, for another cohort")
+        return entry["total"]

@@ -1,0 +1,84 @@
+"""One training job, as the server sees it: a catalogue, settings, a ledger and no user's data."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from veilrec.data.dataset import Catalogue
+from veilrec.models.base import Task, Trained
+from veilrec.models.registry import trainer_for
+from veilrec.privacy.journal import Journal
+from veilrec.privacy.ledger import Ledger
+from veilrec.privacy.private_sum import Collector, PrivateSum, Turnout
+from veilrec.privacy.rounds import Protocol
+from veilrec.server.settings import TrainingSettings
+
+_MIN_DEVICES, _MIN_SILOS = 10, 2
+
+
+def protocol_for(
+    settings: TrainingSettings, *, silos: bool, helper_keys: tuple[bytes, ...] = (), key_holder: bytes = b""
+) -> Protocol:
+    # A silo's total and a client's own noise dwarf one user's bound, and ciphertexts cannot be checked.
+    checkable = not silos and settings.noise_at == "aggregators" and settings.aggregation != "ckks"
+    return Protocol(
+        aggregation=settings.aggregation,
+        helper_keys=helper_keys,
+        key_holder=key_holder,
+        noise_at=settings.noise_at,
+        mechanism=settings.mechanism,
+        verify=checkable and settings.defense != "none",
+        silos=silos,
+        min_cohort=settings.min_cohort or (_MIN_SILOS if silos else _MIN_DEVICES),
+    )
+
+
+@dataclass(frozen=True)
+class Outcome:
+    trained: Trained
+    turnouts: list[Turnout]
+    clients: int
+
+    def cost(self) -> dict[str, Any]:
+        total = sum(self.turnouts, Turnout())
+        return {
+            "rounds": len(self.turnouts),
+            "clients": self.clients,
+            "reports": total.accepted,
+            "bytes_up_per_client": round(total.bytes_up / self.clients),
+            "bytes_down_per_client": round(total.bytes_down / self.clients),
+        }
+
+    def defence(self, catalogue: Catalogue, protocol: Protocol) -> dict[str, Any]:
+        return {
+            "verified_bounds": protocol.verify,
+            "rejected_reports": sum(turnout.rejected for turnout in self.turnouts),
+            "suspect_items": [catalogue.ids[item] for item in self.trained.suspects],
+            "rolled_back_rounds": list(self.trained.rollbacks),
+        }
+
+
+@dataclass(frozen=True)
+class Training:
+    catalogue: Catalogue
+    settings: TrainingSettings
+    protocol: Protocol
+    ledger: Ledger
+    task: str
+    """Names this job's rounds in every ledger, and seeds its public randomness."""
+    journal: Journal | None = None
+
+    def run(self, collector: Collector) -> Outcome:
+        sums = PrivateSum(
+            collector,
+            self.protocol,
+            self.ledger,
+            task=self.task,
+            journal=self.journal,
+            participation=self.settings.participation,
+        )
+        rng = np.random.default_rng(int(self.task, 16))
+        task = Task(self.catalogue, sums, rng, self.settings, defend=self.settings.defense != "none")
+        trained = trainer_for(self.settings)(task)
+        return Outcome(trained, [turnout for _, turnout in sums.rounds], len(collector.sizes))

@@ -1,0 +1,91 @@
+"""A Flower Grid whose nodes live in worker processes."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import TypeVar
+
+from veilrec.client.app import client_app
+from veilrec.client.clients import Clients
+from veilrec.flower import FlowerRun, Grid, Message, RecordDict, local_context, name_message, start_local_run
+from veilrec.server.collector import add_reply
+from veilrec.server.tallies import Tally
+from veilrec.simulations.workers import Workers
+
+Nodes = Sequence[Clients]
+Part = TypeVar("Part")
+
+# Enough jobs to keep the workers evenly busy, and few enough that partial sums are cheap to send.
+_JOBS_PER_WORKER = 6
+
+
+def jobs_of(parts: Sequence[Part], workers: Workers[Nodes]) -> list[Sequence[Part]]:
+    count = min(len(parts), _JOBS_PER_WORKER * workers.count)
+    return [parts[first::count] for first in range(count)]
+
+
+class PoolGrid(Grid):
+    """Node `k` hosts the clients `nodes[k]`."""
+
+    def __init__(self, nodes: Nodes, workers: Workers[Nodes]) -> None:
+        self._node_count, self._workers = len(nodes), workers
+        self._run = start_local_run()
+        self._pushed: dict[str, Message] = {}
+        self._message_ids = map(str, itertools.count())
+
+    def set_run(self, run: FlowerRun) -> None:
+        self._run = run
+
+    @property
+    def run(self) -> FlowerRun:
+        return self._run
+
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, group_id=group_id, ttl=ttl)
+
+    def get_node_ids(self) -> Iterable[int]:
+        return range(self._node_count)
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        pushed = {next(self._message_ids): message for message in messages}
+        for message_id, message in pushed.items():
+            name_message(message, message_id)
+        self._pushed |= pushed
+        return list(pushed)
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        messages = [self._pushed.pop(message_id) for message_id in message_ids if message_id in self._pushed]
+        jobs = (partial(_all_replies, part) for part in jobs_of(messages, self._workers))
+        return [reply for replies in self._workers.map(jobs) for reply in replies]
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> Iterable[Message]:
+        return self.pull_messages(self.push_messages(messages))
+
+    def tally(self, messages: Sequence[Message], open_tally: Callable[[], Tally]) -> Iterable[Tally]:
+        return self._workers.map(
+            partial(_tally, part, open_tally()) for part in jobs_of(messages, self._workers)
+        )
+
+
+def _replies(messages: Sequence[Message], nodes: Nodes) -> Iterator[Message]:
+    app = client_app(lambda context: nodes[context.node_id])
+    return (app(message, local_context(message.metadata.dst_node_id)) for message in messages)
+
+
+def _all_replies(messages: Sequence[Message], nodes: Nodes) -> list[Message]:
+    return list(_replies(messages, nodes))
+
+
+def _tally(messages: Sequence[Message], tally: Tally, nodes: Nodes) -> Tally:
+    for request, reply in zip(messages, _replies(messages, nodes), strict=True):
+        add_reply(tally, request, reply)
+    return tally

@@ -1,0 +1,63 @@
+"""Users as simulated clients, hosted in batches on nodes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from veilrec.client.clients import Clients, Update
+from veilrec.crypto.randomness import Randomness
+from veilrec.errors import SettingsError
+from veilrec.privacy.query import Query
+from veilrec.privacy.rounds import Protocol, Round
+from veilrec.privacy.users import Users
+from veilrec.simulations.settings import Settings
+
+# Fixed, so that batches, and with them seeded results, do not depend on the number of workers.
+_DEVICES_PER_NODE = 512
+
+
+@dataclass
+class SimulatedClients(Clients):
+    dropout: float = 0.0
+
+    def updates(self, round_: Round, query: Query, asked: Sequence[int]) -> Iterator[Update]:
+        if self.dropout:
+            draws = self.randomness.child("dropout", round_.key, int(self.ids[0])).uniform(len(self.ids))
+            asked = np.asarray(asked)[draws[self.places(asked)] >= self.dropout].tolist()
+        return super().updates(round_, query, asked)
+
+
+def populate(users: Users, settings: Settings, protocol: Protocol, randomness: Randomness) -> list[Clients]:
+    """Each node's clients: a batch of devices, or one silo."""
+
+    def node(ids: np.ndarray, sizes: np.ndarray, hosted: Users) -> Clients:
+        return SimulatedClients(ids, sizes, hosted, protocol, randomness, dropout=settings.dropout)
+
+    if settings.has_silos:
+        return [
+            node(np.array([silo]), np.array([len(rows)]), users[rows])
+            for silo, rows in enumerate(_silos(users, settings))
+        ]
+    batches = np.split(np.arange(len(users)), range(_DEVICES_PER_NODE, len(users), _DEVICES_PER_NODE))
+    return [node(rows, np.ones(len(rows), int), users[rows[0] : rows[-1] + 1]) for rows in batches]
+
+
+def _silos(users: Users, settings: Settings) -> list[np.ndarray]:
+    if column := settings.silo_column:
+        names = {name.lower(): name for name in users.attributes}
+        if column.lower() not in names:
+            known = ", ".join(users.attributes) or "none; give a table with --users"
+            raise SettingsError(f"the users have no attribute {column!r} (they have {known})")
+        _, silo_of, sizes = np.unique(
+            users.attributes[names[column.lower()]].astype(str), return_inverse=True, return_counts=True
+        )
+        return np.split(np.argsort(silo_of, kind="stable"), sizes.cumsum()[:-1])
+    count = settings.silos or 1
+    if count > len(users):
+        raise SettingsError(f"{len(users):,} users cannot fill {count:,} silos")
+    weights = np.arange(1.0, count + 1) ** -settings.silo_skew
+    ends = np.arange(1, count + 1) + np.rint((len(users) - count) * weights.cumsum() / weights.sum())
+    # Who is in which silo is public, and must be the same when a run resumes.
+    order = np.random.default_rng(0).permutation(len(users))
+    return [np.sort(rows) for rows in np.split(order, ends[:-1].astype(int))]

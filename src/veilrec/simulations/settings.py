@@ -1,0 +1,55 @@
+"""Everything that decides a simulated run."""
+
+import math
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from veilrec.data.options import DataOptions
+from veilrec.server.settings import TrainingSettings
+
+# These change where and how fast a run goes, but not its result.
+_EXECUTION = {"workers"}
+
+
+class SimulationOptions(BaseModel):
+    """Simulation"""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    test: str | None = Field(
+        default=None, description="A file of test rows, or none to train on everything. Default: hold out."
+    )
+    seed: int | None = Field(default=None, ge=0, description="Make the run repeatable, and so not private.")
+    workers: int | None = Field(
+        default=None, ge=1, le=256, description="Processes that host the clients. Default: up to one a core."
+    )
+    dropout: float = Field(default=0.0, ge=0, lt=1, description="Chance that a client misses a round.")
+    silos: int | None = Field(default=None, ge=1, description="Group the users into this many silos.")
+    silo_skew: float = Field(
+        default=0.0, ge=0, le=4, description="Silo k holds users in proportion to 1/k^skew; 0 is even."
+    )
+    silo_column: str | None = Field(default=None, description="User attribute that names each user's silo.")
+
+
+class Settings(SimulationOptions, TrainingSettings, DataOptions):
+    @property
+    def has_silos(self) -> bool:
+        return bool(self.silos or self.silo_column)
+
+    def stored(self) -> dict[str, Any]:
+        """As JSON values, which `Settings` reads back."""
+        values = self.model_dump(exclude=_EXECUTION)
+        return values | {"epsilon": "inf"} if math.isinf(self.epsilon) else values
+
+    @model_validator(mode="after")
+    def _check_silos(self) -> Self:
+        if self.silos and self.silo_column:
+            raise ValueError("give --silos or --silo-column, not both")
+        if self.silo_skew and not self.silos:
+            raise ValueError("--silo-skew needs --silos")
+        if self.noise_at == "silo" and not self.has_silos:
+            raise ValueError("--noise-at silo needs --silos or --silo-column")
+        if self.noise_at == "device" and self.has_silos:
+            raise ValueError("a silo's users have no devices to add noise on; use --noise-at silo")
+        return self

@@ -1,0 +1,86 @@
+"""A whole federation on one machine: the server, its helpers or key holder, and every client."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from veilrec.crypto import sealing, signing
+from veilrec.crypto.randomness import Randomness
+from veilrec.flower import Grid, local_context
+from veilrec.privacy.accounting import Budget
+from veilrec.privacy.ledger import Ledger
+from veilrec.privacy.private_sum import Collector, require_cohort
+from veilrec.privacy.rounds import Protocol
+from veilrec.privacy.users import Users
+from veilrec.progress import Progress
+from veilrec.server.aggregation import Aggregation, Encrypted, Plain, Shares
+from veilrec.server.app import Job, server_app
+from veilrec.server.helper import Helper, HelperKeys
+from veilrec.server.key_holder import KeyHolder
+from veilrec.server.party import Party
+from veilrec.server.training import protocol_for
+from veilrec.simulations.grid import PoolGrid
+from veilrec.simulations.population import populate
+from veilrec.simulations.settings import Settings
+from veilrec.simulations.workers import Workers, core_count
+
+Result = TypeVar("Result")
+
+# Below this many users a worker takes longer to start than it saves.
+_USERS_PER_WORKER = 800
+
+
+def randomness_for(settings: Settings) -> Randomness:
+    return Randomness.secure() if settings.seed is None else Randomness.seeded(settings.seed)
+
+
+class Simulation:
+    """More clients, such as attackers, can be appended to `nodes` before `run`."""
+
+    def __init__(self, users: Users, settings: Settings, budget: Budget) -> None:
+        self.settings, self.randomness = settings, randomness_for(settings)
+        self.protocol, self.aggregation = _aggregators(settings, budget, self.randomness)
+        self.nodes = populate(users, settings, self.protocol, self.randomness.child("clients"))
+        require_cohort(self.protocol, sum(len(node.ids) for node in self.nodes))
+
+    def run(self, work: Callable[[Collector], Result], progress: Progress | None = None) -> Result:
+        """Run `work` in the ServerApp, with the nodes spread over worker processes."""
+        users = sum(len(node.users) for node in self.nodes)
+        count = self.settings.workers or min(core_count(), math.ceil(users / _USERS_PER_WORKER))
+        with Workers(self.nodes, count) as workers:
+            return self.run_on(PoolGrid(self.nodes, workers), work, progress)
+
+    def run_on(
+        self, grid: Grid, work: Callable[[Collector], Result], progress: Progress | None = None
+    ) -> Result:
+        results: list[Result] = []
+        job = Job(self.aggregation, lambda collector: results.append(work(collector)), progress or Progress())
+        server_app(lambda _: job)(grid, local_context())
+        return results[0]
+
+
+def _aggregators(
+    settings: Settings, budget: Budget, randomness: Randomness
+) -> tuple[Protocol, Aggregation[Any]]:
+    silos, server = settings.has_silos, randomness.child("server")
+    if settings.aggregation == "plain":
+        return protocol_for(settings, silos=silos), Plain(server)
+    if settings.aggregation == "ckks":
+        secret, public = signing.new_key_pair()
+        protocol = protocol_for(settings, silos=silos, key_holder=public)
+        return protocol, Encrypted(
+            KeyHolder(secret, Party(protocol, Ledger(budget), randomness.child("key holder")))
+        )
+    pairs, verify_key = (
+        [sealing.new_key_pair() for _ in range(settings.helpers)],
+        server.child("verify").key(),
+    )
+    protocol = protocol_for(settings, silos=silos, helper_keys=tuple(public for _, public in pairs))
+    helpers = [
+        Helper(
+            HelperKeys(index, secret, verify_key),
+            Party(protocol, Ledger(budget), randomness.child("helper", index)),
+        )
+        for index, (secret, _) in enumerate(pairs)
+    ]
+    return protocol, Shares(server, verify_key, helpers)
