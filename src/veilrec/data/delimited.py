@@ -2,12 +2,13 @@
 
 import csv
 import io
+import re
 from collections.abc import Container
 
 import polars as pl
 
 from veilrec.data.dialect import Dialect, sniff
-from veilrec.data.limits import check_size
+from veilrec.data.limits import MAX_LINE_BYTES, check_size
 from veilrec.data.table import Table
 from veilrec.errors import DataError
 
@@ -21,24 +22,29 @@ def parse(text: str, source: str, names: Container[str], ids: Container[str] = (
     """`names` are simplified names that mark a header; `ids` are values that mark a row of data."""
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
+    check_size(source, rows=text.count("\n"))
     # Old Windows programs end a file with Ctrl-Z.
     lines = pl.Series("record", [text]).str.strip_chars_end("\x1a").str.split("\n").explode()
     records = lines.to_frame().with_row_index("line", offset=1)
     records = records.filter(pl.col("record").str.contains(r"\S"))
-    if records.is_empty():
+    if not re.search(r"[^\s,;|\x1a]", text):
         raise DataError(f"{source} is empty")
+    if len(long := records.filter(pl.col("record").str.len_bytes() > MAX_LINE_BYTES)):
+        raise DataError(
+            f"{source}, line {long['line'][0]}: longer than the limit of {MAX_LINE_BYTES:,} bytes"
+        )
     try:
         dialect = sniff(records["record"].head(SAMPLE_LINES).to_list(), names, ids)
     except csv.Error as error:
         raise DataError(f"{source} is not a table: {error}") from error
-    check_size(source, rows=len(records), columns=dialect.width)
+    check_size(source, columns=dialect.width)
     titles = records["record"].head(dialect.start).str.contains(r"\w").sum()
     records = _mark_fields(records.slice(dialect.start), lines, dialect.separator, source)
     rows = _split(records.slice(1 if dialect.header else 0), dialect, source)
 
     notes = [f"lines above the table skipped: {titles}"] if titles else []
     fields = rows.columns[1:]
-    header = dialect.header
+    header = dialect.header and dialect.header[: len(fields)]
     if header:
         same = [pl.col(field) == name for field, name in zip(fields, header, strict=True)]
         if repeats := rows.select(pl.all_horizontal(same).sum()).item():
@@ -60,7 +66,8 @@ def _mark_fields(records: pl.DataFrame, lines: pl.Series, separator: str | None,
             return _unquote(lines, records["line"][0], separator, source)
         except DataError:
             # Files with tabs or bars are mostly written without quoting, so a stray quote is text.
-            if separator not in ("\t", "|"):
+            mostly_quoted = records["record"].str.contains(r'(^|[\t|])"').sum() > len(records) / 2
+            if separator not in ("\t", "|") or mostly_quoted:
                 raise
     if separator == " ":
         return records.with_columns(record.str.strip_chars().str.replace_all(" +", FIELD_END))
@@ -95,6 +102,8 @@ def _split(records: pl.DataFrame, dialect: Dialect, source: str) -> pl.DataFrame
         line, found = misfits.select("line", count).row(0)
         fix = "quote values that hold the separator" if found > width else "complete or remove the line"
         raise DataError(f"{source}, line {line}: expected {width} fields and found {found}; {fix}")
+    if needed < width:
+        width = max(needed, records.select(filled.max()).item() or 0)
     fields = record.str.split_exact(FIELD_END, width - 1).struct.unnest()
     trimmed = pl.exclude("line").str.strip_chars().fill_null("")
     blocks = list(records.iter_slices(ROWS_PER_BLOCK)) or [records]

@@ -30,7 +30,7 @@ def sniff(lines: list[str], names: Container[str], ids: Container[str]) -> Diale
     """`names` are simplified names that mark a header; `ids` are values that mark a row of data."""
     separator = _separator(lines, names)
     rows = _cells(lines, separator)
-    start = _named_header(rows, names, 2 if separator else 1)
+    start = _named_header(rows, names, 2 if any(sum(map(bool, row)) > 1 for row in rows) else 1)
     if start is not None:
         return Dialect(separator, len(rows[start]), start, rows[start])
     width = _usual_width(rows)
@@ -83,7 +83,7 @@ def _named_header(rows: Rows, names: Container[str], least_cells: int) -> int | 
         if sum(map(bool, row)) < least_cells:
             continue
         count = _named(row, names)
-        if count == 1 and (any(map(NUMBER.fullmatch, row)) or _recurs(row, rows[line + 1 :], names)):
+        if count == 1 and (any(map(NUMBER.fullmatch, row)) or _recurs(row, rows, names)):
             count = 0
         if count > most:
             best, most = line, count
@@ -92,9 +92,9 @@ def _named_header(rows: Rows, names: Container[str], least_cells: int) -> int | 
     return best
 
 
-def _recurs(row: list[str], below: Rows, names: Container[str]) -> bool:
+def _recurs(row: list[str], rows: Rows, names: Container[str]) -> bool:
     column = next(column for column, cell in enumerate(row) if simplify(cell) in names)
-    return any(other != row and other[column : column + 1] == [row[column]] for other in below)
+    return any(other != row and other[column : column + 1] == [row[column]] for other in rows)
 
 
 def _is_title(row: list[str], width: int) -> bool:

@@ -89,7 +89,7 @@ def read_text(path: Location, encoding: str) -> str:
         text: str = webencodings.decode(read_bytes(path), codec, errors="strict")[0]
     except LookupError as error:
         raise DataError(f"unknown encoding {encoding!r}; usual ones are cp1252 and utf-16-le") from error
-    except UnicodeError as error:
+    except ValueError as error:
         raise DataError(
             f"{path} is not {encoding} text; save it as UTF-8, or name its encoding, "
             "such as --encoding cp1252 for Windows or latin-1 files"

@@ -31,11 +31,12 @@ def from_table(table: Table, roles: Roles, options: DataOptions) -> Dataset:
         try:
             if role in roles:
                 measures[role] = read(table, roles[role], options)
-        except DataError as error:
+        except DataError:
             if needed:
                 raise
-            del columns[role]
-            description = description.noting(f"{role}s left unread, as nothing needs them ({error})")
+            description = description.noting(
+                f"{columns.pop(role)} is unreadable and not needed (--{role}-column shows why)"
+            )
 
     item_text = table.text(roles["item"])
     users, rows = (SOLE_USER,), np.zeros(len(table), np.int64)

@@ -11,6 +11,8 @@ from veilrec.errors import DataError
 
 ROLES = ("user", "item", "rating", "time")
 RATING = r"^(\d([.,]\d+)?|10([.,]0+)?)?$"
+NUMBER = r"^[+-]?[\d., ]+([eE][+-]?\d+)?$"
+UNIX_TIME = r"^(\d{8,}|\d{1,3}(\D\d{3}){2,}|\d\.\d+[eE]\+?(0?[89]|1\d))([.,]\d+)?$"
 Roles = dict[str, int]
 
 
@@ -49,6 +51,7 @@ def history_roles(table: Table, options: DataOptions, catalogue: Catalogue) -> R
     elif set(table.text(0)) <= set(catalogue.attributes.get("title", ())):
         roles = {"item": 1} | roles
     else:
+        _refuse_items_on_one_line(table, catalogue)
         roles = _by_position(table, roles, ("user", "item"))
     return _require(table, roles, "item")
 
@@ -84,9 +87,9 @@ def _by_position(table: Table, roles: Roles, ids: tuple[str, ...]) -> Roles:
     roles = roles | dict(zip(wanted, free, strict=False))
     for column in free[len(wanted) :][:2]:
         sample = table.columns[column].head(1000).cast(pl.String, strict=False)
-        if sample.str.contains(r"^\d{8,}").all() or looks_like_dates(table, column):
+        if sample.str.contains(UNIX_TIME).all() or looks_like_dates(table, column):
             roles.setdefault("time", column)
-        elif sample.str.contains(r"^[+-]?[\d.,]+$").any():
+        elif sample.str.contains(NUMBER).any():
             roles.setdefault("time" if "rating" in roles else "rating", column)
     return roles
 
@@ -116,6 +119,13 @@ def _refuse_possible_user_column(table: Table, roles: Roles) -> None:
                 f"{table.source} has no user column, but {table.label(column)!r} may be one; name it with "
                 "--user-column, or remove it if the rows are all one person's"
             )
+
+
+def _refuse_items_on_one_line(table: Table, catalogue: Catalogue) -> None:
+    if len(table) != 1 or len(table.columns) < 3 or table.text(2).str.contains(RATING).all():
+        return
+    if all(table.text(column)[0] in catalogue.positions for column in range(3)):
+        raise DataError(f"{table.source} seems to list items on one line; put each on a line of its own")
 
 
 def _lists_items(table: Table, catalogue: Catalogue) -> bool:

@@ -11,6 +11,10 @@ MISSING = ["", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n", "-", "?
 MARKS = {"point": (".", ",' \u00a0\u202f"), "comma": (",", ".' \u00a0\u202f")}
 PLAIN_DATES = ("%Y-%m-%d", "%d-%B-%Y", "%B-%d-%Y", "%A-%d-%B-%Y", "%A-%B-%d-%Y", "%d-%B-%y")
 DATE_ORDERS = (("%d-%m-%Y", "%d-%m-%y"), ("%m-%d-%Y", "%m-%d-%y"), ("%y-%m-%d",))
+DATE_LIKE = (
+    r"(?i)^\d+[-/]\w+[-/]\d|^\d+\.\d+\.(\d\d|\d{4})\b|^\d{4}\.\d+\.\d"
+    r"|\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[-., ]+\d"
+)
 CLOCKS = ("", " %H:%M:%S%.f", " %H:%M", " %H:%M:%S%.f%#z", " %H:%M%#z", " %I:%M:%S %p", " %I:%M %p")
 
 
@@ -26,7 +30,8 @@ def numbers(table: Table, column: int, options: DataOptions) -> np.ndarray:
     text = _without_missing(text)
     marks = [options.decimal] if options.decimal else list(MARKS)
     readings = [_with_mark(text, *MARKS[mark]) for mark in marks]
-    if not text.str.contains(",", literal=True).any():
+    # With no comma in sight, 1.234 has a decimal point.
+    if not text.str.contains(",", literal=True).any() and readings[0].null_count() == text.null_count():
         readings = readings[:1]
     ambiguous = "can be read in two ways; give --decimal point or --decimal comma"
     return _finite(table, column, _only_reading(table, column, text, readings, "is not a number", ambiguous))
@@ -58,7 +63,7 @@ def times(table: Table, column: int, options: DataOptions) -> np.ndarray:
 
 def looks_like_dates(table: Table, column: int) -> bool:
     sample = table.columns[column].drop_nulls().head(1000)
-    return sample.dtype == pl.String and bool(sample.str.contains(r"\d[-/:]|\d\.\d+\.\d{4}|\pL.* \d").any())
+    return sample.dtype == pl.String and bool(sample.str.contains(DATE_LIKE).any())
 
 
 def _without_missing(text: pl.Series) -> pl.Series:

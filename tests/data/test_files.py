@@ -1,0 +1,168 @@
+"""Files as people save them give the clean file's result, or a message that names the cause."""
+
+import bz2
+import csv
+import gzip
+import io
+import lzma
+import zipfile
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from veilrec.data import limits
+from veilrec.data.attributes import read_risk, read_user_attributes
+from veilrec.data.dataset import Catalogue
+from veilrec.data.load import load, load_histories
+from veilrec.data.options import DataOptions
+from veilrec.errors import DataError
+
+CLEAN = "user,item,rating\n007,Amélie,4.5\n7,NA,3\n7,Amélie,2.5\n"
+BODY = CLEAN.partition("\n")[2]
+
+
+def zipped(content):
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as file:
+        file.writestr("export/data.csv", content)
+        file.writestr("__MACOSX/._data.csv", "")
+    return archive.getvalue()
+
+
+PACKERS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress, "zip": zipped}
+SPELLINGS = {
+    **{repr(mark): CLEAN.replace(",", mark) for mark in ("\t", ";", "|", "::", " ", "   ", ", ")},
+    "decimal comma": CLEAN.replace(",", ";").replace(".", ","),
+    "no header": BODY,
+    "no header, decimal comma": "007;Amélie;4,5\n7;NA;3,0\n7;Amélie;2,5",
+    "no header, title": "My ratings\n" + BODY,
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "bom": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "header case": "User ID,MOVIE_ID,Stars\n" + BODY,
+    "title rows": "User item ratings,,\nDate:,2024-01-01,\n\n" + CLEAN,
+    "separator hint": "sep=;\n" + CLEAN.replace(",", ";"),
+    "blank rows": "\n" + CLEAN.replace("\n", "\n\n,,\n"),
+    "trailing separators": CLEAN.replace("\n", ",,\n"),
+    "joined files": CLEAN + CLEAN,
+    "quoted": '"","item","user","rating"\n"1","Amélie","007","4,5"\n"2","NA","7",3\n"3","Amélie","7","2,5"\n',
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_spellings_give_the_clean_result(write, spelling):
+    assert load(write(SPELLINGS[spelling])).fingerprint() == load(write(CLEAN)).fingerprint()
+
+
+@pytest.mark.parametrize("suffix", PACKERS)
+def test_compressed_files_are_read_checked_and_limited(write, monkeypatch, suffix):
+    packed = PACKERS[suffix]((CLEAN + BODY * 100).encode())
+    assert load(write(packed, f"a.csv.{suffix}")).fingerprint() == load(write(CLEAN)).fingerprint()
+    with pytest.raises(DataError, match="cannot read"):
+        load(write(packed[:-30], f"cut.csv.{suffix}"))
+    monkeypatch.setattr(limits, "MAX_FILE_BYTES", 1000)
+    with pytest.raises(DataError, match="limit"):
+        load(write(packed, f"a.csv.{suffix}"))
+
+
+@pytest.mark.parametrize("limit", ["MAX_ITEMS", "MAX_USERS", "MAX_ROWS", "MAX_COLUMNS", "MAX_FILE_BYTES"])
+def test_limits(write, monkeypatch, limit):
+    monkeypatch.setattr(limits, limit, 1)
+    with pytest.raises(DataError, match="limit"):
+        load(write(CLEAN))
+
+
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-16-le"])
+def test_an_undeclared_encoding_must_be_named(write, encoding):
+    path = write(CLEAN, encoding=encoding)
+    with pytest.raises(DataError, match="--encoding"):
+        load(path)
+    assert load(path, DataOptions(encoding=encoding)).catalogue.ids == ("NA", "Amélie")
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ("", {}, "is empty"),
+        (",,\n,,\n", {}, "is empty"),
+        ("user,item\n", {}, "no interactions"),
+        (CLEAN + "\n8,Heat, The,4\n", {}, "line 6: expected 3 fields and found 4"),
+        (CLEAN + "8,He", {}, "line 5: expected 3 fields and found 2"),
+        ("1,2\n1,2,3\n4,5,6\n", {}, "line 1: expected 3"),
+        (CLEAN + '8,"Heat,4\n9,Up,1\n', {}, "line 5: a quote"),
+        ('"user"\t"item"\n"1"\t"a"b"\n', {}, "line 2: a quote"),
+        ("who,what\n1,2\n", {}, "no user column among 'who', 'what'"),
+        ("who,what\nann,up\n", {}, "cannot tell"),
+        ("user,item,Item\n1,2,3\n", {}, "2 columns named"),
+        pytest.param(CLEAN + "x" * 1_000_001, {}, "line 5: longer than", id="long line"),
+        (CLEAN, {"item_column": "film"}, "no column 'film'"),
+        (CLEAN, {"item_column": "1", "user_column": "user"}, "two roles"),
+        (CLEAN, {"encoding": "klingon"}, "unknown encoding"),
+        (CLEAN + "8,Up,good\n", {"min_rating": 3}, "line 5: 'good' in rating is not a number"),
+        ("user,item\n1,2\n", {"min_rating": 3}, "needs ratings"),
+        (CLEAN, {"k_core": 5}, "outside the 5-core"),
+    ],
+)
+def test_refusals_name_the_cause(write, content, options, message):
+    with pytest.raises(DataError, match=message) as caught:
+        load(write(content), DataOptions(**options))
+    assert "\n" not in str(caught.value)
+
+
+def test_other_unusable_sources(write, tmp_path):
+    for source, message in [
+        (tmp_path / "missing.csv", "does not exist"),
+        ("", "empty"),
+        (write("", "folder/notes.md").parent, "not a MovieLens"),
+        (write(b"PK", "book.xlsx"), "save it as CSV"),
+        (write(CLEAN, "broken.parquet"), "cannot read"),
+        ([1, 2], "cannot read a list"),
+    ]:
+        with pytest.raises(DataError, match=message):
+            load(source)
+
+
+def test_a_stray_quote_among_tabs_is_text(write):
+    dataset = load(write('user\titem\n1\t"Odd" Job\n2\t12" mix\n3\tplain\n'))
+    assert set(dataset.catalogue.ids) == {'"Odd" Job', '12" mix', "plain"}
+
+
+def test_a_value_that_is_a_usual_name_is_no_header(write):
+    assert load(write("ann,up,movie\nbob,up,movie\n")).users == ("ann", "bob")
+
+
+ids = st.text("07aNé ,;|:\"'\t\n#", min_size=1, max_size=5).filter(lambda text: text == text.strip())
+
+
+@given(
+    rows=st.lists(st.tuples(ids, ids), min_size=1, max_size=8),
+    separator=st.sampled_from(",;\t|"),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
+def test_any_ids_come_back_as_spelt(tmp_path_factory, pairs, rows, separator, quoting):
+    path = tmp_path_factory.getbasetemp() / "ids.csv"
+    with path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file, delimiter=separator, quoting=quoting).writerows([("user", "item"), *rows])
+    assert pairs(load(path)) == set(rows)
+
+
+pieces = ["user", "item", "rating", "risk", "time", "1", "2", "0.5", "x", "1/2/24", "::", *',,,;\t "\n\n\n\r']
+
+
+@given(st.lists(st.sampled_from(pieces), max_size=25).map("".join))
+def test_any_text_is_read_or_refused_in_one_line(tmp_path_factory, text):
+    path = tmp_path_factory.getbasetemp() / "any.csv"
+    path.write_text(text)
+    catalogue = Catalogue(("1", "2"))
+    for read in (
+        lambda: load(path).matrix.nnz > 0,
+        lambda: load_histories(path, catalogue).matrix.shape[1] == 2,
+        lambda: read_risk(path, catalogue).shape == (2,),
+        lambda: all(len(values) == 1 for values in read_user_attributes(path, ["1"]).values()),
+    ):
+        try:
+            assert read()
+        except DataError as error:
+            assert "\n" not in str(error)

@@ -1,0 +1,67 @@
+import numpy as np
+import polars as pl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from veilrec.data import split as splitting
+from veilrec.data.load import load
+from veilrec.data.options import DataOptions
+from veilrec.data.split import hold_out, with_test
+from veilrec.data.synthetic import generate
+from veilrec.errors import DataError
+
+
+def frame(rows):
+    return pl.DataFrame(list(rows), schema=["user", "item", "time"], orient="row")
+
+
+@given(st.integers(0, 1000), st.sampled_from([10, 20, 29, 50]))
+def test_a_share_of_each_user_is_held_out(pairs, seed, percent):
+    dataset = generate(20, 200, 1500, seed)
+    split = hold_out(dataset, DataOptions(holdout=percent / 100), seed)
+    assert np.array_equal(np.diff(split.test.indptr), np.diff(dataset.matrix.indptr) * percent // 100)
+    assert pairs(split.train) == pairs(dataset) - pairs(split.train, split.test)
+
+
+def test_every_item_is_as_likely_to_be_held_out(monkeypatch):
+    monkeypatch.setattr(splitting, "USERS_PER_BLOCK", 300)
+    dataset = load(frame((user, item, 0) for user in range(2000) for item in range(5)))
+    for options in (DataOptions(), DataOptions(split="time")):
+        first, again, other = (hold_out(dataset, options, seed).test for seed in (0, 0, 1))
+        assert (first != again).nnz == 0 < (first != other).nnz
+        np.testing.assert_allclose(first.sum(axis=0), 400, atol=70)
+
+
+@given(st.sampled_from(["4", "6", "00", "new"]), st.sampled_from(["0", "2", "7", "new"]))
+def test_training_never_depends_on_test_items(first, second):
+    earlier = [(user, str(item + 3 * user), item) for user in (0, 1) for item in range(4)]
+    latest = [(0, first, 9), (1, second, 9)]
+    split = hold_out(load(frame(earlier + latest)), DataOptions(split="time"), 0)
+    assert split.train.fingerprint() == load(frame(earlier)).fingerprint()
+    assert split.test.sum(axis=1).tolist() == [1, 1]
+
+
+def test_a_held_out_item_stays_only_if_a_table_lists_it(write, pairs):
+    rows = [(user, item, item) for user in "ab" for item in range(4)] + [("a", 8, 9), ("b", 9, 9)]
+    options = DataOptions(split="time", items=str(write("item,title\n0,Up\n9,It\n")))
+    split = hold_out(load(frame(rows), options), options, 0)
+    assert split.train.catalogue.ids == ("0", "1", "2", "3", "9")
+    assert pairs(split.train, split.test) == {("a", None), ("b", "9")}
+
+
+def test_a_time_split_needs_times():
+    with pytest.raises(DataError, match="needs a time"):
+        hold_out(generate(5, 10), DataOptions(split="time"), 0)
+
+
+def test_with_test_counts_what_it_cannot_score(write, pairs):
+    train = load(write("user,item\na,1\nb,2\n"))
+    split = with_test(train, write("user,item\na,1\na,2\nb,0\nc,1\n"), DataOptions())
+    assert split.train.fingerprint() == train.fingerprint()
+    assert split.test.toarray().tolist() == [[0, 1, 0], [0, 0, 1]]
+    assert "no training rows: 1" in str(split.train.description)
+    assert "also training rows: 1" in str(split.train.description)
+    for content, message in [("a,1", "all in the training data"), ("c,1", "none of the training users")]:
+        with pytest.raises(DataError, match=message):
+            with_test(train, write(f"user,item\n{content}\n"), DataOptions())
