@@ -46,6 +46,7 @@ SPELLINGS = {
     "separator hint": "sep=;\n" + CLEAN.replace(",", ";"),
     "blank rows": "\n" + CLEAN.replace("\n", "\n\n,,\n"),
     "trailing separators": CLEAN.replace("\n", ",,\n"),
+    "spaces after quotes": 'user,rating,item\n007,4.5, "Amélie" \n7,3,NA\n7,2.5,Amélie\n',
     "joined files": CLEAN + CLEAN,
     "quoted": '"","item","user","rating"\n"1","Amélie","007","4,5"\n"2","NA","7",3\n"3","Amélie","7","2,5"\n',
 }

@@ -107,7 +107,8 @@ FOLDERS = {
     "recbole": {
         "x.inter": "user_id:token\titem_id:token\n1\t1\n",
         "x.user": "user_id:token\tage:token\tgender:token\n1\t25\tF\n",
-        "x.item": "item_id:token\tmovie_title:token_seq\tclass:token_seq\n1\tÉté: 2, A\tAction Comedy\n2\tUp\t\n",
+        "x.item": "item_id:token\tmovie_title:token_seq\tclass:token_seq\n"
+        "1\tÉté: 2, A\tAction Comedy\n2\tUp\t\n",
     },
 }
 

@@ -24,7 +24,7 @@ def parse(text: str, source: str, names: Container[str], ids: Container[str] = (
         text = text.replace("\r\n", "\n").replace("\r", "\n")
     check_size(source, rows=text.count("\n"))
     # Old Windows programs end a file with Ctrl-Z.
-    lines = pl.Series("record", [text]).str.strip_chars_end("\x1a").str.split("\n").explode()
+    lines = pl.Series("record", [text.rstrip("\x1a")]).str.split("\n").explode()
     records = lines.to_frame().with_row_index("line", offset=1)
     records = records.filter(pl.col("record").str.contains(r"\S"))
     if not re.search(r"[^\s,;|\x1a]", text):
@@ -75,7 +75,9 @@ def _mark_fields(records: pl.DataFrame, lines: pl.Series, separator: str | None,
 
 
 def _unquote(lines: pl.Series, first: int, separator: str | None, source: str) -> pl.DataFrame:
-    text = io.StringIO(lines.slice(first - 1).str.strip_chars_end(" ").str.join("\n").item())
+    # The strict reader would refuse spaces after a line's last quote.
+    trimmed = lines.slice(first - 1).str.replace(r'([^"]") +$', "$1")
+    text = io.StringIO(trimmed.str.join("\n").item())
     reader = csv.reader(text, delimiter=separator or FIELD_END, skipinitialspace=True, strict=True)
     numbers, records, line = [], [], first
     try:

@@ -11,8 +11,8 @@ def rated_at_least(dataset: Dataset, threshold: float | None) -> Dataset:
     """Drop lower and missing ratings. Data with no ratings at all is left as it is."""
     if threshold is None or dataset.ratings is None:
         return dataset
-    dataset = _drop(dataset, np.isnan(dataset.ratings), "no rating")
-    return _drop(dataset, np.less(dataset.ratings, np.float32(threshold)), f"rated below {threshold:g}")
+    unrated, low = np.isnan(dataset.ratings), dataset.ratings < np.float32(threshold)
+    return _drop(_drop(dataset, unrated, "no rating"), low[~unrated], f"rated below {threshold:g}")
 
 
 def k_core(dataset: Dataset, k: int) -> Dataset:

@@ -1,6 +1,7 @@
 """Public data sets as they are published: which file is which, and what their columns mean."""
 
 from dataclasses import dataclass, replace
+from typing import cast
 
 import polars as pl
 
@@ -51,7 +52,7 @@ def recognise(folder: Location) -> Folder:
 def published_encoding(path: Location) -> str:
     """Book-Crossing and MovieLens 100K and 1M come in latin-1. 10M, which has tags.dat, comes in UTF-8."""
     name = plain_name(path)
-    one_million = name == "movies.dat" and not (path.parent / "tags.dat").exists()
+    one_million = name == "movies.dat" and "tags.dat" not in contents(cast(Location, path.parent))
     return "latin-1" if one_million or name in ("u.item", "bx-book-ratings.csv") else "utf-8"
 
 

@@ -51,7 +51,7 @@ def times(table: Table, column: int, options: DataOptions) -> np.ndarray:
         tidy = _tidy_dates(text)
         orders = DATE_ORDERS[:1] if text.str.contains(r"^\d\d?\.\d\d?\.\d{4}").all() else DATE_ORDERS
         plain = _parse(tidy, [date + clock for date in PLAIN_DATES for clock in CLOCKS])
-        rest = tidy.set(plain.is_not_null(), None)  # type: ignore[arg-type]
+        rest = tidy.set(plain.is_not_null(), None)
         readings = [
             plain.fill_null(_parse(rest, [date + clock for date in order for clock in CLOCKS]))
             for order in orders
