@@ -15,8 +15,12 @@ __all__ = ["Run", "VeilrecError", "load", "recommend", "train"]
 # Imported on first use, so that the command starts quickly and a device loads only what it runs.
 _HOMES = {
     "Run": "runs.run",
+    "attack": "api.attack",
+    "audit": "api.audit",
     "load": "api.recommend",
+    "plan": "api.plan",
     "recommend": "api.recommend",
+    "study": "api.study",
     "train": "api.train",
 }
 

@@ -1,11 +1,12 @@
 """The veilrec command. Its modules import their work only when it runs, so that help is quick."""
 
 import os
+import pkgutil
 import sys
 
 import typer
 
-from veilrec.cli import demo, recommend, train
+from veilrec.cli import commands
 from veilrec.errors import VeilrecError
 
 app = typer.Typer(
@@ -15,9 +16,12 @@ app = typer.Typer(
     # Rich tracebacks can print local variables, which may be keys or histories.
     pretty_exceptions_enable=False,
 )
-app.command()(demo.demo)
-app.command()(train.train)
-app.command()(recommend.recommend)
+for module in pkgutil.iter_modules(commands.__path__):
+    command = pkgutil.resolve_name(f"{commands.__name__}.{module.name}:{module.name}")
+    if isinstance(command, typer.Typer):
+        app.add_typer(command, name=module.name)
+    else:
+        app.command()(command)
 
 
 def main() -> None:

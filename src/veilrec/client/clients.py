@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from veilrec.client.sealing import seal_factors, seal_vector
+from veilrec.client.sealing import Sealer
 from veilrec.crypto.randomness import Randomness
 from veilrec.errors import RefusedError
 from veilrec.privacy.clipping import Clipped, clip
 from veilrec.privacy.query import Query, SiloTraining
-from veilrec.privacy.reports import Report, check_round_key
+from veilrec.privacy.reports import Report
 from veilrec.privacy.rounds import Protocol, Round
 from veilrec.privacy.users import Users
 
@@ -34,19 +34,13 @@ class Clients:
 
     def reports(self, round_: Round, query: Query, round_key: bytes, asked: Sequence[int]) -> list[Report]:
         self._check(round_, query)
-        public_key = check_round_key(round_key, round_) if self.protocol.aggregation == "ckks" else b""
+        sealer = Sealer(round_, round_key, self.randomness, self.signing_key)
         reports: list[Report] = []
         for clients, update in self.updates(round_, query, asked):
             if isinstance(update, Clipped):
-                reports += seal_factors(
-                    round_, clients, update, public_key, self.randomness, self.signing_key
-                )
+                reports += sealer.factors(clients, update)
             else:
-                reports.append(
-                    seal_vector(
-                        round_, clients[0], update, None, public_key, self.randomness, self.signing_key
-                    )
-                )
+                reports.append(sealer.vector(clients[0], update))
         return reports
 
     def updates(self, round_: Round, query: Query, asked: Sequence[int]) -> Iterator[Update]:
@@ -74,7 +68,8 @@ class Clients:
         return places
 
     def clipped(self, round_: Round, query: Query, rows: np.ndarray) -> Clipped:
-        return clip(query.contribute(self.users[rows].reseeded(round_.index)), round_.bounds)
+        users = self.users[rows].reseeded(round_.index)
+        return clip(query.contribute(users), round_.bounds, query.weights(users))
 
     def _check(self, round_: Round, query: Query) -> None:
         if round_.protocol != self.protocol:

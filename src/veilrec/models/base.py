@@ -19,7 +19,7 @@ _BATCH_SCORES = 1 << 20
 
 @dataclass(frozen=True, eq=False)
 class Model(ABC):
-    """A published model. Subclass as a frozen dataclass whose fields are arrays, JSON values or dicts of those.
+    """A published model. Subclass as a frozen dataclass of arrays, JSON values and dicts of those.
 
     It holds nothing per user, and scores with NumPy alone. Items in `head` get personal scores. All others
     follow them, in order of `popularity`, which has a privately released value for each catalogue item.
@@ -35,8 +35,10 @@ class Model(ABC):
         """A score for each user and each item of `head`. `histories` has the catalogue as columns."""
 
     def state(self) -> dict[str, Any]:
-        """What the constructor needs, so that a query can carry the model and a run can store it."""
-        return {entry.name: getattr(self, entry.name) for entry in dataclasses.fields(self)}
+        """What `registry.restore` needs, so that a query can carry the model and a run can store it."""
+        return {"kind": self.kind} | {
+            entry.name: getattr(self, entry.name) for entry in dataclasses.fields(self)
+        }
 
     @cached_property
     def head_positions(self) -> np.ndarray:

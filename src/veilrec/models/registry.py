@@ -1,7 +1,8 @@
 """Models and trainers by name. Each is imported when asked for, as some need torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pkgutil import resolve_name
+from typing import Any
 
 from veilrec.errors import SettingsError
 from veilrec.models.base import Model, Task, Trained
@@ -18,10 +19,12 @@ TRAINERS = {
 }
 
 
-def model_class(kind: str) -> type[Model]:
-    if kind not in MODELS:
+def restore(state: Mapping[str, Any]) -> Model:
+    """The inverse of `Model.state`."""
+    fields = dict(state)
+    if (kind := fields.pop("kind")) not in MODELS:
         raise SettingsError(f"there is no model {kind!r}")
-    return resolve_name(MODELS[kind])
+    return resolve_name(MODELS[kind])(**fields)
 
 
 def trainer_name(options: ModelOptions) -> str:

@@ -96,8 +96,11 @@ class Clipped:
         return self.bounds.hold(energy)
 
 
-def clip(contribution: Contribution, bounds: Bounds) -> Clipped:
-    """Clip each user's blocks and then their whole norm. A user with a NaN or an infinity adds nothing."""
+def clip(contribution: Contribution, bounds: Bounds, weights: np.ndarray | None = None) -> Clipped:
+    """Clip each user's blocks and then their whole norm. A user with a NaN or an infinity adds nothing.
+
+    `weights`, held to 0..1, then scale down what each user adds.
+    """
     shape = bounds.shape
     lefts = [_rows(term.left) for term in contribution]
     users = lefts[0].shape[0]
@@ -113,6 +116,8 @@ def clip(contribution: Contribution, bounds: Bounds) -> Clipped:
         scale = np.minimum(1, cap / np.sqrt(energy))
         scale /= np.sqrt(np.maximum(1, (energy * scale**2).sum(1, keepdims=True)))
         scale *= _SAFETY * bounds.norm
+        if weights is not None:
+            scale *= np.clip(weights, 0, 1)[:, None] ** (0.5 if shape.square else 1)
         scale[~np.isfinite(energy).all(1)] = 0
 
         whole_lefts, whole_rights = [], []

@@ -21,7 +21,7 @@ class DirectCollector:
         total = round_.noise(self._randomness.child(round_.index), round_.protocol.noise_draws(len(cohort)))
         for start in range(0, len(cohort), 2048):
             users = self._users[cohort[start : start + 2048]].reseeded(round_.index)
-            total += clip(query.contribute(users), round_.bounds).total()
+            total += clip(query.contribute(users), round_.bounds, query.weights(users)).total()
         return total, Turnout(accepted=len(cohort), users=len(cohort))
 
 

@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import math
 import typing
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -83,12 +82,11 @@ class PrivateSum:
         budget: Budget | None = None,
         journal: Journal | None = None,
         participation: float = 1.0,
-        on_round: Callable[[Round, Turnout], None] | None = None,
     ) -> None:
         self.protocol, self.ledger, self.budget = protocol, ledger, budget or ledger.budget
         self.rounds: list[tuple[Round, Turnout]] = []
         self._collector, self._task, self._journal = collector, task, journal
-        self._participation, self._on_round = participation, on_round
+        self._participation = participation
         self._portion = 1.0
 
     @property
@@ -115,7 +113,7 @@ class PrivateSum:
         return self._noise_std(self._noise_multiplier(share), self.clients)
 
     def __call__(self, query: Query, share: float, *, fraction: float = 1.0) -> NoisySum:
-        """Ask `fraction` of the usual cohort. That saves work, but no budget: the server sees who is asked."""
+        """Ask `fraction` of the usual cohort. That saves no budget, as the server sees who is asked."""
         multiplier = self._noise_multiplier(share)
         release = Release(name=query.name, noise_multiplier=multiplier, mechanism=self.protocol.mechanism)
         return self._release(query, release, fraction)
@@ -162,8 +160,6 @@ class PrivateSum:
                 self._journal.put(round_.key, entry)
         turnout = Turnout(**entry["turnout"])
         self.rounds.append((round_, turnout))
-        if self._on_round:
-            self._on_round(round_, turnout)
         unit = round_.bounds.unit
         noise_std = self._noise_std(release.noise_multiplier, turnout.accepted) * round_.limit / unit
         return NoisySum(round_.shape.unflatten(entry["total"] / unit), noise_std, turnout)
@@ -206,5 +202,5 @@ class PrivateSum:
 def require_cohort(protocol: Protocol, reports: int) -> None:
     if reports < protocol.min_cohort:
         raise RefusedError(
-            f"a sum needs reports from at least {protocol.min_cohort} clients, and has {reports} (see --min-cohort)"
+            f"a sum needs reports from {protocol.min_cohort} clients, and has {reports}; see --min-cohort"
         )

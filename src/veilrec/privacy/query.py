@@ -6,6 +6,8 @@ import importlib
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
+import numpy as np
+
 from veilrec.crypto.randomness import Randomness
 from veilrec.errors import RefusedError
 from veilrec.privacy.contribution import Contribution, Shape
@@ -37,6 +39,10 @@ class Query(ABC):
     @abstractmethod
     def contribute(self, users: Users) -> Contribution:
         """Each user's terms. Whatever exceeds the shape's bounds is clipped afterwards."""
+
+    def weights(self, users: Users) -> np.ndarray | None:
+        """How much of each user's clipped contribution counts, in 0..1. By default, all of it."""
+        return None
 
     def encode(self) -> bytes:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}

@@ -7,6 +7,8 @@ from typing import Self
 import numpy as np
 from scipy.sparse import csr_array
 
+from veilrec.data.dataset import binary_matrix, kept_lengths
+
 
 @dataclass(frozen=True)
 class Users:
@@ -45,6 +47,16 @@ class Users:
     def reseeded(self, salt: int) -> Self:
         """The same users with draws independent of the present ones."""
         return replace(self, seeds=_mix(_mix(self.seeds, salt), 0))
+
+    def set_aside(self, share: float = 0.2) -> Self:
+        """These users with a random `share` of their own histories moved to `held_out`."""
+        hidden = self.uniform_per_item() < share
+
+        def part(keep: np.ndarray) -> csr_array:
+            indices = self.histories.indices[keep]
+            return binary_matrix(indices, kept_lengths(self.histories, keep), self.histories.shape[1])
+
+        return replace(self, histories=part(~hidden), held_out=part(hidden))
 
     def uniform(self, count: int) -> np.ndarray:
         """`count` draws from [0, 1) for each user."""

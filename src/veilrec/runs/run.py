@@ -8,7 +8,7 @@ from typing import Any, Self
 from veilrec.data.dataset import Catalogue
 from veilrec.errors import StorageError
 from veilrec.models.base import Model
-from veilrec.models.registry import model_class
+from veilrec.models.registry import restore
 from veilrec.privacy.ledger import Ledger
 from veilrec.runs.summary import summary
 from veilrec.storage import read_arrays, read_json, write_arrays, write_atomically, write_json
@@ -44,14 +44,13 @@ class Run:
         for name in (MODEL, CATALOGUE):
             if _checksum(path / name) != result["files"].get(name):
                 raise StorageError(f"{path / name} is damaged: its checksum is not the one in {RESULT}")
-        state = read_arrays(path / MODEL)
-        model = model_class(state.pop("kind"))(**state)
+        model = restore(read_arrays(path / MODEL))
         catalogue = Catalogue.from_json((path / CATALOGUE).read_bytes())
         return cls(model, catalogue, Ledger.open(path / LEDGER), result, path)
 
     def write(self, path: Path) -> None:
         """The result goes last: a folder that has one is whole."""
-        write_arrays(path / MODEL, {"kind": self.model.kind, **self.model.state()})
+        write_arrays(path / MODEL, self.model.state())
         write_atomically(path / CATALOGUE, self.catalogue.to_json().encode())
         write_json(
             path / RESULT, self.result | {"files": {n: _checksum(path / n) for n in (MODEL, CATALOGUE)}}

@@ -21,7 +21,8 @@ def summary(result: dict[str, Any]) -> str:
         lines.append("These figures are exact, from test data, and outside the guarantee.")
     lines.append(f"Privacy: {sentence(result['privacy'])}")
     lines.append(
-        f"Cost: {cost['rounds']} rounds, {cost['clients']:,} clients, {decimal(cost['bytes_up_per_client'])} up "
+        f"Cost: {cost['rounds']} rounds, {cost['clients']:,} clients, "
+        f"{decimal(cost['bytes_up_per_client'])} up "
         f"and {decimal(cost['bytes_down_per_client'])} down per client, {cost['seconds']:.1f} s"
     )
     defence = result["defence"]

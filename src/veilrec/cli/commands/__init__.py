@@ -1,0 +1,1 @@
+"""One module a command. Each holds a function, or a Typer group, of its own name."""

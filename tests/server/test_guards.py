@@ -1,0 +1,212 @@
+"""What each party refuses, whatever the others ask of it."""
+
+import dataclasses
+import math
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.sparse import csr_array
+from support import Pairs, Sketch, random_users, simulation, sketch
+
+from veilrec.client.sealing import Sealer
+from veilrec.crypto import sealing, signing
+from veilrec.crypto.randomness import Randomness
+from veilrec.errors import BudgetError, RefusedError, ReportError
+from veilrec.privacy.accounting import Budget
+from veilrec.privacy.journal import Journal
+from veilrec.privacy.query import decode_query
+from veilrec.privacy.release import Release
+from veilrec.privacy.reports import Report
+from veilrec.privacy.rounds import Round, read_round
+from veilrec.privacy.users import Users
+from veilrec.storage import pack_arrays
+
+EVERYONE = list(range(6))
+AGGREGATIONS = ["shares", "ckks", "plain"]
+
+
+class Bench:
+    """One round of a small federation, driven by hand."""
+
+    def __init__(self, query=None, users=None, **settings):
+        federation = simulation(users or random_users(6), **settings)
+        self.query, self.aggregation, (self.clients,) = (
+            query or sketch(),
+            federation.aggregation,
+            federation.nodes,
+        )
+        self.multiplier = Budget(federation.settings.epsilon, 1e-5).noise_multiplier(0.5)
+        self.round = self.plan()
+
+    def plan(self, multiplier=None, **changes):
+        release = Release(name="x", noise_multiplier=self.multiplier if multiplier is None else multiplier)
+        terms = {
+            "protocol": self.clients.protocol,
+            "task": "a",
+            "index": 0,
+            "shape": self.query.shape,
+            "cohort": 6,
+        }
+        return Round(release=release, **terms | changes)
+
+    def reports(self, round_=None, asked=EVERYONE):
+        round_ = round_ or self.round
+        return self.clients.reports(round_, self.query, self.aggregation.round_key(round_), asked)
+
+    def tally(self, reports, round_=None):
+        tally = self.aggregation.open(round_ or self.round)
+        tally.add(reports, EVERYONE)
+        return tally
+
+    def forge(self, vector):
+        return Sealer(self.round, b"", Randomness.secure(), None).vector(0, vector)
+
+
+@pytest.mark.parametrize("aggregation", AGGREGATIONS)
+def test_a_reports_length_tells_nothing_of_its_user(aggregation):
+    histories = np.zeros((6, 2000), np.float32)
+    histories[1, 0], histories[2], histories[3, 5] = 1, 1, np.nan
+    bench = Bench(sketch(2000), Users.of(csr_array(histories)), aggregation=aggregation)
+    reports = bench.reports()
+    assert len({(len(report.body), len(report.envelopes)) for report in reports}) == 1
+    assert len(bench.tally(reports).accepted) == 6
+
+
+def test_the_servers_share_looks_random_and_is_never_repeated():
+    bench = Bench(sketch(2000), random_users(6, 2000))
+    first, second = (np.frombuffer(bench.reports()[0].body, np.uint8) for _ in range(2))
+    assert np.unpackbits(first).mean() == pytest.approx(0.5, abs=0.01)
+    assert (first == second).mean() < 0.01
+
+
+@pytest.mark.parametrize("aggregation", AGGREGATIONS)
+def test_bad_reports_are_counted_and_change_nothing(aggregation):
+    bench = Bench(epsilon=math.inf, aggregation=aggregation)
+    good = bench.reports()
+    bad = [good[1], Report(0, good[0].body[:-8], good[0].envelopes), dataclasses.replace(good[2], client=99)]
+    tally = bench.tally([*good[1:], *bad])
+    assert (tally.accepted, tally.rejected) == ({1, 2, 3, 4, 5}, 3)
+    clean = Bench(epsilon=math.inf, aggregation="plain")
+    expected = clean.aggregation.release(clean.tally(clean.reports()[1:]))
+    assert np.array_equal(bench.aggregation.release(tally), expected)
+
+
+def test_a_report_from_another_round_or_client_is_rejected():
+    bench = Bench(defense="none")
+    old = bench.reports(bench.plan(index=1))
+    moved = [dataclasses.replace(report, client=(report.client + 1) % 6) for report in bench.reports()]
+    assert bench.tally(old).accepted == bench.tally(moved).accepted == set()
+
+
+@given(st.binary(max_size=200), st.binary(max_size=200))
+def test_junk_is_rejected(body, envelopes):
+    bench = Bench()
+    (good,) = bench.reports(asked=[0])
+    for junk in (Report(0, body, good.envelopes), Report(0, good.body, envelopes)):
+        assert bench.tally([junk]).rejected == 1
+
+
+@pytest.mark.parametrize("aggregation", ["shares", "plain"])
+@pytest.mark.parametrize("cap", [None, 0.25])
+def test_the_bound_is_exact(aggregation, cap):
+    bench = Bench(sketch(cap=cap), aggregation=aggregation)
+    bound = bench.round.bounds.block_norm or bench.round.limit
+
+    def accepted(*entries):
+        vector = np.zeros(bench.round.shape.size, np.int64)
+        vector[: len(entries)] = entries
+        return bool(bench.tally([bench.forge(vector)]).accepted)
+
+    assert accepted(bound)
+    assert not any([accepted(bound, 1), accepted(2**32), accepted(-(2**63), -(2**63))])
+
+
+@pytest.mark.parametrize("aggregation", ["shares", "plain"])
+def test_a_small_matrix_that_is_no_square_is_rejected(aggregation):
+    bench = Bench(Pairs(90), aggregation=aggregation)
+    assert bench.tally([bench.forge(-np.ones(bench.round.shape.size, np.int64))]).rejected == 1
+
+
+def test_a_helper_answers_a_round_once_even_after_a_restart(tmp_path):
+    bench = Bench()
+    (helper,), reports = bench.aggregation.helpers, bench.reports()
+    helper.party.journal = Journal(tmp_path)
+    everyone, fewer = (bench.tally(part).helpers[0] for part in (reports, reports[1:]))
+    with ThreadPoolExecutor(4) as pool:
+        answers = list(pool.map(helper.release, [everyone] * 4))
+    helper.party.journal = Journal(tmp_path)
+    assert all(np.array_equal(answer, helper.release(everyone)) for answer in answers)
+    with pytest.raises(RefusedError, match="already released"):
+        helper.release(fewer)
+
+
+def test_a_helper_keeps_its_own_budget_and_minimum():
+    bench = Bench(min_cohort=6)
+    (helper,) = bench.aggregation.helpers
+    with pytest.raises(RefusedError, match="min-cohort"):
+        helper.release(bench.tally(bench.reports()[1:]).helpers[0])
+    for multiplier in (0, bench.multiplier / 2):
+        weak = bench.plan(multiplier)
+        with pytest.raises(BudgetError):
+            helper.release(bench.tally(bench.reports(weak), weak).helpers[0])
+
+
+def test_a_helper_checks_the_proof_itself():
+    bench = Bench()
+    part = bench.aggregation.helpers[0].open(bench.round)
+    answer = part.examine(0, bench.reports()[0].envelopes)
+    with pytest.raises(ReportError):
+        part.accept(0, [bytes(len(answer))])
+
+
+def test_a_helper_takes_reports_from_enrolled_clients_only():
+    bench = Bench()
+    (secret, public), (_, strangers) = signing.new_key_pair(), signing.new_key_pair()
+    bench.clients.signing_key = secret
+    bench.aggregation.helpers[0].party.enrolment = {0: public, 1: strangers}
+    assert bench.tally(bench.reports()).accepted == {0}
+
+
+@pytest.mark.parametrize("change", [{"helper_keys": (sealing.new_key_pair()[1],)}, {"aggregation": "plain"}])
+def test_clients_and_helpers_refuse_another_protocol(change):
+    bench = Bench()
+    swapped = bench.plan(protocol=bench.round.protocol.model_copy(update=change))
+    with pytest.raises(RefusedError, match="agreed"):
+        bench.reports(swapped)
+    with pytest.raises(RefusedError, match="agreed"):
+        bench.aggregation.open(swapped)
+
+
+def test_a_round_cannot_claim_a_hidden_sample():
+    with pytest.raises(RefusedError, match="sample"):
+        read_round(Bench().round.model_dump_json().replace('"sampling_rate":1.0', '"sampling_rate":0.01'))
+
+
+def test_a_broadcast_can_name_installed_queries_only():
+    assert isinstance(decode_query(sketch().encode()), Sketch)
+    with pytest.raises(RefusedError, match="unknown query"):
+        decode_query(pack_arrays({"kind": "subprocess:Popen", "fields": {"args": "true"}}))
+
+
+def test_the_key_holder_decrypts_once_with_a_key_that_nobody_else_has():
+    bench = Bench(aggregation="ckks")
+    holder, reports = bench.aggregation.key_holder, bench.reports()
+    tally, fewer = bench.tally(reports), bench.tally(reports[1:])
+    secret, _ = holder._keys[bench.round.digest]
+    assert secret[-256:] not in pickle.dumps((tally, bench.clients, holder.round_key(bench.round)))
+    released = bench.aggregation.release(tally)
+    assert released.dtype == np.int64
+    assert np.array_equal(bench.aggregation.release(tally), released)
+    with pytest.raises(RefusedError, match="already released"):
+        bench.aggregation.release(fewer)
+
+
+def test_clients_encrypt_only_to_the_key_holders_key_for_this_round():
+    bench, other = Bench(aggregation="ckks"), Bench(aggregation="ckks")
+    for key in (other.aggregation.round_key(other.round), bench.aggregation.round_key(bench.plan(index=1))):
+        with pytest.raises(ReportError):
+            bench.clients.reports(bench.round, bench.query, key, EVERYONE)
