@@ -56,7 +56,7 @@ def _option(name: str, field: FieldInfo, panel: str) -> inspect.Parameter:
     if get_origin(kind) is Literal:
         kind, choices = str, "|".join(get_args(kind))
     elif get_origin(kind) in (tuple, list):
-        kind = list[get_args(kind)[0]]  # type: ignore[misc,valid-type]
+        kind = list[get_args(kind)[0]]  # type: ignore[misc]
     shown = "" if field.is_required() or field.default in (None, (), False) else f" Default: {field.default}."
     listed = f" One of {choices.replace('|', ', ')}." if choices else ""
     option = typer.Option(
@@ -65,5 +65,5 @@ def _option(name: str, field: FieldInfo, panel: str) -> inspect.Parameter:
         rich_help_panel=panel,
         show_default=False,
     )
-    annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
+    annotation = Annotated[kind | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

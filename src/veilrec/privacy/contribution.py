@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Self
+from typing import Annotated, Self, TypeAlias
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
@@ -12,7 +12,7 @@ from scipy.sparse import csr_array
 BLOCKS = 64
 MAX_ENTRIES = 1 << 24
 
-Rows = np.ndarray | csr_array
+Rows: TypeAlias = np.ndarray | csr_array
 
 
 @dataclass(frozen=True)

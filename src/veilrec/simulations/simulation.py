@@ -19,7 +19,7 @@ from veilrec.server.helper import Helper, HelperKeys
 from veilrec.server.key_holder import KeyHolder
 from veilrec.server.party import Party
 from veilrec.server.training import protocol_for
-from veilrec.simulations.grid import PoolGrid
+from veilrec.simulations.grid import Nodes, PoolGrid
 from veilrec.simulations.population import populate
 from veilrec.simulations.settings import Settings
 from veilrec.simulations.workers import Workers, core_count
@@ -47,7 +47,7 @@ class Simulation:
         """Run `work` in the ServerApp, with the nodes spread over worker processes."""
         users = sum(len(node.users) for node in self.nodes)
         count = self.settings.workers or min(core_count(), math.ceil(users / _USERS_PER_WORKER))
-        with Workers(self.nodes, count) as workers:
+        with Workers[Nodes](self.nodes, count) as workers:
             return self.run_on(PoolGrid(self.nodes, workers), work, progress)
 
     def run_on(
