@@ -1,0 +1,1 @@
+"""Training by clipped gradients. Everything here needs torch."""
