@@ -1,0 +1,75 @@
+"""Private item counts, and what they tell of the population."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from veilrec.models.base import Task
+from veilrec.models.spectral.queries import ItemCounts
+from veilrec.privacy.contribution import BLOCKS
+
+# The least cap that still lets a long history use its whole norm.
+TIGHTEST_CEILING = BLOCKS**-0.5
+# A count this many deviations above zero gains nothing from a prior.
+_CLEAR = 12.0
+
+
+@dataclass(frozen=True, eq=False)
+class Counts:
+    """Noisy counts, in which a user adds at most `ceiling` to each of their items."""
+
+    values: np.ndarray
+    noise: float
+    users: int
+    ceiling: float
+
+    @classmethod
+    def ask(cls, task: Task, share: float, ceiling: float) -> "Counts":
+        released = task.sums(ItemCounts(len(task.catalogue), ceiling, task.defend), share)
+        return cls(released.parts[0], released.noise_std, max(1, released.users), ceiling)
+
+    @cached_property
+    def order(self) -> np.ndarray:
+        return np.argsort(-self.values, kind="stable")
+
+    @cached_property
+    def history_length(self) -> float:
+        """The length of a typical history. It errs on the long side, which keeps caps tight."""
+        total = self.values.sum() + self.noise * math.sqrt(len(self.values))
+        each = max(0.0, float(total)) / self.users
+        return max(1.0, each**2, each / self.ceiling)
+
+    @property
+    def vote(self) -> float:
+        """What a typical user adds to each of their items."""
+        return min(self.ceiling, self.history_length**-0.5)
+
+    @cached_property
+    def expected(self) -> np.ndarray:
+        """Each count's posterior mean, under the prior that best explains all of them.
+
+        In a long tail most large values are lucky noise, so the values themselves would flatter the head.
+        """
+        if self.noise == 0:
+            return np.maximum(self.values, 0)
+        scaled = self.values / self.noise
+        observed, atoms = np.linspace(-6, _CLEAR + 4, 221), np.geomspace(0.01, _CLEAR + 4, 80)
+        tally = np.bincount(np.searchsorted(observed[:-1] + 0.05, scaled), minlength=len(observed))
+        likelihood = np.exp(-0.5 * (observed[:, None] - atoms) ** 2)
+        prior = np.full(len(atoms), 1 / len(atoms))
+        for _ in range(100):
+            prior = prior * (tally / (likelihood @ prior) @ likelihood) / len(scaled) + 1e-12
+        means = likelihood @ (prior * atoms) / (likelihood @ prior)
+        correction = np.interp(scaled, observed, (means - observed) * np.clip((_CLEAR - observed) / 4, 0, 1))
+        return np.maximum(scaled + correction, atoms[0]) * self.noise
+
+    def merged(self, later: "Counts") -> "Counts":
+        """Both releases on the scale of the later one, weighted by their precision."""
+        if later.noise == 0:
+            return later
+        scale = min(self.ceiling, later.vote) / later.vote
+        mine, theirs = (scale / self.noise) ** 2, later.noise**-2
+        values = (self.values * mine / scale + later.values * theirs) / (mine + theirs)
+        return Counts(values, (mine + theirs) ** -0.5, later.users, later.ceiling)
