@@ -13,7 +13,7 @@ from veilrec.crypto.ckks import Ckks
 
 SIZE = 237_184
 LIMIT = 2**22
-COHORTS = (1_000, 6_040, 100_000)
+COHORTS = (6_040, 100_000)
 REPEATS = 7
 
 

@@ -107,7 +107,7 @@ def _encryptor(parameters: Parameters, scale: float, public: bytes) -> Any:
         raise ReportError(f"A ckks public key has {len(public):,} bytes, not {8 * math.prod(shape):,}.")
     key = np.frombuffer(public, np.uint64)
     in_range = key.reshape(shape) < np.array(parameters.primes, np.uint64)[:, None]
-    if not (in_range.all() and key.all()):  # a real key has a zero once in 10^10; a zero key hides nothing
+    if not (in_range.all() and key.all()):  # real keys all but never hold a zero
         raise ReportError("A ckks public key has a coefficient that is out of range.")
     return _library(parameters, scale).encryptor(key)
 

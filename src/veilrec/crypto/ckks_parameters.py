@@ -40,7 +40,6 @@ class Parameters:
 # Cheapest first, each within the 128-bit limits that SEAL checks. A second prime is never sent: encryption
 # divides by it, which leaves only a rounding error.
 CHOICES = (
-    Parameters(2048, (18014398509404161,), 10.5),
     Parameters(4096, (1152921504606830593,), 10.5),
     Parameters(4096, (1152921504606830593, 562949953216513), 1 / 12),
 )

@@ -4,6 +4,7 @@ A claim vector holds, for a matrix X of m rows and a blind w: the diagonal of X 
 """
 
 import math
+from typing import Any
 
 import numpy as np
 from numba import njit
@@ -33,7 +34,7 @@ def subtract_from(total: np.ndarray, vector: np.ndarray) -> None:
 
 
 @njit(cache=True)
-def _squared_norm(vector: np.ndarray, start: int, stop: int):  # type: ignore[no-untyped-def]
+def _squared_norm(vector: np.ndarray, start: int, stop: int) -> Any:
     total = lift(0)
     for i in range(start, stop):
         total += load(vector, i) * load(vector, i)
@@ -41,7 +42,7 @@ def _squared_norm(vector: np.ndarray, start: int, stop: int):  # type: ignore[no
 
 
 @njit(cache=True)
-def _join(low_low: int, low_high: int, high_low: int, high_high: int):  # type: ignore[no-untyped-def]
+def _join(low_low: int, low_high: int, high_low: int, high_high: int) -> Any:
     """A sum of challenge x word products, from the sums of the products of their halves."""
     low = lift(low_low) + lift(high_low) * lift(1 << _HALF)
     high = lift(low_high) + lift(high_high) * lift(1 << _HALF)

@@ -135,6 +135,6 @@ def _signed_offset(bits: int, pool: np.ndarray, at: int) -> tuple[int, int]:
 
 
 @njit(cache=True)
-def _byte(pool: np.ndarray, at: int) -> np.int64:
+def _byte(pool: np.ndarray, at: int) -> int:
     """Reading wraps around, and `_fill` redoes any attempt that went past the end."""
-    return np.int64(pool[at & (_POOL_BYTES - 1)])
+    return np.int64(pool[at & (_POOL_BYTES - 1)]).item()

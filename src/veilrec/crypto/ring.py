@@ -8,12 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic, models, overload, register_model
+from numba import extending, types
+from numba.extending import models, overload, register_model
 
 WORDS = 4
 
 _BITS = ir.IntType(64 * WORDS)
+_intrinsic: Any = extending.intrinsic  # untyped, because kernels call these without the first argument
 
 
 class _ElementType(types.Type):
@@ -35,13 +36,13 @@ def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     return builder.gep(builder.bitcast(vector.data, _BITS.as_pointer()), [arguments[1]])
 
 
-@intrinsic
+@_intrinsic
 def lift(_: Any, value: Any) -> Any:
     """The element equal to a signed 64-bit integer."""
     return _ELEMENT(types.int64), lambda context, builder, signature, args: builder.sext(args[0], _BITS)
 
 
-@intrinsic
+@_intrinsic
 def load(_: Any, vector: Any, index: Any) -> Any:
     """Element `index` of a vector. Bounds are not checked."""
 
@@ -51,7 +52,7 @@ def load(_: Any, vector: Any, index: Any) -> Any:
     return _ELEMENT(vector, types.intp), generate
 
 
-@intrinsic
+@_intrinsic
 def store(_: Any, vector: Any, index: Any, element: Any) -> Any:
     """Set element `index` of a vector. Bounds are not checked."""
 
@@ -62,7 +63,7 @@ def store(_: Any, vector: Any, index: Any, element: Any) -> Any:
 
 
 def _define(instruction: str, *operators: Callable) -> None:
-    @intrinsic
+    @_intrinsic
     def apply(_: Any, left: Any, right: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             return getattr(builder, instruction)(*arguments)
