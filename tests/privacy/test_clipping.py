@@ -7,7 +7,7 @@ from scipy.sparse import csr_array
 
 from veilrec.privacy.clipping import Bounds, clip
 from veilrec.privacy.contribution import BLOCKS, Shape, Term
-from veilrec.privacy.reports import factor_bytes, pack_factors, unpack_factors
+from veilrec.privacy.factors import factor_bytes, pack_factors, unpack_factors
 from veilrec.privacy.rounds import PRECISION
 
 caps = st.sampled_from([None, 0.125, 0.3, 1.0])

@@ -7,7 +7,8 @@ import numpy as np
 from veilrec.crypto import sealing
 from veilrec.crypto.randomness import Randomness
 from veilrec.privacy.clipping import Clipped
-from veilrec.privacy.reports import Report, check_round_key, envelope_context, pack_factors, sign_envelope
+from veilrec.privacy.factors import pack_factors
+from veilrec.privacy.reports import Report, check_round_key, envelope_context, sign_envelope
 from veilrec.privacy.rounds import Round
 
 

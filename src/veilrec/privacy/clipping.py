@@ -192,13 +192,13 @@ def _block_energy(
 def _scale_and_truncate(
     values: np.ndarray, starts: np.ndarray, columns: np.ndarray | None, scale: np.ndarray
 ) -> np.ndarray:
-    whole = np.zeros(len(values))
+    whole = np.empty(len(values))
     blocks = scale.shape[1]
     for user in range(len(scale)):
-        if not scale[user].any():
-            continue
         own, out = values[starts[user] : starts[user + 1]], whole[starts[user] : starts[user + 1]]
-        if blocks == 1:
+        if not scale[user].any():
+            out[:] = 0
+        elif blocks == 1:
             factor = scale[user, 0]
             for k in range(len(own)):
                 out[k] = np.trunc(own[k] * factor)
@@ -214,6 +214,11 @@ def _write_outer(
     left: np.ndarray, right: np.ndarray, blocks: int, stride: int, start: int, out: np.ndarray
 ) -> None:
     columns = right.astype(np.int32)
+    if blocks == len(columns) == 1:
+        target = out[start : start + len(left)]
+        for row in range(len(left)):
+            target[row] = np.int64(np.int32(left[row])) * columns[0]
+        return
     for row in range(len(left)):
         at = (row & (blocks - 1)) * stride + start + row // blocks * len(columns)
         target, factor = out[at : at + len(columns)], np.int64(np.int32(left[row]))

@@ -1,14 +1,10 @@
 """A client's one message in a round, and the parts of it that both ends must agree on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-
-import numpy as np
 
 from veilrec.crypto import signing
 from veilrec.errors import ReportError
-from veilrec.privacy.clipping import Bounds, Clipped
-from veilrec.privacy.contribution import Shape
 from veilrec.privacy.rounds import Round
 
 Enrolment = Mapping[int, bytes]
@@ -59,28 +55,3 @@ def sign_round_key(public_key: bytes, round_: Round, signing_key: bytes) -> byte
 def check_round_key(signed: bytes, round_: Round) -> bytes:
     """The round's CKKS public key, if the pinned key holder made it for this very round."""
     return check_envelope(signed, b"veilrec round key" + round_.digest, 0, {0: round_.protocol.key_holder})
-
-
-def factor_bytes(shape: Shape) -> int:
-    """The length of a plain report that holds a device's factors. Odd, unlike that of a flat vector."""
-    return 4 * sum(rows + columns for rows, columns in shape.terms) + 1
-
-
-def pack_factors(clipped: Clipped) -> list[bytes]:
-    dense = clipped.dense()
-    table = np.concatenate([*dense.lefts, *dense.rights], axis=1, dtype="<i4", casting="unsafe")
-    return [b"".join((row.data, b"\0")) for row in table]
-
-
-def unpack_factors(bodies: Sequence[bytes], bounds: Bounds) -> Clipped:
-    """Each body must be `factor_bytes` long."""
-    terms = bounds.shape.terms
-
-    def read(start: int, count: int) -> np.ndarray:
-        return np.array([np.frombuffer(body, "<i4", count, 4 * start) for body in bodies], float)
-
-    counts = [rows for rows, _ in terms] + [columns for _, columns in terms]
-    factors = [read(sum(counts[:place]), count) for place, count in enumerate(counts)]
-    lefts, rights = factors[: len(terms)], factors[len(terms) :]
-    # A square has no second factor, so a sender must not be able to shrink its norm with one.
-    return Clipped(bounds, lefts, [np.ones((len(bodies), 1))] if bounds.shape.square else rights)

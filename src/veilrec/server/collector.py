@@ -9,10 +9,10 @@ import numpy as np
 
 from veilrec.errors import ReportError
 from veilrec.flower import Grid, Message, RecordDict
+from veilrec.privacy.factors import factor_bytes
 from veilrec.privacy.messages import ROSTER, SUM, Request, read_reports, read_roster
 from veilrec.privacy.private_sum import Turnout, require_cohort
 from veilrec.privacy.query import Query
-from veilrec.privacy.reports import factor_bytes
 from veilrec.privacy.rounds import Round
 from veilrec.progress import Progress
 from veilrec.server.aggregation import Aggregation

@@ -8,7 +8,8 @@ import numpy as np
 
 from veilrec.errors import RefusedError, ReportError
 from veilrec.privacy.clipping import Clipped
-from veilrec.privacy.reports import Report, factor_bytes, unpack_factors
+from veilrec.privacy.factors import factor_bytes, unpack_factors
+from veilrec.privacy.reports import Report
 from veilrec.privacy.rounds import Round
 from veilrec.server.helper import HelperTally, challenge_key
 
