@@ -4,14 +4,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numba
 import numpy as np
 from scipy.sparse import csr_array
 
+from veilrec.privacy import kernels
 from veilrec.privacy.contribution import Contribution, Rows, Shape
 
 # Entries are truncated towards zero, so only floating-point error could cross a bound.
 _SAFETY = 1 - 1e-9
+_DENSE_GRAM_ABOVE = 0.15
 
 
 @dataclass(frozen=True)
@@ -66,10 +67,9 @@ class Clipped:
         """The flat vector of the whole batch."""
         shape = self.bounds.shape
         if shape.square:
-            product = self.lefts[0].T @ self.lefts[0]
-            parts = [_dense(product)]
+            parts = [_gram(self.lefts[0])]
         else:
-            parts = [left.T @ right for left, right in zip(self.lefts, self.rights, strict=True)]
+            parts = [_product(left, right) for left, right in zip(self.lefts, self.rights, strict=True)]
         return shape.flatten(parts).astype(np.int64)
 
     def dense(self) -> "Clipped":
@@ -79,11 +79,11 @@ class Clipped:
         """One user's flat vector, written over `out`, whose padding is left alone. Needs `dense` first."""
         shape = self.bounds.shape
         if shape.square:
-            _write_triangle(self.root(user), out)
+            kernels.write_triangle(self.root(user), out)
             return out
         start = 0
         for left, right, width in zip(self.lefts, self.rights, shape.widths, strict=True):
-            _write_outer(left[user], right[user], shape.blocks, sum(shape.widths), start, out)
+            kernels.write_outer(left[user], right[user], shape.blocks, sum(shape.widths), start, out)
             start += width
         return out
 
@@ -139,6 +139,20 @@ def _dense(rows: Rows) -> np.ndarray:
     return rows if isinstance(rows, np.ndarray) else rows.toarray()
 
 
+def _product(left: Rows, right: np.ndarray) -> np.ndarray:
+    if isinstance(left, np.ndarray):
+        return left.T @ right
+    return kernels.sparse_product(*_entries(left), left.shape[1], np.ascontiguousarray(right))
+
+
+def _gram(rows: Rows) -> np.ndarray:
+    """Correct above the diagonal."""
+    if isinstance(rows, np.ndarray) or rows.nnz > _DENSE_GRAM_ABOVE * rows.shape[0] * rows.shape[1]:
+        rows = _dense(rows)
+        return rows.T @ rows
+    return kernels.sparse_gram(*_entries(rows), rows.shape[1])
+
+
 def _rows(left: Rows) -> Rows:
     if isinstance(left, np.ndarray):
         return np.ascontiguousarray(left, np.result_type(left, np.float32))
@@ -158,80 +172,12 @@ def _energy(shape: Shape, lefts: Sequence[Rows], right_energies: Sequence[np.nda
     """Each user's squared norm in each block."""
     energy = np.zeros((len(right_energies[0]), shape.blocks))
     for left, right_energy in zip(lefts, right_energies, strict=True):
-        energy += _block_energy(*_entries(left), shape.blocks) * right_energy[:, None]
+        energy += kernels.block_energy(*_entries(left), shape.blocks) * right_energy[:, None]
     return energy
 
 
 def _truncated(rows: Rows, scale: np.ndarray) -> Rows:
-    values = _scale_and_truncate(*_entries(rows), scale)
+    values = kernels.scale_and_truncate(*_entries(rows), scale)
     if isinstance(rows, np.ndarray):
         return values.reshape(rows.shape)
     return csr_array((values, rows.indices, rows.indptr), rows.shape)
-
-
-@numba.njit(cache=True, fastmath={"reassoc"})
-def _block_energy(
-    values: np.ndarray, starts: np.ndarray, columns: np.ndarray | None, blocks: int
-) -> np.ndarray:
-    energy = np.zeros((len(starts) - 1, blocks))
-    for user in range(len(energy)):
-        own = values[starts[user] : starts[user + 1]]
-        if blocks == 1:
-            total = 0.0
-            for k in range(len(own)):
-                total += np.float64(own[k]) ** 2
-            energy[user, 0] = total
-        else:
-            for k in range(len(own)):
-                column = k if columns is None else columns[starts[user] + k]
-                energy[user, column & (blocks - 1)] += np.float64(own[k]) ** 2
-    return energy
-
-
-@numba.njit(cache=True)
-def _scale_and_truncate(
-    values: np.ndarray, starts: np.ndarray, columns: np.ndarray | None, scale: np.ndarray
-) -> np.ndarray:
-    whole = np.empty(len(values))
-    blocks = scale.shape[1]
-    for user in range(len(scale)):
-        own, out = values[starts[user] : starts[user + 1]], whole[starts[user] : starts[user + 1]]
-        if not scale[user].any():
-            out[:] = 0
-        elif blocks == 1:
-            factor = scale[user, 0]
-            for k in range(len(own)):
-                out[k] = np.trunc(own[k] * factor)
-        else:
-            for k in range(len(own)):
-                column = k if columns is None else columns[starts[user] + k]
-                out[k] = np.trunc(own[k] * scale[user, column & (blocks - 1)])
-    return whole
-
-
-@numba.njit(cache=True)
-def _write_outer(
-    left: np.ndarray, right: np.ndarray, blocks: int, stride: int, start: int, out: np.ndarray
-) -> None:
-    columns = right.astype(np.int32)
-    if blocks == len(columns) == 1:
-        target = out[start : start + len(left)]
-        for row in range(len(left)):
-            target[row] = np.int64(np.int32(left[row])) * columns[0]
-        return
-    for row in range(len(left)):
-        at = (row & (blocks - 1)) * stride + start + row // blocks * len(columns)
-        target, factor = out[at : at + len(columns)], np.int64(np.int32(left[row]))
-        for column in range(len(columns)):
-            target[column] = factor * columns[column]
-
-
-@numba.njit(cache=True)
-def _write_triangle(root: np.ndarray, out: np.ndarray) -> None:
-    at = 0
-    for row in range(len(root) - 1):
-        later, factor = root[row + 1 :], root[row]
-        target = out[at : at + len(later)]
-        for column in range(len(later)):
-            target[column] = factor * later[column]
-        at += len(later)

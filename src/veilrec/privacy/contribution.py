@@ -90,11 +90,12 @@ class Shape(BaseModel):
     def flatten(self, parts: Sequence[np.ndarray]) -> np.ndarray:
         """One array a term (for a square, the whole matrix) as a flat vector, block after block."""
         if self.square:
-            return parts[0][np.triu_indices(self.terms[0][0], 1)]
+            return parts[0][_upper(self.terms[0][0])]
         flat = np.zeros(self.size, parts[0].dtype)
         for part, (rows, columns), slot in zip(parts, self.terms, self._slots(flat), strict=True):
-            row = np.arange(rows)
-            slot[row % self.blocks, row // self.blocks] = part.reshape(rows, columns)
+            table, (layers, rest) = part.reshape(rows, columns), divmod(rows, self.blocks)
+            slot[:, :layers] = table[: rows - rest].reshape(layers, self.blocks, columns).transpose(1, 0, 2)
+            slot[:rest, -1] = table[rows - rest :]
         return flat
 
     def unflatten(self, flat: np.ndarray) -> list[np.ndarray]:
@@ -102,7 +103,7 @@ class Shape(BaseModel):
         if self.square:
             length = self.terms[0][0]
             upper = np.zeros((length, length), flat.dtype)
-            upper[np.triu_indices(length, 1)] = flat
+            upper[_upper(length)] = flat
             return [upper + upper.T]
         parts = [
             slot.transpose(1, 0, 2).reshape(-1, columns)[:rows]
@@ -118,3 +119,7 @@ class Shape(BaseModel):
             strip.reshape(self.blocks, -1, columns)
             for strip, (_, columns) in zip(strips, self.terms, strict=True)
         ]
+
+
+def _upper(length: int) -> np.ndarray:
+    return ~np.tri(length, dtype=bool)

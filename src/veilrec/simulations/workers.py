@@ -8,6 +8,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any, Generic, Self, TypeVar
 
 import loky
+import numpy as np
 from threadpoolctl import threadpool_limits
 
 from veilrec.errors import VeilrecError
@@ -17,8 +18,6 @@ Result = TypeVar("Result")
 
 # One thread each, here and in the workers, so that sums are the same at any worker count.
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-# Reports are large and short-lived. By default glibc would hand each one's pages back to the system.
-_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
 
 _resident: Any = None
 
@@ -33,9 +32,10 @@ class Workers(Generic[Resident]):
     def __init__(self, resident: Resident, count: int) -> None:
         self.count, self._resident = count, resident
         self._pool = None
+        _keep_freed_memory()
         if count > 1:
             self._pool = loky.ProcessPoolExecutor(
-                count, initializer=_settle, initargs=(resident, os.getpid()), env=_ONE_THREAD | _KEEP_MEMORY
+                count, initializer=_settle, initargs=(resident, os.getpid()), env=_ONE_THREAD
             )
 
     def __enter__(self) -> Self:
@@ -71,9 +71,15 @@ def _next_results(running: set[Future[Result]]) -> Iterator[Result]:
         yield future.result()
 
 
+def _keep_freed_memory() -> None:
+    """Reports are large and short-lived. glibc reuses only blocks up to the largest yet freed."""
+    np.empty(31 << 20, np.uint8)
+
+
 def _settle(resident: object, parent: int) -> None:
     global _resident
     _resident = resident
+    _keep_freed_memory()
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
 
 
