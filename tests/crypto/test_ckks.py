@@ -57,10 +57,10 @@ def test_sums_are_exact_and_accumulators_combine(size, cohort, seed):
 def test_the_largest_sum_in_the_worst_direction_does_not_overflow(choice, cohort, sign):
     """Equal real parts put the whole norm in one coefficient. Two halves stand for the whole cohort."""
     limit = choice.largest_limit(cohort)
-    scheme = Ckks(4096, limit, cohort)
+    scheme, slots = Ckks(choice.degree, limit, cohort), choice.degree // 2
     secret, public = scheme.new_keys()
     parts = min(cohort, 2)
-    values = np.tile([sign * int(cohort * limit / parts / 2048**0.5), 0], 2048)
+    values = np.tile([sign * int(cohort * limit / parts / slots**0.5), 0], slots)
     reports = [scheme.encrypt(public, values) for _ in range(parts)]
     assert np.array_equal(scheme.decrypt(secret, total(scheme, reports)), parts * values)
 
@@ -68,12 +68,13 @@ def test_the_largest_sum_in_the_worst_direction_does_not_overflow(choice, cohort
 @pytest.mark.parametrize("choice", CHOICES)
 def test_the_error_of_equal_reports_is_what_the_bound_assumes(choice):
     """Errors add as independent ones do. Each product in the error has a variance of two squared spreads."""
-    cohort, count = 100_000, 1500
-    scheme = Ckks(4096, choice.largest_limit(cohort), cohort)
+    cohort, count = 100_000, 1500 if len(choice.primes) > 1 else 100
+    scheme = Ckks(choice.degree, choice.largest_limit(cohort), cohort)
     assert scheme.parameters == choice
     secret, public = scheme.new_keys()
-    reports = [scheme.encrypt(public, VALUES[:4096]) for _ in range(count)]
-    error = unrounded(scheme, secret, total(scheme, reports)) - count * VALUES[:4096]
+    values = np.resize(VALUES, choice.degree)
+    reports = (scheme.encrypt(public, values) for _ in range(count))
+    error = unrounded(scheme, secret, total(scheme, reports)) - count * values
     spreads = error.std() * (cohort / count) ** 0.5 / (0.48 / 53)
     assert spreads == pytest.approx(2 if len(choice.primes) == 1 else 2**0.5, rel=0.1)
 

@@ -6,6 +6,7 @@ a valid ciphertext, so nothing here shows that a report is honest: one bad repor
 
 import math
 import os
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -31,7 +32,7 @@ class Ckks:
             raise SettingsError("A ckks report needs at least one value.")
         self.size = size
         self.cohort = cohort
-        self.parameters = choose(limit, cohort)
+        self.parameters = choose(size, limit, cohort)
         self.scale = self.parameters.scale(cohort)
         self._ciphertexts = math.ceil(size / self.parameters.degree)
         self.report_bytes = self._ciphertexts * 2 * self.parameters.degree * self.parameters.bits // 8
@@ -46,8 +47,7 @@ class Ckks:
         degree = self.parameters.degree
         # Dither of one unit a coefficient: without it, equal vectors round alike and their errors pile up.
         dither = np.random.default_rng().normal(0, math.sqrt(degree / 2) / self.scale, degree)
-        plaintexts = np.tile(dither, (self._ciphertexts, 1))
-        plaintexts.reshape(-1)[: self.size] += values.reshape(self.size)
+        plaintexts = _plaintexts(values.reshape(self.size), dither)
         encryptor = _encryptor(self.parameters, self.scale, bytes(public))
         ciphertexts = _library(self.parameters, self.scale).encrypt(encryptor, plaintexts)
         return b"".join(_pack(ciphertext, self.parameters.bits).data for ciphertext in ciphertexts)
@@ -91,6 +91,13 @@ class Accumulator:
 
     def to_bytes(self) -> bytes | None:
         return None if self._total is None else _pack(self._total, self._scheme.parameters.bits).tobytes()
+
+
+def _plaintexts(values: np.ndarray, dither: np.ndarray) -> Iterator[np.ndarray]:
+    for start in range(0, len(values), len(dither)):
+        plaintext = dither.copy()
+        plaintext[: len(values) - start] += values[start : start + len(dither)]
+        yield plaintext
 
 
 @lru_cache(maxsize=8)

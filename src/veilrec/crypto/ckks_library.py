@@ -6,7 +6,7 @@ public keys and ciphertexts pass through a temporary folder. Secret keys and pla
 
 import struct
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -37,7 +37,8 @@ class Library:
         key = sealapi.PublicKey()
         sealapi.KeyGenerator(self._context, self._secret_key(secret)).create_public_key(key)
         with _scratch_file() as path:
-            return _save(key, path, 2 * len(self._parameters.primes) * self._parameters.degree)
+            count = 2 * len(self._parameters.primes) * self._parameters.degree
+            return _save(key, path, count, zstandard.ZstdDecompressor())
 
     def encryptor(self, public_key: np.ndarray) -> Any:
         key = sealapi.PublicKey()
@@ -45,16 +46,17 @@ class Library:
             self._load(key, path, public_key, self._context.key_parms_id(), 1.0)
         return sealapi.Encryptor(self._context, key)
 
-    def encrypt(self, encryptor: Any, plaintexts: np.ndarray) -> Iterator[np.ndarray]:
+    def encrypt(self, encryptor: Any, plaintexts: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         encoded, ciphertext = sealapi.Plaintext(), sealapi.Ciphertext()
+        decompressor = zstandard.ZstdDecompressor()
         with _scratch_file() as path:
-            for slots in plaintexts.view(np.complex128):
+            for plaintext in plaintexts:
                 try:
-                    self._encoder.encode(slots.tolist(), self._scale, encoded)
+                    self._encoder.encode(plaintext.view(np.complex128).tolist(), self._scale, encoded)
                 except ValueError as error:
                     raise ReportError("A vector is too far above its norm limit to encrypt.") from error
                 encryptor.encrypt(encoded, ciphertext)
-                yield _save(ciphertext, path, 2 * self._parameters.degree)
+                yield _save(ciphertext, path, 2 * self._parameters.degree, decompressor)
 
     def decrypt(self, secret: bytes, ciphertexts: np.ndarray) -> np.ndarray:
         decryptor = sealapi.Decryptor(self._context, self._secret_key(secret))
@@ -100,13 +102,13 @@ def _frame(body: bytes) -> bytes:
     return _HEADER.pack(header.magic, _HEADER.size, *version, 0, 0, _HEADER.size + len(body)) + body
 
 
-def _save(source: Any, path: Path, count: int) -> np.ndarray:
+def _save(source: Any, path: Path, count: int, decompressor: zstandard.ZstdDecompressor) -> np.ndarray:
     """The coefficients end the saved object, which SEAL always compresses."""
     try:
         source.save(str(path))
     except RuntimeError as error:
         raise OSError(error) from error
-    body = zstandard.decompress(path.read_bytes()[_HEADER.size :])
+    body = decompressor.decompress(memoryview(path.read_bytes())[_HEADER.size :])
     path.unlink()  # some file systems flush a file that is overwritten
     return np.frombuffer(body[-8 * count :], np.uint64)
 

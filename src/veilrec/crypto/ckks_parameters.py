@@ -37,9 +37,10 @@ class Parameters:
         return max(0, int(largest_sum / max(cohort, 2)))  # SEAL encodes only up to a quarter of the prime
 
 
-# Cheapest first, each within the 128-bit limits that SEAL checks. A second prime is never sent: encryption
+# Fastest first, each within the 128-bit limits that SEAL checks. A second prime is never sent: encryption
 # divides by it, which leaves only a rounding error.
 CHOICES = (
+    Parameters(8192, (1152921504606830593,), 10.5),
     Parameters(4096, (1152921504606830593,), 10.5),
     Parameters(4096, (1152921504606830593, 562949953216513), 1 / 12),
 )
@@ -52,10 +53,11 @@ def largest_limit(cohort: int) -> int:
     return max(choice.largest_limit(cohort) for choice in CHOICES)
 
 
-def choose(limit: int, cohort: int) -> Parameters:
+def choose(size: int, limit: int, cohort: int) -> Parameters:
     if not 0 <= limit <= largest_limit(cohort):
         raise SettingsError(
             f"A ckks sum of {cohort:,} reports is exact up to a norm of {largest_limit(cohort):,} each, "
             f"not {limit:,}. Use a smaller cohort, or shares."
         )
-    return next(choice for choice in CHOICES if limit <= choice.largest_limit(cohort))
+    exact = [choice for choice in CHOICES if limit <= choice.largest_limit(cohort)]
+    return min(exact, key=lambda choice: -size % choice.degree)  # the first of those with least padding
