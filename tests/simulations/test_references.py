@@ -1,0 +1,117 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from scipy.sparse import csr_array, eye_array
+from typer.testing import CliRunner
+
+from veilrec.cli import app
+from veilrec.data.load import load
+from veilrec.data.options import DataOptions
+from veilrec.data.split import Split, hold_out
+from veilrec.data.synthetic import generate
+from veilrec.errors import DataError, SettingsError, StorageError
+from veilrec.models.references import methods
+from veilrec.models.references.methods import METHODS
+from veilrec.progress import Progress
+from veilrec.simulations.references import comparison, reference
+from veilrec.simulations.settings import Settings
+
+CENTRAL = [name for name, method in METHODS.items() if method.setting]
+SMALL = "synthetic:users=60,items=40"
+
+
+@pytest.fixture(scope="module")
+def split():
+    return hold_out(generate(users=500, items=150, rows=8000), DataOptions(), 0)
+
+
+def require_library(name):
+    if METHODS[name].library:
+        pytest.importorskip(METHODS[name].library)
+
+
+@pytest.mark.parametrize("name", CENTRAL)
+def test_a_central_method_beats_popularity(name, split):
+    require_library(name)
+    result = reference(name, split)
+    assert result["metrics"]["ndcg@10"] > 1.2 * result["metrics"]["popularity"]["ndcg@10"]
+    assert result["private"] is False
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_seed_repeats_the_lists_and_they_hold_no_seen_item(name):
+    require_library(name)
+    data, method = load(SMALL), METHODS[name]
+    first, second = (method.prepare(data, 3)(method.ladder[0]).top(data.matrix)[0] for _ in range(2))
+    assert np.array_equal(first, second)
+    assert not np.take_along_axis(data.matrix.toarray(), first, 1).any()
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_two_users_with_nothing_to_validate_on_are_enough(name):
+    require_library(name)
+    data = generate(users=2, items=30, rows=10)
+    assert 0 <= reference(name, hold_out(data, DataOptions(), 0))["metrics"]["ndcg@10"] <= 1
+
+
+def test_the_setting_does_not_depend_on_the_test_rows(split):
+    shuffled = Split(split.train, split.test[::-1])
+    assert reference("ease", shuffled)["choices"] == reference("ease", split)["choices"]
+
+
+@pytest.mark.parametrize("name", ["ease", "slim"])
+def test_no_item_predicts_itself(name, split):
+    require_library(name)
+    model = METHODS[name].prepare(split.train, 0)(15)
+    weights = model.score(csr_array(eye_array(len(model.head))))
+    assert not weights.diagonal().any()
+    assert weights.max() > 0.05
+
+
+def test_ease_is_ridge_regression_on_the_other_items(split):
+    model = METHODS["ease"].prepare(split.train, 0)(40)
+    target, others = np.split(split.train.matrix[:, model.head].toarray(), [1], axis=1)
+    ridge = np.linalg.solve(others.T @ others + 40 * np.eye(others.shape[1]), others.T @ target)
+    assert model.head_scores(split.train.matrix)[:, :1] == pytest.approx(others @ ridge, abs=1e-4)
+
+
+def test_local_only_beats_random_and_reads_nobody_elses_history(split):
+    require_library("local-only")
+    local, random = (reference(name, split)["metrics"]["ndcg@10"] for name in ("local-only", "random"))
+    assert local > 2 * random
+    alone = split.train.keep_users(np.arange(len(split.train.users)) == 0)
+    lists = [METHODS["local-only"].prepare(data, 0)(0).top(alone.matrix)[0] for data in (split.train, alone)]
+    assert np.array_equal(*lists)
+
+
+def test_a_method_that_cannot_run_is_skipped_unless_it_was_named(monkeypatch):
+    few = {"popularity": METHODS["popularity"], "ease": replace(METHODS["ease"], most_items=10)}
+    monkeypatch.setattr(methods, "METHODS", few)
+    monkeypatch.setattr("veilrec.simulations.references.METHODS", few)
+    result = comparison(SMALL, (), Settings(), Progress())
+    assert (list(result["references"]), list(result["skipped"])) == (["popularity"], ["ease"])
+    with pytest.raises(DataError, match="takes up to 10 items"):
+        comparison(SMALL, ["ease"], Settings(), Progress())
+
+
+def test_refusals_name_the_fix(split, monkeypatch):
+    with pytest.raises(SettingsError, match="choose from random"):
+        reference("oracle", split)
+    with pytest.raises(DataError, match="no test rows"):
+        reference("popularity", Split(split.train, None))
+    with pytest.raises(DataError, match="--k-core"):
+        reference("ease", Split(load(csr_array(eye_array(12_001))), split.test))
+    monkeypatch.setattr(methods, "find_spec", lambda _: None)
+    with pytest.raises(SettingsError, match=r"veilrec\[references\]"):
+        reference("als", split)
+
+
+def test_the_command_says_not_private_and_keeps_an_existing_file(tmp_path):
+    out = tmp_path / "references.json"
+    arguments = ["compare", SMALL, "--reference", "ease", "--seed", "1", "--out", str(out), "--quiet"]
+    shown, stored = CliRunner().invoke(app, arguments).stdout, json.loads(out.read_text())
+    assert "NOT PRIVATE" in shown
+    assert f"{stored['references']['ease']['metrics']['ndcg@10']:.4f}" in shown
+    assert isinstance(CliRunner().invoke(app, arguments).exception, StorageError)
