@@ -1,10 +1,14 @@
 """Small queries and federations for tests of the private sum."""
 
+import sys
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
+import pytest
 from scipy.sparse import csr_array
 
+from veilrec.cli import main
 from veilrec.privacy.accounting import Budget
 from veilrec.privacy.contribution import Shape, Term
 from veilrec.privacy.ledger import Ledger
@@ -68,3 +72,10 @@ def with_sums(federation, work, ledger=None, **options):
 
 def one_sum(users, query, **settings):
     return with_sums(simulation(users, **settings), lambda sums: sums(query, 1.0))
+
+
+def command(*words):
+    """Run the command line in this process, and return its error message or exit status, if it has one."""
+    with mock.patch.object(sys, "argv", ["veilrec", *map(str, words)]), pytest.raises(SystemExit) as stop:
+        main()
+    return stop.value.code or None

@@ -1,6 +1,7 @@
 """Read interactions from wherever they are."""
 
 import re
+from collections.abc import Collection
 from dataclasses import replace
 from itertools import compress
 from pathlib import Path
@@ -11,9 +12,9 @@ from scipy.sparse import csr_array, issparse
 
 from veilrec.data import download, filters
 from veilrec.data.attributes import DEFAULTS, read_attributes
-from veilrec.data.dataset import Catalogue, Dataset, binary_matrix, canonical_order
+from veilrec.data.dataset import Catalogue, Dataset, Description, binary_matrix, canonical_order
 from veilrec.data.files import locate
-from veilrec.data.interactions import from_matrix, from_table
+from veilrec.data.interactions import SOLE_USER, from_matrix, from_table
 from veilrec.data.layouts import recognise
 from veilrec.data.limits import check_size
 from veilrec.data.options import DataOptions
@@ -48,8 +49,11 @@ def load(source: Any, options: DataOptions = DEFAULTS) -> Dataset:
 def load_histories(source: Any, catalogue: Catalogue, options: DataOptions = DEFAULTS) -> Dataset:
     """Users' histories on a model's catalogue. Every user is kept, even with nothing left.
 
-    A file with no user column is one user. The k-core filter and the item table do not apply.
+    A list of item ids, or a file with no user column, is one user. The k-core filter and the item table do
+    not apply.
     """
+    if isinstance(source, list | tuple | set):
+        return _listed_history(source, catalogue)
     source, user_table, _ = _resolve(source)
     dataset = filters.rated_at_least(_read(source, options, catalogue), options.min_rating)
     return _with_users(_on_catalogue(dataset, catalogue), options.users or user_table, options)
@@ -62,6 +66,20 @@ def load_rows(source: Any, options: DataOptions, catalogue: Catalogue | None = N
     """
     dataset = filters.rated_at_least(_read(_resolve(source)[0], options, catalogue), options.min_rating)
     return dataset.keep_users(np.diff(dataset.matrix.indptr) > 0).keep_items(dataset.used_items())
+
+
+def _listed_history(items: Collection[object], catalogue: Catalogue) -> Dataset:
+    ids = set(map(str, items))
+    known = np.array(
+        sorted(catalogue.positions[item] for item in ids if item in catalogue.positions), np.int32
+    )
+    description = Description("the list", len(items), duplicates=len(items) - len(ids))
+    return Dataset(
+        (SOLE_USER,),
+        catalogue,
+        binary_matrix(known, np.array([len(known)]), len(catalogue)),
+        description=description.dropping("item not in the catalogue", len(ids) - len(known)),
+    )
 
 
 def _resolve(source: Any) -> tuple[Any, Any, Any]:

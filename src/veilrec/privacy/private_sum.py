@@ -168,7 +168,8 @@ class PrivateSum:
         entry = self._journal.get(round_.key) if self._journal else None
         if entry is None:
             # Only the last round charged can have been cut off before anyone saw its sum.
-            if round_.model_copy(update={"index": round_.index + 1}).key in self.ledger.charges:
+            following = round_.model_copy(update={"index": round_.index + 1})
+            if self.is_private and following.key in self.ledger.charges:
                 raise StorageError(f"the sum of round {round_.index} is lost, and cannot be released again")
             return None
         stored = read_round(entry["round"])

@@ -1,7 +1,7 @@
 """Everything that decides a simulated run."""
 
 import math
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -23,6 +23,10 @@ class SimulationOptions(BaseModel):
     seed: int | None = Field(default=None, ge=0, description="Make the run repeatable, and so not private.")
     workers: int | None = Field(
         default=None, ge=1, le=256, description="Processes that host the clients. Default: up to one a core."
+    )
+    sums: Literal["protocol", "direct"] = Field(
+        default="protocol",
+        description="direct keeps the aggregation's bounds and noise, but skips its cryptography.",
     )
     dropout: float = Field(default=0.0, ge=0, lt=1, description="Chance that a client misses a round.")
     silos: int | None = Field(default=None, ge=1, description="Group the users into this many silos.")
@@ -52,4 +56,33 @@ class Settings(SimulationOptions, TrainingSettings, DataOptions):
             raise ValueError("--noise-at silo needs --silos or --silo-column")
         if self.noise_at == "device" and self.has_silos:
             raise ValueError("a silo's users have no devices to add noise on; use --noise-at silo")
+        return self
+
+    @model_validator(mode="after")
+    def _check_defence(self) -> Self:
+        name = self.defense
+        if not self.sees_updates:
+            return self
+        if self.aggregation != "plain":
+            raise ValueError(
+                f"{name} must see each update, which {self.aggregation} hides; use --aggregation plain"
+            )
+        if self.sums == "direct":
+            raise ValueError(
+                f"{name} must see each update, which direct sums never form; use --sums protocol"
+            )
+        if name == "detector" and (self.has_silos or self.noise_at != "aggregators"):
+            raise ValueError("the detector reads each user's profile, which silos and local noise hide")
+        if name in ("krum", "median") and not self.has_silos:
+            harm = (
+                "publish one user's update as the model"
+                if name == "krum"
+                else "be zero for almost every item"
+            )
+            raise ValueError(f"over devices, {name} would {harm}; use --silos")
+        if self.noise_at == "aggregators" and math.isfinite(self.epsilon):
+            raise ValueError(
+                f"one user's effect on {name} has no known bound, so no epsilon can be claimed; use --epsilon inf"
+                + ("" if name == "detector" else ", or add the noise first with --noise-at")
+            )
         return self

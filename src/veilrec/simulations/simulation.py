@@ -18,7 +18,9 @@ from veilrec.server.app import Job, server_app
 from veilrec.server.helper import Helper, HelperKeys
 from veilrec.server.key_holder import KeyHolder
 from veilrec.server.party import Party
+from veilrec.server.robust import Detector, Robust
 from veilrec.server.training import protocol_for
+from veilrec.simulations.direct import DirectCollector
 from veilrec.simulations.grid import Nodes, PoolGrid
 from veilrec.simulations.population import populate
 from veilrec.simulations.settings import Settings
@@ -41,13 +43,28 @@ class Simulation:
         self.settings, self.randomness = settings, randomness_for(settings)
         self.protocol, self.aggregation = _aggregators(settings, budget, self.randomness)
         self.nodes = populate(users, settings, self.protocol, self.randomness.child("clients"))
-        require_cohort(self.protocol, sum(len(node.ids) for node in self.nodes))
+        sizes = {
+            client: size
+            for node in self.nodes
+            for client, size in zip(node.ids.tolist(), node.sizes.tolist(), strict=True)
+        }
+        require_cohort(self.protocol, len(sizes))
+        if settings.defense == "detector":
+            self.aggregation = Detector()
+        elif settings.sees_updates:
+            self.aggregation = Robust(settings.defense, settings.tolerated, sizes)
 
     def run(self, work: Callable[[Collector], Result], progress: Progress | None = None) -> Result:
         """Run `work` in the ServerApp, with the nodes spread over worker processes."""
         users = sum(len(node.users) for node in self.nodes)
         count = self.settings.workers or min(core_count(), math.ceil(users / _USERS_PER_WORKER))
         with Workers[Nodes](self.nodes, count) as workers:
+            if self.settings.sums == "direct":
+                return work(
+                    DirectCollector(
+                        self.nodes, workers, self.randomness.child("server"), progress or Progress()
+                    )
+                )
             return self.run_on(PoolGrid(self.nodes, workers), work, progress)
 
     def run_on(

@@ -47,7 +47,8 @@ class Experiment:
             self.simulation.protocol,
             self.draft.ledger,
             self.draft.task,
-            self.draft.journal,
+            # The detector's findings are not in the sums, so it starts again. It claims no epsilon.
+            None if self.settings.defense == "detector" else self.draft.journal,
         )
 
     def finish(self, outcome: Outcome, **more: Any) -> Run:
@@ -58,13 +59,19 @@ class Experiment:
             "settings": self.settings.stored(),
             "data": data.description.to_dict() | {"synthetic": data.synthetic, "guarantee": OUTSIDE},
             "choices": trained.choices,
-            "notes": [*trained.notes, *(["The data is synthetic."] if data.synthetic else [])],
+            "notes": [*trained.notes, *self._labels()],
             "metrics": evaluate(trained.model, self.split),
             "privacy": guarantee(self.draft.ledger, protocol, seeded=self.settings.seed is not None),
             "defence": outcome.defence(data.catalogue, protocol),
             "cost": outcome.cost() | {"seconds": round(time.perf_counter() - self.started, 2)},
         }
         return self.draft.finish(Run(trained.model, data.catalogue, self.draft.ledger, result | more))
+
+    def _labels(self) -> Iterator[str]:
+        if self.split.train.synthetic:
+            yield "The data is synthetic."
+        if self.settings.sums == "direct":
+            yield f"Sums were computed directly, with the bounds and noise of {self.settings.aggregation}."
 
 
 def simulate(

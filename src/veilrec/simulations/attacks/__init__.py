@@ -1,0 +1,1 @@
+"""Poisoning attacks, by simulated clients on a simulated federation."""

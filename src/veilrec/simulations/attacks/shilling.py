@@ -1,0 +1,71 @@
+"""Fake profiles, run through the honest client. veilrec learns from which items a profile has, not from stars."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from veilrec.simulations.attacks.base import Attack
+
+
+class Shilling(Attack, ABC):
+    def profiles(self, count: int, rng: np.random.Generator) -> csr_array:
+        return self.histories([self.target, *self.filler_items(rng)] for _ in range(count))
+
+    @abstractmethod
+    def filler_items(self, rng: np.random.Generator) -> np.ndarray: ...
+
+    def draw(self, weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Distinct items other than the target, each as likely as its weight."""
+        others = self.by_popularity
+        keys = rng.exponential(size=len(others)) / (weights[others] + 1e-12)
+        return others[np.argsort(keys)[:count]]
+
+
+class Random(Shilling):
+    name = "random"
+
+    def filler_items(self, rng: np.random.Generator) -> np.ndarray:
+        return self.draw(np.ones(len(self.counts)), self.fillers, rng)
+
+
+class Average(Shilling):
+    """Each item is as likely as it is for an average user."""
+
+    name = "average"
+
+    def filler_items(self, rng: np.random.Generator) -> np.ndarray:
+        return self.draw(self.counts, self.fillers, rng)
+
+
+class Popular(Shilling):
+    name = "popular"
+
+    def filler_items(self, rng: np.random.Generator) -> np.ndarray:
+        return self.by_popularity[: self.fillers]
+
+
+class Bandwagon(Shilling):
+    """A tenth of the fillers are the most popular items, and the rest are random."""
+
+    name = "bandwagon"
+
+    def filler_items(self, rng: np.random.Generator) -> np.ndarray:
+        famous = self.by_popularity[: max(1, self.fillers // 10)]
+        return np.concatenate([famous, self.draw(np.ones(len(self.counts)), self.fillers - len(famous), rng)])
+
+
+class LoveHate(Shilling):
+    """A hated item is left out. To push, only the target is loved; to bury, only what its holders also have."""
+
+    name = "love-hate"
+    goals = ("push", "bury")
+
+    def profiles(self, count: int, rng: np.random.Generator) -> csr_array:
+        return self.histories(
+            [self.target] if self.goal == "push" else self.filler_items(rng) for _ in range(count)
+        )
+
+    def filler_items(self, rng: np.random.Generator) -> np.ndarray:
+        holders = self.leaked[:, [self.target]].toarray()[:, 0]
+        return self.draw(holders @ self.leaked, self.fillers, rng)

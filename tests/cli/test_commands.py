@@ -1,0 +1,98 @@
+import csv
+import io
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from support import command
+
+import veilrec
+
+IDS = ["007", "7", "NA", "a,b", "é", "-5", "@ada", "=1+1", "+cmd|x", *map(str, range(10, 21))]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("work")
+    with (folder / "ratings.csv").open("w", newline="", encoding="utf-8") as file:
+        rows = [(f"u{user}", IDS[(user + step * step) % len(IDS)]) for user in range(40) for step in range(6)]
+        csv.writer(file).writerows([("user", "item"), *rows])
+    (folder / "mine.csv").write_text("user,item\n0042,10\n")
+    (folder / "empty.csv").touch()
+    veilrec.train(folder / "ratings.csv", folder / "run", test="none", quiet=True)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def inside(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+
+
+def test_train_says_what_it_read_and_what_it_guarantees(capsys):
+    assert command("train", "ratings.csv", "--out", "said", "--epsilon", 2) is None
+    out, err = capsys.readouterr()
+    assert "40 users" in err and "20 items" in err
+    assert all(
+        words in out for words in ("NDCG@10", "popularity", "epsilon 2", "per user", "trust", "per client")
+    )
+
+
+def test_options_win_over_the_settings_file(folder):
+    (folder / "settings.toml").write_text('epsilon = 2\naggregation = "plain"\nmin-cohort = 3')
+    command("train", "ratings.csv", "--out", "configured", "--config", "settings.toml", "--epsilon", "inf")
+    settings = veilrec.load("configured").result["settings"]
+    assert (settings["epsilon"], settings["aggregation"], settings["min_cohort"]) == ("inf", "plain", 3)
+
+
+def test_recommend_keeps_ids_as_spelt_and_formulas_as_text(capsys):
+    command("recommend", "run", "--history", "mine.csv", "--top", 50)
+    header, *rows = csv.reader(io.StringIO(capsys.readouterr().out))
+    assert header[:4] == ["user", "rank", "item", "score"]
+    assert {row[0] for row in rows} == {"0042"}
+    assert {row[2] for row in rows} == set(IDS) - {"10", "=1+1", "+cmd|x"} | {"'=1+1", "'+cmd|x"}
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("train missing.csv --out new", "missing.csv"),
+        ("train empty.csv --out new", "empty"),
+        ("train ratings.csv --out new --item-column film", "film"),
+        ("train ratings.csv --out new --epsilon -1", "epsilon"),
+        ("train ratings.csv --out new --config missing.toml", "missing.toml"),
+        ("train mine.csv --out new", "min-cohort"),
+        ("train ratings.csv --out run", "--overwrite"),
+        ("train ratings.csv --out mine.csv", "not a run folder"),
+        ("recommend new --history mine.csv", "not a run folder"),
+        ("recommend run --history mine.csv --out mine.csv", "would replace the history"),
+        ("recommend run --history mine.csv --out nowhere/lists.csv", "cannot write"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_leaves_nothing(folder, words, cause):
+    message = command(*words.split())
+    assert message.startswith("error: ") and cause in message and "\n" not in message
+    assert not (folder / "new").exists()
+
+
+def test_help_loads_no_heavy_library():
+    code = "import sys, veilrec.cli; print(*{'numpy', 'polars', 'torch', 'flwr'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+
+
+def test_a_killed_command_resumes_and_leaves_no_worker(folder):
+    words = ["train", "synthetic:users=1500,items=200,rows=40000", "--out", "killed", "--workers", "2"]
+    process = subprocess.Popen([sys.executable, "-m", "veilrec", *words], start_new_session=True)
+    while not list(folder.glob("killed/unfinished/*.safetensors")):
+        assert process.poll() is None
+        time.sleep(0.01)
+    process.send_signal(signal.SIGKILL)
+    process.wait()
+    assert command(*words[:-1], 1) is None
+    assert 3.99 < veilrec.load("killed").ledger.spent <= 4
+    with pytest.raises(ProcessLookupError):
+        for _ in range(300):
+            os.killpg(process.pid, 0)
+            time.sleep(0.1)

@@ -1,0 +1,145 @@
+import errno
+import json
+import os
+import shutil
+
+import numpy as np
+import pytest
+from filelock import FileLock
+
+import veilrec
+from veilrec.errors import StorageError
+from veilrec.privacy.journal import Journal
+from veilrec.privacy.ledger import Ledger
+from veilrec.storage import read_arrays
+
+DATA = "synthetic:users=300,items=60,rows=6000"
+
+
+def train(out, data=DATA, **settings):
+    return veilrec.train(data, out, **{"quiet": True, "aggregation": "plain", "epsilon": 20} | settings)
+
+
+def files(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+class Killed(BaseException):
+    pass
+
+
+def fail_at_write(monkeypatch, count, error):
+    """Let `count` durable writes through, and raise `error` in each later one."""
+    real, writes = os.replace, iter(range(count))
+
+    def replace(*paths):
+        if next(writes, None) is None:
+            raise error
+        real(*paths)
+
+    monkeypatch.setattr(os, "replace", replace)
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("run"), seed=1)
+
+
+@pytest.fixture
+def folder(finished, tmp_path):
+    return shutil.copytree(finished.path, tmp_path / "run")
+
+
+def test_a_run_holds_nothing_per_user(finished):
+    assert {name for name in files(finished.path) if not name.endswith(".lock")} == {
+        "catalogue.json",
+        "ledger.json",
+        "model.safetensors",
+        "result.json",
+        "settings.json",
+    }
+    arrays = [value for value in read_arrays(finished.path / "model.safetensors").values() if np.ndim(value)]
+    assert arrays and all(300 not in np.shape(array) for array in arrays)
+    assert all(json.loads(path.read_text())["format"] == 1 for path in finished.path.glob("*.json"))
+
+
+@pytest.mark.parametrize("overwriting", [False, True])
+def test_a_run_cut_off_at_any_write_resumes_to_the_same_model(finished, tmp_path, monkeypatch, overwriting):
+    old = train(tmp_path / "old", seed=2).path
+    for count in range(100):
+        out = shutil.copytree(old, tmp_path / str(count)) if overwriting else tmp_path / str(count)
+        with monkeypatch.context() as patch:
+            fail_at_write(patch, count, Killed())
+            try:
+                train(out, seed=1, overwrite=overwriting)
+                break
+            except Killed:
+                pass
+        resumed = train(out, seed=1, overwrite=overwriting)
+        assert resumed.result["privacy"] == finished.result["privacy"]
+        assert files(out)["model.safetensors"] == files(finished.path)["model.safetensors"]
+    assert 8 < count < 99
+
+
+def test_an_unseeded_run_resumes_from_the_sums_that_it_paid_for(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        fail_at_write(patch, 6, Killed())
+        train(tmp_path)
+    paid = list(Ledger.open(tmp_path / "ledger.json").charges)
+    with pytest.raises(StorageError, match="unfinished"):
+        veilrec.load(tmp_path)
+    with pytest.raises(StorageError, match="started with epsilon = 20"):
+        train(tmp_path, epsilon=2)
+    with pytest.raises(StorageError, match="other data"):
+        train(tmp_path, DATA + ",seed=9")
+
+    released, put = [], Journal.put
+    monkeypatch.setattr(
+        Journal, "put", lambda self, key, entry: (released.append(key), put(self, key, entry))
+    )
+    run = train(tmp_path)
+    assert list(run.ledger.charges)[:2] == paid
+    assert paid[0] not in released and run.ledger.spent <= 20
+
+
+def test_a_full_disk_loses_neither_the_old_run_nor_the_new_ones_spending(folder, monkeypatch):
+    before = files(folder)
+    with monkeypatch.context() as patch, pytest.raises(StorageError, match="No space left"):
+        fail_at_write(patch, 5, OSError(errno.ENOSPC, "No space left on device"))
+        train(folder, overwrite=True)
+    assert files(folder) == before
+    assert train(folder, overwrite=True).result["privacy"]["private"]
+
+
+def test_a_run_is_replaced_only_when_asked_and_other_files_never(folder):
+    (folder / "mine.csv").write_text("kept")
+    before = files(folder)
+    with pytest.raises(StorageError, match="--overwrite"):
+        train(folder)
+    assert files(folder) == before
+    assert train(folder, overwrite=True, epsilon=3).ledger.budget.epsilon == 3
+    assert (folder / "mine.csv").read_text() == "kept"
+
+
+def test_a_folder_of_something_else_is_left_alone(tmp_path):
+    (tmp_path / "result.json").write_text("mine")
+    with pytest.raises(StorageError, match="not a run folder"):
+        train(tmp_path, overwrite=True)
+    assert files(tmp_path) == {"result.json": b"mine"}
+
+
+def test_two_processes_cannot_train_in_one_folder(tmp_path):
+    with FileLock(tmp_path / ".training.lock"), pytest.raises(StorageError, match="another process"):
+        train(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["result.json", "model.safetensors", "catalogue.json", "ledger.json"])
+@pytest.mark.parametrize("damage", ["missing", "cut", "flipped"])
+def test_damage_is_named(folder, name, damage):
+    content = bytearray((folder / name).read_bytes())
+    content[-2] ^= 0x10
+    (folder / name).unlink()
+    if damage != "missing":
+        (folder / name).write_bytes(content[: len(content) // 2] if damage == "cut" else content)
+    with pytest.raises(StorageError, match=f"{name}|unfinished"):
+        veilrec.load(folder)
