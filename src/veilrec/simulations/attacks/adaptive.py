@@ -1,0 +1,1 @@
+"""The strongest attack that we know of against the default defence."""
