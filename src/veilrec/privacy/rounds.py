@@ -146,6 +146,11 @@ class Round(BaseModel):
         return total
 
 
+def new_task(randomness: Randomness) -> str:
+    """A name for one job's rounds that no ledger has seen."""
+    return randomness.child("task").key()[:8].hex()
+
+
 @lru_cache(maxsize=4)
 def read_round(text: str) -> Round:
     """Cached, so that a process sets up a round's sharing or encryption once."""

@@ -15,6 +15,7 @@ from veilrec.errors import StorageError
 from veilrec.privacy.accounting import Budget
 from veilrec.privacy.journal import Journal
 from veilrec.privacy.ledger import Ledger
+from veilrec.privacy.rounds import new_task
 from veilrec.runs.run import CATALOGUE, LEDGER, MODEL, RESULT, SETTINGS, Run
 from veilrec.storage import read_json, write_atomically, write_json
 
@@ -41,7 +42,7 @@ class Identity(BaseModel):
         new = cls(
             settings=settings,
             data=data,
-            task=randomness.child("task").key()[:8].hex(),
+            task=new_task(randomness),
             split_seed=int.from_bytes(randomness.child("split").key()[:6]),
         )
         if out is None or new.obstacle(_place(out)):

@@ -25,8 +25,8 @@ class KeepingTally(PlainTally):
     def __init__(self, round_: Round) -> None:
         if round_.cohort * round_.shape.size > _MOST_KEPT_ENTRIES:
             raise SettingsError(
-                f"this defence must hold all {round_.cohort:,} updates of {round_.shape.size:,} entries, which is "
-                f"past the limit of {_MOST_KEPT_ENTRIES:,} in all; use --silos or a smaller --head"
+                f"this defence must hold all {round_.cohort:,} updates of {round_.shape.size:,} entries, "
+                f"which is past the limit of {_MOST_KEPT_ENTRIES:,} in all; use --silos or a smaller --head"
             )
         super().__init__(round_)
         self.updates: dict[int, np.ndarray] = {}

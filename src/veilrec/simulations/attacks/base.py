@@ -52,6 +52,12 @@ class Attack:
         """What some attackers send in place of `honest`: factors, or one flat int64 vector a row."""
         return honest
 
+    def item_rows(self, query: Query) -> np.ndarray | None:
+        """The catalogue position of each row of the query's first term, if its rows are items."""
+        if (head := getattr(query, "head", None)) is not None:
+            return head
+        return np.arange(len(self.counts)) if query.shape.terms[0][0] == len(self.counts) else None
+
     @cached_property
     def by_popularity(self) -> np.ndarray:
         """Every item but the target, most popular first."""

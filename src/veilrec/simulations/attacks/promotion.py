@@ -39,7 +39,7 @@ class Promotion(Attack, ABC):
         return clip(terms, round_.bounds)[np.zeros(len(honest), int)]
 
     def target_row(self, query: Query) -> int | None:
-        items = query.item_rows()
+        items = self.item_rows(query)
         return None if items is None or self.target not in items else int(np.argmax(items == self.target))
 
     def pairs(self, round_: Round, query: Query, row: int) -> Contribution:

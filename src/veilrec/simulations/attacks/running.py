@@ -12,6 +12,7 @@ from veilrec.errors import SettingsError
 from veilrec.models.base import Model
 from veilrec.privacy.guarantee import OUTSIDE
 from veilrec.privacy.ledger import Ledger
+from veilrec.privacy.rounds import new_task
 from veilrec.progress import Progress
 from veilrec.runs.run import Run
 from veilrec.server.training import Outcome, Training

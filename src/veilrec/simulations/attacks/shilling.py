@@ -1,4 +1,4 @@
-"""Fake profiles, run through the honest client. veilrec learns from which items a profile has, not from stars."""
+"""Fake profiles, run through the honest client. A profile is its items: veilrec does not learn from stars."""
 
 from abc import ABC, abstractmethod
 
@@ -56,7 +56,7 @@ class Bandwagon(Shilling):
 
 
 class LoveHate(Shilling):
-    """A hated item is left out. To push, only the target is loved; to bury, only what its holders also have."""
+    """Hated items are left out. To push, it loves the target alone; to bury, what its holders have."""
 
     name = "love-hate"
     goals = ("push", "bury")
