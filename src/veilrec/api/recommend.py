@@ -1,16 +1,21 @@
-"""`veilrec.recommend` and `veilrec.load`."""
+"""`veilrec.recommend`, `veilrec.load`, and views of a model that need no history."""
 
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
+from veilrec.client.features import with_item_table
 from veilrec.client.lists import list_frame
 from veilrec.client.options import RecommendOptions
+from veilrec.client.overview import main_factors, similar_items
+from veilrec.client.ranking import Ranker
 from veilrec.data.load import load_histories
+from veilrec.errors import RefusedError, SettingsError
 from veilrec.options import parse
 from veilrec.progress import Progress
 from veilrec.runs.run import Run
+from veilrec.runs.summary import held_back
 
 
 def load(run: Run | str | Path) -> Run:
@@ -18,14 +23,42 @@ def load(run: Run | str | Path) -> Run:
     return run if isinstance(run, Run) else Run.open(run)
 
 
-def recommend(run: Run | str | Path, history: Any, *, quiet: bool = True, **options: Any) -> pl.DataFrame:
+def recommend(
+    run: Run | str | Path, history: Any = None, *, quiet: bool = True, **options: Any
+) -> pl.DataFrame:
     """Each user's best unseen items, as the columns `user`, `rank`, `item` and `score`.
 
     `history` is a file, a data frame, a sparse matrix, or one user's list of item ids. `options` are those
     of `veilrec recommend`, such as `top=10`. Nothing is sent or stored.
     """
     parsed, opened = parse(RecommendOptions, options), load(run)
-    histories = load_histories(history, opened.catalogue, parsed)
-    if not quiet:
+    if history is None and not parsed.opt_out:
+        raise SettingsError("give a history with --history, or --opt-out for a list that uses none")
+    if not parsed.opt_out and (reason := held_back(opened.result)):
+        raise RefusedError(f"this run's model was held back: {reason}; --opt-out lists the popular items")
+    catalogue = with_item_table(opened.catalogue, parsed, new_items=parsed.discover > 0)
+    ranker = Ranker.of(opened.model, catalogue, parsed)
+    histories = load_histories([] if history is None else history, catalogue, parsed)
+    if not quiet and history is not None:
         Progress(quiet).say(f"Read {histories.description}")
-    return list_frame(histories, *opened.model.top(histories.matrix, parsed.top))
+    return list_frame(histories, ranker, parsed.top, explain=parsed.explain)
+
+
+def similar(
+    run: Run | str | Path, item: object, *, top: int = 10, items: str | Path | None = None
+) -> pl.DataFrame:
+    """The items most like `item`. The table `items` adds features, and items newer than the model."""
+    parsed, opened = parse(RecommendOptions, {"top": top, "items": items}), load(run)
+    catalogue = with_item_table(opened.catalogue, parsed, new_items=True)
+    return similar_items(opened.model, catalogue, str(item), parsed.top)
+
+
+def factors(
+    run: Run | str | Path, *, count: int = 5, top: int = 5, items: str | Path | None = None
+) -> pl.DataFrame:
+    """The model's `count` strongest factors, each with the `top` items at both of its ends."""
+    parsed, opened = parse(RecommendOptions, {"top": top, "items": items}), load(run)
+    if count < 1:
+        raise SettingsError(f"count cannot be {count}: it must be at least 1")
+    catalogue = with_item_table(opened.catalogue, parsed, new_items=False)
+    return main_factors(opened.model, catalogue, count, parsed.top)

@@ -9,11 +9,23 @@ from veilrec.privacy.guarantee import sentence
 _COLUMNS = {"ndcg@10": "NDCG@10", "recall@10": "recall@10", "coverage@10": "coverage"}
 
 
+def held_back(result: dict[str, Any]) -> str | None:
+    """Why the gate held the trained model back, if it did."""
+    checks = result.get("choices", {}).get("gate", {}).get("checks", [])
+    return "; ".join(check["sentence"] for check in checks if check["status"] != "met") or None
+
+
 def summary(result: dict[str, Any]) -> str:
     settings, metrics, cost = result["settings"], result["metrics"], result["cost"]
     lines = []
+    name = f"{settings['model']} ({settings['trainer']})"
+    if reason := held_back(result):
+        name = "private popularity"
+        lines.append(f"HELD BACK: {reason}. The run stores private item counts in place of the model.")
+    elif gate := result.get("choices", {}).get("gate"):
+        lines.append(f"Gate passed: {'; '.join(check['sentence'] for check in gate['checks'])}.")
     if "ndcg@10" in metrics:
-        rows = {f"{settings['model']} ({settings['trainer']})": metrics, "popularity": metrics["popularity"]}
+        rows = {name: metrics, "popularity": metrics["popularity"]}
         width = max(map(len, rows))
         lines.append(" " * width + "".join(f"{title:>11}" for title in _COLUMNS.values()))
         for name, row in rows.items():

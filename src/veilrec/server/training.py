@@ -1,6 +1,6 @@
 """One training job, as the server sees it: a catalogue, settings, a ledger and no user's data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,12 @@ from veilrec.privacy.journal import Journal
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.private_sum import Collector, PrivateSum, Turnout
 from veilrec.privacy.rounds import Protocol
+from veilrec.server.gate import Gate
+from veilrec.server.rebalancing import Rebalanced, group_sizes
 from veilrec.server.settings import TrainingSettings
 
 _MIN_DEVICES, _MIN_SILOS = 10, 2
+_COUNTING_SHARE = 0.01
 
 
 def protocol_for(
@@ -78,7 +81,23 @@ class Training:
             journal=self.journal,
             participation=self.settings.participation,
         )
-        rng = np.random.default_rng(int(self.task, 16))
-        task = Task(self.catalogue, sums, rng, self.settings, defend=self.settings.defense != "none")
-        trained = trainer_for(self.settings)(task)
+        trained = self._mitigated(sums)
         return Outcome(trained, [turnout for _, turnout in sums.rounds], len(collector.sizes))
+
+    def _mitigated(self, sums: PrivateSum) -> Trained:
+        """The trainer gets what counting the groups and the gate leave of the budget."""
+        settings, left = self.settings, 1.0
+        # Made first, so that a bad risk table is found before anything is spent.
+        gate = Gate.of(self.catalogue, settings) if settings.has_limits else None
+        if settings.rebalance or settings.max_recgap is not None:
+            sizes = group_sizes(sums, settings, _COUNTING_SHARE)
+            left -= _COUNTING_SHARE
+        share = sums.portion(left - settings.gate_share if gate else left)
+        if settings.rebalance:
+            share = Rebalanced(share, settings, sizes)
+        rng = np.random.default_rng(int(self.task, 16))
+        task = Task(self.catalogue, share, rng, settings, defend=settings.defense != "none")
+        trained = trainer_for(settings)(task)
+        if isinstance(share, Rebalanced):
+            trained = replace(trained, choices=trained.choices | {"group_weights": share.weights})
+        return gate.judge(trained, sums.portion(settings.gate_share)) if gate else trained

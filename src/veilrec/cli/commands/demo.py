@@ -15,12 +15,25 @@ def demo(
     overwrite: Overwrite = False,
     quiet: Quiet = False,
 ) -> None:
-    """Train privately on built-in synthetic data, offline, and recommend for one new user."""
+    """Train privately on built-in synthetic data, offline, recommend for one new user, and write a report."""
+    from veilrec.progress import Progress
+    from veilrec.report.verdict import verdict
+    from veilrec.simulations.audit import REPORT, audit_split
+    from veilrec.simulations.audit_settings import AuditSettings
+    from veilrec.simulations.settings import Settings
+    from veilrec.simulations.training import experiment
+
     out = out or Path(tempfile.mkdtemp(prefix="veilrec-demo-"))
-    run = veilrec.train(_DATA, out, overwrite=overwrite, quiet=quiet)
+    with Progress(quiet) as progress:
+        # The audit needs the test items, and a stored run holds none.
+        with experiment(_DATA, out, Settings(), progress, overwrite=overwrite) as begun:
+            run = begun.finish(begun.simulation.run(begun.training.run, progress))
+        audit = audit_split(run, begun.split, AuditSettings(), progress)
     print(run)
     liked = [run.catalogue.ids[item] for item in run.model.popularity.argsort()[::-1][5:8]]
     print(f"For a new user who has items {', '.join(liked)}:")
-    for rank, title in veilrec.recommend(run, liked, top=5).select("rank", "title").rows():
-        print(f"  {rank}. {title}")
-    print(f"Stored in {out}")
+    lists = veilrec.recommend(run, liked, top=5, explain=True)
+    for rank, title, because in lists.select("rank", "title", "because").rows():
+        print(f"  {rank}. {title} ({because})")
+    print(verdict(run.result, audit))
+    print(f"Stored in {out}. Open {out / REPORT}")

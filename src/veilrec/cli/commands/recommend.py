@@ -10,10 +10,10 @@ from veilrec.client.options import RecommendOptions
 from veilrec.errors import SettingsError
 
 
-@with_options(RecommendOptions, without=("k_core", "split", "holdout", "users", "items"))
+@with_options(RecommendOptions, without=("k_core", "split", "holdout", "users"))
 def recommend(
     run: RunFolder,
-    history: Annotated[Path, typer.Option(help="Interactions of one user or many.")],
+    history: Annotated[Path | None, typer.Option(help="Interactions of one user or many.")] = None,
     out: Annotated[
         Path | None, typer.Option(help="A .csv or .parquet file. Default: CSV on the screen.")
     ] = None,
@@ -23,8 +23,10 @@ def recommend(
     """Make each user's list from a run's model and their history."""
     from veilrec.client.lists import csv_text, write_frame
 
-    if out and out.exists() and history.exists() and out.samefile(history):
-        raise SettingsError(f"--out would replace the history in {history}; choose another file")
+    inputs = {"history": history, "risk scores": options.get("risk"), "items": options.get("items")}
+    for name, path in inputs.items():
+        if out and path and out.exists() and Path(path).exists() and out.samefile(path):
+            raise SettingsError(f"--out would replace the {name} in {path}; choose another file")
     lists = veilrec.recommend(run, history, quiet=quiet, **options)
     if out:
         write_frame(lists, out)

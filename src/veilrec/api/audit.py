@@ -1,0 +1,46 @@
+"""`veilrec.audit` and the feedback loop."""
+
+from pathlib import Path
+from typing import Any
+
+from veilrec.api.recommend import load
+from veilrec.options import parse
+from veilrec.progress import Progress
+from veilrec.runs.run import Run
+from veilrec.simulations.audit import audit_run
+from veilrec.simulations.audit_settings import AuditSettings, FeedbackSettings
+from veilrec.simulations.feedback import feedback_loop
+
+
+def audit(
+    run: Run | str | Path,
+    history: Any,
+    test: Any = None,
+    *,
+    config: str | Path | None = None,
+    quiet: bool = False,
+    **options: Any,
+) -> dict[str, Any]:
+    """Whom a model serves badly and whom it exposes to harm, as the contents of `audit.json`.
+
+    `history` and `test` are files, data frames or sparse matrices. `options` are those of `veilrec audit`,
+    such as `group="gender"`. The figures are exact, and outside the guarantee, unless `epsilon` is given.
+    A stored run gets `audit.json` and `report.html`. A broken limit shows in `["limits"]["passed"]`.
+    """
+    settings = parse(AuditSettings, options, config)
+    with Progress(quiet) as progress:
+        return audit_run(load(run), history, test, settings, progress)
+
+
+def feedback(
+    data: Any,
+    out: str | Path | None = None,
+    *,
+    config: str | Path | None = None,
+    quiet: bool = False,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Train, let every user take their list, and repeat. `out` gets `feedback.json` and `report.html`."""
+    parsed = parse(FeedbackSettings, settings, config)
+    with Progress(quiet) as progress:
+        return feedback_loop(data, None if out is None else Path(out), parsed, progress)

@@ -1,0 +1,33 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import veilrec
+from veilrec.cli.parameters import Config, Quiet, RunFolder, with_options
+from veilrec.simulations.audit_settings import AuditSettings
+
+# Apart from 1 for an error and 2 for a wrong option, so that a pipeline can tell them apart.
+LIMIT_NOT_MET = 3
+
+
+@with_options(AuditSettings, without=("k_core", "split", "holdout"))
+def audit(
+    run: RunFolder,
+    history: Annotated[str, typer.Option(help="The users' interactions, as the model would see them.")],
+    test: Annotated[
+        Path | None, typer.Option(help="Their held-out interactions. Default: each hides a fifth.")
+    ] = None,
+    config: Config = None,
+    quiet: Quiet = False,
+    **options: Any,
+) -> None:
+    """Measure whom a run's model serves badly or exposes to harm, and write a report."""
+    from veilrec.report.verdict import verdict
+
+    opened = veilrec.load(run)
+    found = veilrec.audit(opened, history, test, config=config, quiet=quiet, **options)
+    print(verdict(opened.result, found))
+    print(f"Wrote {run / 'audit.json'} and {run / 'report.html'}")
+    if not found["limits"]["passed"]:
+        raise typer.Exit(LIMIT_NOT_MET)

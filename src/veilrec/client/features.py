@@ -1,0 +1,69 @@
+"""Public item attributes, for choosing items by name and for scoring those that the model has not learned."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.sparse import csr_array, diags_array
+
+from veilrec.data.attributes import read_attributes
+from veilrec.data.dataset import Catalogue, binary_matrix, canonical_order
+from veilrec.data.options import DataOptions
+from veilrec.errors import SettingsError
+from veilrec.evaluation.exposure import labels_of
+from veilrec.evaluation.fairness import column_named
+
+
+def with_item_table(catalogue: Catalogue, options: DataOptions, *, new_items: bool) -> Catalogue:
+    """The catalogue with the columns of `options.items`. New items go last, so the model's places hold."""
+    if options.items is None:
+        return catalogue
+    table = read_attributes(options.items, "item", options)
+    added = canonical_order(table.rows.keys() - catalogue.positions.keys()) if new_items else ()
+    ids = catalogue.ids + added
+    columns = {name: own + ("",) * len(added) for name, own in catalogue.attributes.items()}
+    for name, given in table.aligned(ids).items():
+        columns[name] = tuple(new or old for new, old in zip(given, columns.get(name, given), strict=True))
+    return Catalogue(ids, columns)
+
+
+def matching(catalogue: Catalogue, rules: Sequence[str]) -> np.ndarray:
+    """A mask of the items that match any COLUMN=VALUE. A rule that matches none is taken for a typo."""
+    found = np.zeros(len(catalogue), bool)
+    columns = {"item": catalogue.ids} | catalogue.attributes
+    for rule in rules:
+        name, equals, value = (part.strip() for part in rule.partition("="))
+        if not equals:
+            raise SettingsError(f"cannot read {rule!r}; write COLUMN=VALUE, such as genres=Horror or item=42")
+        column = column_named(name, columns, "items")
+        if column == "item":
+            matches = [item == value for item in catalogue.ids]
+        else:
+            matches = [
+                value.casefold() in (text, *labels_of(text)) for text in map(str.casefold, columns[column])
+            ]
+        if not any(matches):
+            raise SettingsError(f"no item has {column} {value!r}; check its spelling")
+        found |= matches
+    return found
+
+
+def item_features(catalogue: Catalogue) -> csr_array:
+    """A unit row for each item: its labels and title words that another item shares, weighted by rarity."""
+    places: dict[tuple[str, str], int] = {}
+    rows: list[set[int]] = [set() for _ in catalogue.ids]
+    for name, column in catalogue.attributes.items():
+        if name == "risk":
+            continue
+        for row, text in zip(rows, column, strict=True):
+            tokens = re.findall(r"\w+", text.casefold()) if name == "title" else labels_of(text)
+            row.update(places.setdefault((name, token), len(places)) for token in tokens)
+    indices = np.array([place for row in rows for place in sorted(row)], np.int32)
+    matrix = binary_matrix(indices, np.array([len(row) for row in rows]), len(places))
+    counts = np.bincount(indices, minlength=len(places))
+    useful = np.flatnonzero((counts > 1) & (counts < len(catalogue)))
+    if not len(useful):
+        raise SettingsError("the items have no features in common, such as genres; give some with --items")
+    weighted = matrix[:, useful] @ diags_array(np.log(len(catalogue) / counts[useful]))
+    norms = np.sqrt(weighted.power(2).sum(1)).clip(min=1e-9)
+    return csr_array(diags_array(1 / norms) @ weighted, dtype=np.float32)

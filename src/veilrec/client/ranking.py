@@ -1,0 +1,204 @@
+"""A device's own say over its list: filters, calibration, demotion, discovery and the cap on risk."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from veilrec.client import reranking
+from veilrec.client.features import item_features, matching
+from veilrec.client.options import ListOptions
+from veilrec.data.dataset import Catalogue
+from veilrec.errors import SettingsError
+from veilrec.evaluation.health import risk_for
+from veilrec.evaluation.popularity import floored
+from veilrec.models.base import Model
+from veilrec.models.popularity import Popularity
+from veilrec.privacy.users import Users
+
+CALIBRATION, DEMOTION, DISCOVERY, RISK_CAP = "popularity calibration", "demotion", "discovery", "risk cap"
+_BATCH_SCORES = 1 << 20
+# Matches within this share of each other are as good, and each user gets a different one of them.
+_DISCOVERY_JITTER = 0.2
+
+
+@dataclass(frozen=True)
+class Lists:
+    """One row a user, with -1 for an empty place. `scores` are the model's, before any re-ranking."""
+
+    items: np.ndarray
+    scores: np.ndarray
+    ranks: dict[str, np.ndarray] = field(default_factory=dict)
+    """If traced: for each step, in order, the rank that each listed item had just before it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Ranker:
+    """Makes lists from a model. Every field is public, and masks have an entry for each item.
+
+    The catalogue may go on past the model's, with new items that follow all others.
+    """
+
+    model: Model
+    blocked: np.ndarray | None = None
+    calibrate: float = 0.0
+    demoted: np.ndarray | None = None
+    demote_by: int = 0
+    discover: float = 0.0
+    features: csr_array | None = None
+    risk: np.ndarray | None = None
+    risk_cap: float | None = None
+    opt_out: bool = False
+
+    @classmethod
+    def of(cls, model: Model, catalogue: Catalogue, options: ListOptions) -> Self:
+        limited = options.risk_cap is not None or options.max_item_risk is not None
+        risk = risk_for(catalogue, options, needed=True) if limited or options.risk else None
+        blocked = matching(catalogue, options.exclude) if options.exclude else None
+        if risk and options.max_item_risk is not None:
+            blocked = (risk.scores > options.max_item_risk) | (False if blocked is None else blocked)
+        if blocked is not None and blocked.all():
+            raise SettingsError("the filters leave no item to show")
+        if risk and options.risk_cap is not None:
+            least = risk.scores.min(where=True if blocked is None else ~blocked, initial=1)
+            if least > options.risk_cap:
+                raise SettingsError(
+                    f"no list can meet --risk-cap {options.risk_cap:g}: the least risk is {least:g}"
+                )
+        return cls(
+            model=Popularity.of(model.popularity) if options.opt_out else model,
+            blocked=blocked,
+            calibrate=options.calibrate,
+            demoted=matching(catalogue, options.demote) if options.demote else None,
+            demote_by=options.demote_by,
+            discover=options.discover,
+            features=item_features(catalogue) if options.discover else None,
+            risk=risk.scores if risk else None,
+            risk_cap=options.risk_cap,
+            opt_out=options.opt_out,
+        )
+
+    def state(self) -> dict[str, Any]:
+        """All but the model, as arrays and JSON values."""
+        state = {name: getattr(self, name) for name in self.__dataclass_fields__ if name != "model"}
+        if (features := self.features) is not None:
+            state["features"] = [features.data, features.indices, features.indptr]
+        return state
+
+    @classmethod
+    def restore(cls, model: Model, state: Mapping[str, Any]) -> Self:
+        fields: dict[str, Any] = {
+            **state,
+            "features": state["features"] and csr_array(tuple(state["features"])),
+        }
+        return cls(model, **fields)
+
+    def top(self, histories: csr_array, count: int = 10) -> tuple[np.ndarray, np.ndarray]:
+        """As `Model.top`."""
+        lists = self.lists(histories, count)
+        return lists.items, lists.scores
+
+    def lists(self, histories: csr_array, count: int = 10, *, trace: bool = False) -> Lists:
+        if self.opt_out:
+            histories = csr_array(histories.shape, dtype=np.float32)
+        reranks = self.calibrate or self.discover or self.demoted is not None or self.risk_cap is not None
+        if not (reranks or self.blocked is not None) or not histories.shape[0]:
+            return Lists(*self.model.top(self.known(histories), count))
+        step, count = max(1, _BATCH_SCORES // histories.shape[1]), min(count, histories.shape[1])
+        parts = [
+            self._batch(histories[at : at + step], count, trace) for at in range(0, histories.shape[0], step)
+        ]
+        return Lists(
+            np.vstack([part.items for part in parts]),
+            np.vstack([part.scores for part in parts]),
+            {name: np.vstack([part.ranks[name] for part in parts]) for name in parts[0].ranks},
+        )
+
+    def known(self, histories: csr_array) -> csr_array:
+        """Histories less the items that are newer than the model."""
+        items = len(self.model.popularity)
+        return histories if histories.shape[1] == items else histories[:, :items]
+
+    def _batch(self, histories: csr_array, count: int, trace: bool) -> Lists:
+        order, scores = self._ranking(histories)
+        # A place keeps its worth when items move, so that each step builds on the one before.
+        worth = np.take_along_axis(scores, order, axis=1)
+        before = {}
+        for name, moves in self._steps(histories, order, worth, count):
+            if trace:
+                before[name] = np.argsort(order, axis=1) + 1
+            order[:] = np.take_along_axis(order, moves, axis=1)
+        items = np.where(np.isfinite(worth[:, :count]), order[:, :count], -1).astype(np.int32)
+        if self.risk is not None and self.risk_cap is not None:
+            items = reranking.shortened(items, self.risk, self.risk_cap)
+        return Lists(
+            items,
+            np.where(items >= 0, np.take_along_axis(scores, items, axis=1), -np.inf).astype(np.float32),
+            {name: np.take_along_axis(ranks, items, axis=1) for name, ranks in before.items()},
+        )
+
+    def _ranking(self, histories: csr_array) -> tuple[np.ndarray, np.ndarray]:
+        """Each user's items in the order of `Model.top`, and scores by item: -inf if seen or blocked."""
+        model, (users, items) = self.model, histories.shape
+        rest = np.concatenate([model.tail, np.arange(len(model.popularity), items)])
+        scores = np.empty((users, items), np.float32)
+        scores[:, model.head] = head = model.head_scores(self.known(histories))
+        lowest = head.min(1, keepdims=True) if head.size else 0.0
+        scores[:, rest] = lowest - np.arange(1, len(rest) + 1) / max(1, len(rest))
+        scores[histories.nonzero()] = -np.inf
+        if self.blocked is not None:
+            scores[:, self.blocked] = -np.inf
+        columns = np.concatenate([model.head, rest]).astype(np.int64)
+        return columns[np.argsort(-scores[:, columns], axis=1, kind="stable")], scores
+
+    def _steps(
+        self, histories: csr_array, order: np.ndarray, worth: np.ndarray, count: int
+    ) -> Iterator[tuple[str, np.ndarray]]:
+        """Each step's permutation of `order`, which the caller applies in place. The cap goes last."""
+        usable, (users, items) = np.isfinite(worth), order.shape
+        if self.calibrate:
+            yield CALIBRATION, reranking.to_front(self._calibrated(histories, order, worth, count), items)
+        if self.demoted is not None:
+            yield DEMOTION, reranking.demoted(self.demoted[order], usable, self.demote_by)
+        if self.features is not None:
+            yield DISCOVERY, self._discovered(self.features, histories, order, usable, count)
+        if self.risk is not None and self.risk_cap is not None:
+            chosen = reranking.under_cap(worth, self.risk[order], np.full(users, self.risk_cap), count)
+            yield RISK_CAP, reranking.to_front(chosen, items)
+
+    @cached_property
+    def _popularity(self) -> np.ndarray:
+        """With one more entry, which stands for every new item."""
+        return floored(np.append(self.model.popularity, 0))
+
+    def _calibrated(
+        self, histories: csr_array, order: np.ndarray, worth: np.ndarray, count: int
+    ) -> np.ndarray:
+        popularity = self._popularity.take(np.arange(order.shape[1]), mode="clip")
+        cost, lengths = popularity[order], np.diff(histories.indptr)
+        shown = cost[:, :count].mean(1)
+        gap = np.where(lengths > 0, shown - histories @ popularity / lengths.clip(min=1), 0)
+        sign = np.sign(gap)
+        return reranking.under_cap(worth, cost * sign[:, None], (shown - self.calibrate * gap) * sign, count)
+
+    def _discovered(
+        self, features: csr_array, histories: csr_array, order: np.ndarray, usable: np.ndarray, count: int
+    ) -> np.ndarray:
+        """The last places go to the items outside the head whose features best match the history."""
+        # Seeded by the history, so that a list stays the same until the history changes.
+        seeds = histories.astype(np.uint64) @ np.arange(1, order.shape[1] + 1, dtype=np.uint64) ** 2
+        draws = Users(histories, seeds).uniform(order.shape[1] + 1)
+        match = (features @ (histories @ features).toarray().T).T * (1 + _DISCOVERY_JITTER * draws[:, 1:])
+        match[:, self.model.head] = 0
+        match = np.take_along_axis(match, order, axis=1) * usable
+        match[:, :count] = 0
+        wanted = np.minimum(np.floor(self.discover * count + draws[:, 0]), (match > 0).sum(1))[:, None]
+        best = np.argpartition(-match, count - 1, axis=1)[:, :count]
+        best = np.take_along_axis(best, np.argsort(-np.take_along_axis(match, best, axis=1), axis=1), axis=1)
+        places = np.arange(count)
+        return reranking.to_front(
+            np.where(places < wanted, best, places - wanted).astype(int), order.shape[1]
+        )

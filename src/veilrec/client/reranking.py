@@ -1,0 +1,74 @@
+"""Ways to choose a list from a ranking. Rows are users, and columns are places, best first."""
+
+import numpy as np
+
+_CANDIDATES = 200
+_BISECTIONS = 20
+_ROUNDING = 1e-12
+
+
+def to_front(chosen: np.ndarray, places: int) -> np.ndarray:
+    """The permutation that puts the `chosen` places first, and otherwise keeps the order."""
+    behind = np.ones((len(chosen), places), bool)
+    np.put_along_axis(behind, chosen, False, axis=1)
+    return np.argsort(behind, axis=1, kind="stable")
+
+
+def demoted(flagged: np.ndarray, usable: np.ndarray, positions: int) -> np.ndarray:
+    """The permutation that moves each flagged place down by `positions` (Ferraro et al. 2021)."""
+    keys = np.arange(flagged.shape[1]) + flagged * (positions + 0.5)
+    return np.argsort(np.where(usable, keys, np.inf), axis=1, kind="stable")
+
+
+def under_cap(worth: np.ndarray, cost: np.ndarray, cap: np.ndarray, count: int) -> np.ndarray:
+    """`count` places of high total worth whose mean cost is within `cap`, or else the cheapest.
+
+    A list that is within its cap stays as it is. Any other gets the least penalty on cost that brings it
+    within. Places of worth -inf are unusable, and come last.
+    """
+    chosen = np.tile(np.arange(count), (len(worth), 1))
+    full = np.isfinite(worth[:, count - 1])
+    over = np.flatnonzero(full & (cost[:, :count].mean(1) > cap + _ROUNDING))
+    if not len(over):
+        return chosen
+    worth, cost, cap = worth[over], np.where(np.isfinite(worth[over]), cost[over], np.inf), cap[over]
+    near = min(_CANDIDATES + count, worth.shape[1])
+    # The cheapest of the rest join the best, so that a cap that can be met is met.
+    cheapest = near + np.argsort(cost[:, near:], axis=1, kind="stable")[:, :count]
+    window = np.hstack([np.tile(np.arange(near), (len(over), 1)), cheapest])
+    worth, cost = (np.take_along_axis(own, window, axis=1).astype(float) for own in (worth, cost))
+    chosen[over] = np.take_along_axis(window, _least_penalty(worth, cost, cap, count), axis=1)
+    return chosen
+
+
+def _least_penalty(worth: np.ndarray, cost: np.ndarray, cap: np.ndarray, count: int) -> np.ndarray:
+    usable = np.isfinite(worth)
+    loss, price = (_unit_range(own, usable) for own in (-worth, cost))
+    loss = np.where(usable, loss + 1e-9 * np.arange(worth.shape[1]), np.inf)
+    best = np.argsort(cost, axis=1, kind="stable")[:, :count]
+    low, high = np.full(len(worth), -16.0), np.full(len(worth), 16.0)
+    for _ in range(_BISECTIONS):
+        middle = (low + high) / 2
+        tried = np.argpartition(loss + np.exp(middle)[:, None] * price, count - 1, axis=1)[:, :count]
+        fits = np.take_along_axis(cost, tried, axis=1).mean(1) <= cap + _ROUNDING
+        best[fits] = tried[fits]
+        low, high = np.where(fits, low, middle), np.where(fits, middle, high)
+    return best
+
+
+def _unit_range(values: np.ndarray, usable: np.ndarray) -> np.ndarray:
+    low = values.min(1, where=usable, initial=np.inf, keepdims=True)
+    shifted = np.where(usable, values - low, 0)
+    return shifted / shifted.max(1, keepdims=True).clip(min=1e-30)
+
+
+def shortened(items: np.ndarray, risk: np.ndarray, cap: float) -> np.ndarray:
+    """Lists less their riskiest items, where no full list was within `cap`. Empty places are -1, and last."""
+    risks = np.where(items >= 0, risk[items], np.inf)
+    order = np.argsort(risks, axis=1, kind="stable")
+    running = np.take_along_axis(risks, order, axis=1).cumsum(1) / np.arange(1, items.shape[1] + 1)
+    dropped = np.empty(items.shape, bool)
+    np.put_along_axis(dropped, order, running > cap + 100 * _ROUNDING, axis=1)
+    return np.take_along_axis(
+        np.where(dropped, -1, items), np.argsort(dropped, axis=1, kind="stable"), axis=1
+    )

@@ -1,0 +1,55 @@
+"""User groups, and the gap between them."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+
+from veilrec.errors import SettingsError
+from veilrec.evaluation.figures import CONFIDENCE, UNKNOWN, Figure
+from veilrec.privacy.users import Users
+
+MAX_GROUPS = 256
+
+
+def column_named(name: str, columns: Collection[str], owners: str) -> str:
+    """The attribute `name` in any case. `owners` is "users" or "items"."""
+    for column in columns:
+        if column.lower() == name.lower():
+            return column
+    known = ", ".join(columns) or f"none; give a table with --{owners}"
+    raise SettingsError(f"the {owners} have no attribute {name!r} (they have {known})")
+
+
+def check_groups(column: str, names: Sequence[str]) -> None:
+    if not 2 <= len(names) <= MAX_GROUPS:
+        raise SettingsError(
+            f"a comparison needs 2 to {MAX_GROUPS} groups, and {column!r} has {len(names):,}; "
+            "choose another --group, or list them with --group-names"
+        )
+
+
+def group_of(users: Users, column: str | None, names: Sequence[str]) -> np.ndarray:
+    """Each user's place in `names`, or -1. A device without the attribute answers like any other."""
+    columns: Mapping[str | None, np.ndarray] = {name.lower(): own for name, own in users.attributes.items()}
+    places = {name: place for place, name in enumerate(names)}
+    labels = columns.get(column and column.lower(), [None] * len(users))
+    return np.array([places.get(label, -1) for label in labels], np.int64)  # type: ignore[arg-type]
+
+
+def recgap(means: np.ndarray) -> np.ndarray:
+    """The mean absolute difference over all pairs of groups (Melchiorre et al. 2021). Groups are axis 0."""
+    count = len(means)
+    return (2 * np.arange(count) - count + 1) @ np.sort(means, axis=0) / (count * (count - 1) / 2)
+
+
+def recgap_figure(draws: Sequence[np.ndarray]) -> Figure:
+    """From each group's draws of a mean.
+
+    Noise moves a gap by at most the gap of the noise. Percentiles of the gap itself could never reach 0.
+    """
+    known = np.array([own for own in draws if not np.isnan(own[0])])
+    if len(known) < 2:
+        return UNKNOWN
+    gap = float(recgap(known[:, 0]))
+    radius = float(np.quantile(recgap(known - known[:, :1]), CONFIDENCE))
+    return Figure(gap, gap - radius, gap + radius).within(0, 1)

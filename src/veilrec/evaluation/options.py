@@ -1,0 +1,41 @@
+"""Settings of the audit, shared by the command, the gate in training and the lists on a device."""
+
+import csv
+
+from pydantic import BaseModel, ConfigDict, Field
+
+
+class RiskOptions(BaseModel):
+    """Health risk"""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    risk: str | None = Field(
+        default=None, description="Table of item,risk rows, from 0 to 1. Default: the items' risk column."
+    )
+    unknown_risk: float | None = Field(
+        default=None, ge=0, le=1, description="Risk of an unscored item. Default: the mean of the scored."
+    )
+
+
+class LimitOptions(RiskOptions):
+    """Groups and limits"""
+
+    group: str | None = Field(default=None, description="User attribute whose groups are compared.")
+    group_names: str | None = Field(
+        default=None, description="The groups, as a public list with commas, such as F,M."
+    )
+    alpha: float = Field(
+        default=0.95, ge=0, lt=1, description="CVaR is the mean risk of the worst 1 - alpha."
+    )
+    max_cvar: float | None = Field(default=None, ge=0, le=1, description="Limit on CVaR at alpha.")
+    max_recgap: float | None = Field(default=None, ge=0, le=1, description="Limit on the RecGap of NDCG.")
+
+    @property
+    def has_limits(self) -> bool:
+        return self.max_cvar is not None or self.max_recgap is not None
+
+    @property
+    def named_groups(self) -> list[str]:
+        names = next(csv.reader([" ".join((self.group_names or "").splitlines())], skipinitialspace=True))
+        return list(dict.fromkeys(filter(None, map(str.strip, names))))

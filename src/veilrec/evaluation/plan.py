@@ -1,0 +1,83 @@
+"""What an audit measures. In a private audit the plan is broadcast, so all of it must be public."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from veilrec.data.dataset import Catalogue
+from veilrec.errors import SettingsError
+from veilrec.evaluation.exposure import item_groups
+from veilrec.evaluation.fairness import check_groups, column_named
+from veilrec.evaluation.health import Risk, risk_for
+from veilrec.evaluation.options import LimitOptions
+from veilrec.evaluation.popularity import floored
+
+USUAL_ALPHA = 0.95
+_MOST_GENRES, _MOST_PROVIDERS = 64, 20
+
+
+@dataclass(frozen=True, eq=False)
+class AuditPlan:
+    """`genres` and `providers` are items x groups masks. A `brief` audit spends all on NDCG and risk."""
+
+    popularity: np.ndarray
+    top: int = 10
+    group: str | None = None
+    group_names: Sequence[str] = ()
+    risk: Risk | None = None
+    alphas: Sequence[float] = (USUAL_ALPHA,)
+    genres: np.ndarray | None = None
+    provider: str | None = None
+    provider_names: Sequence[str] = ()
+    providers: np.ndarray = field(default_factory=lambda: np.zeros((0, 0), bool))
+    brief: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        catalogue: Catalogue,
+        popularity: np.ndarray,
+        options: LimitOptions,
+        *,
+        group_names: Sequence[str] | None = None,
+        provider: str | None = None,
+        top: int = 10,
+    ) -> Self:
+        """`popularity` is the model's released one. `group_names` default to those in `options`."""
+        names = options.named_groups if group_names is None else list(group_names)
+        if options.group:
+            check_groups(options.group, names)
+        elif options.max_recgap is not None:
+            raise SettingsError("--max-recgap needs groups to compare; name a user attribute with --group")
+        columns = catalogue.attributes
+        if provider or any(columns.get("provider", ())):
+            provider = column_named(provider or "provider", columns, "items")
+        provider_names, providers = item_groups(columns[provider] if provider else (), _MOST_PROVIDERS)
+        return cls(
+            popularity=floored(np.pad(popularity, (0, len(catalogue) - len(popularity)))),
+            top=top,
+            group=options.group,
+            group_names=names if options.group else (),
+            risk=risk_for(catalogue, options, needed=options.max_cvar is not None),
+            alphas=sorted({USUAL_ALPHA, options.alpha}),
+            genres=item_groups(columns["genres"], _MOST_GENRES)[1]
+            if any(columns.get("genres", ()))
+            else None,
+            provider=provider,
+            provider_names=provider_names,
+            providers=providers,
+        )
+
+    @property
+    def ndcg(self) -> str:
+        return f"ndcg@{self.top}"
+
+    def state(self) -> dict[str, Any]:
+        return vars(self) | {"risk": self.risk and vars(self.risk)}
+
+    @classmethod
+    def restore(cls, state: Mapping[str, Any]) -> Self:
+        fields: dict[str, Any] = {**state, "risk": state["risk"] and Risk(**state["risk"])}
+        return cls(**fields)

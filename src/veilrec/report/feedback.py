@@ -1,0 +1,39 @@
+"""The feedback loop's figures over its cycles, as text and as a page."""
+
+from typing import Any
+
+from veilrec.privacy.guarantee import sentence
+from veilrec.report.page import metric_name, number, render
+
+
+def series(result: dict[str, Any]) -> dict[str, list[float]]:
+    """The figures that are known in every cycle."""
+    ndcg, alpha = f"ndcg@{result['top']}", result["settings"]["alpha"]
+    rows = [
+        {
+            metric_name(ndcg): cycle["accuracy"][ndcg],
+            f"CVaR at {alpha}": cycle["health"]["cvar"][str(alpha)],
+            "Mean risk": cycle["health"]["mean"],
+            "RecGap": cycle["fairness"]["recgap"][ndcg],
+            "Coverage": cycle["catalogue"]["coverage"],
+            "Gini": cycle["catalogue"]["gini"],
+            **{f"Share of {name}": own["list_share"] for name, own in cycle["providers"]["groups"].items()},
+        }
+        for cycle in result["cycles"]
+    ]
+    return {name: own for name in rows[0] if None not in (own := [row[name] for row in rows])}
+
+
+def feedback_text(result: dict[str, Any]) -> str:
+    rows = {"Cycle": [str(cycle + 1) for cycle in range(len(result["cycles"]))]}
+    rows |= {name: [number(value) for value in own] for name, own in series(result).items()}
+    width = max(map(len, rows))
+    lines = [f"{name:<{width}}" + "".join(f"{cell:>8}" for cell in cells) for name, cells in rows.items()]
+    lines.append("These figures are exact, and outside the guarantee.")
+    return "\n".join([*lines, f"Privacy of all cycles' models together: {sentence(result['privacy'])}"])
+
+
+def feedback_page(result: dict[str, Any]) -> str:
+    return render(
+        "feedback.html.j2", result=result, series=series(result), privacy=sentence(result["privacy"])
+    )

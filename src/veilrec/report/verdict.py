@@ -1,0 +1,122 @@
+"""An audit in plain words."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from veilrec.evaluation.figures import Figure, with_intervals
+from veilrec.privacy.guarantee import sentence
+from veilrec.report.page import interval, metric_name, number
+from veilrec.runs.summary import held_back
+
+
+@dataclass(frozen=True)
+class Verdict:
+    headline: str
+    tone: Literal["good", "bad", "neutral"]
+    findings: dict[str, str]
+
+    def __str__(self) -> str:
+        return "\n".join([self.headline, *(f"  {topic}: {text}" for topic, text in self.findings.items())])
+
+
+def verdict(result: dict[str, Any], audit: dict[str, Any]) -> Verdict:
+    """It passes judgement only against limits that the operator set."""
+    shown, checks = with_intervals(audit, audit["intervals"]), audit["limits"]["checks"]
+    ndcg = f"ndcg@{audit['top']}"
+    findings = {
+        "Limits": " ".join(f"{check['sentence']}." for check in checks),
+        "Accuracy": _accuracy(audit, shown, ndcg),
+        "Fairness": _fairness(audit["fairness"], shown["fairness"]["recgap"][ndcg], ndcg),
+        "Health": _health(shown["health"], audit["alpha"]),
+        "Variety": _variety(audit),
+        "Privacy": _privacy(audit),
+    }
+    tone: Literal["good", "bad", "neutral"] = "bad"
+    if reason := held_back(result):
+        headline = "The trained model was held back. These figures are for the popularity list in its place."
+        findings = {"Gate": f"{reason}."} | findings
+    elif not checks:
+        headline, tone = (
+            "No limits were set, so this audit describes the model and does not judge it.",
+            "neutral",
+        )
+    elif audit["limits"]["passed"]:
+        headline, tone = "The model is within the limits that were set.", "good"
+    elif any(check["status"] == "broken" for check in checks):
+        headline = "The model breaks a limit."
+    else:
+        headline = "The audit cannot show that the model is within its limits."
+    return Verdict(headline, tone, {topic: text for topic, text in findings.items() if text})
+
+
+def _stated(figure: Figure | float | None) -> str:
+    return f"{number(figure)} ({interval(figure)})" if isinstance(figure, Figure) else number(figure)
+
+
+def _accuracy(audit: dict[str, Any], shown: dict[str, Any], ndcg: str) -> str:
+    own, popular = audit["accuracy"][ndcg], audit["popularity_baseline"][ndcg]
+    if own is None or popular is None:
+        return "Too few users have held-out items to tell."
+    mine, theirs = shown["accuracy"][ndcg], shown["popularity_baseline"][ndcg]
+    overlap = isinstance(mine, Figure) and mine.low <= theirs.high and theirs.low <= mine.high
+    if overlap or abs(own - popular) <= 0.02 * popular:
+        relation = "about as well as"
+    else:
+        relation = "better than" if own > popular else "worse than"
+    return (
+        f"The lists find what users want {relation} a list of the most popular items: "
+        f"{metric_name(ndcg)} is {_stated(mine)}, against {_stated(theirs)}."
+    )
+
+
+def _fairness(fairness: dict[str, Any], gap: Figure | float | None, ndcg: str) -> str:
+    if not fairness["attribute"]:
+        return "Not measured. Name a user attribute with --users and --group."
+    means = {name: own[ndcg] for name, own in fairness["groups"].items() if own[ndcg] is not None}
+    small = len(fairness["too_small"])
+    caveat = f" {small} {'group is' if small == 1 else 'groups are'} too small to tell." if small else ""
+    if gap is None:
+        return f"Fewer than two {fairness['attribute']} groups can be compared.{caveat}"
+    stated = f"RecGap is {_stated(gap)}.{caveat}"
+    if len(means) < 2:
+        return stated
+    worst, best = min(means, key=means.__getitem__), max(means, key=means.__getitem__)
+    if means[worst] == means[best] or (isinstance(gap, Figure) and gap.low == 0):
+        return f"No {fairness['attribute']} group is clearly served worse than another. {stated}"
+    return (
+        f"Users with {fairness['attribute']} {worst} are served worst: {metric_name(ndcg)} is "
+        f"{number(means[worst])}, against {number(means[best])} for {best}. {stated}"
+    )
+
+
+def _health(health: dict[str, Any], alpha: float) -> str:
+    if health["unknown"] is None:
+        return "Not measured. Give item risk scores with --risk."
+    if (cvar := health["cvar"][str(alpha)]) is None:
+        return "There are too few users to tell."
+    return (
+        f"The {100 * (1 - alpha):g}% of users most exposed get lists with a mean risk of "
+        f"{_stated(cvar)} (CVaR), against {number(health['mean'])} for the average user. "
+        f"{number(health['unknown']['list_share'], '.0%')} of recommendations have no score; "
+        f"{health['unknown']['rule']}."
+    )
+
+
+def _variety(audit: dict[str, Any]) -> str:
+    catalogue, delta = audit["catalogue"], audit["popularity"]["deltas"]["mean"]
+    bound = "At least " if audit["intervals"] else ""
+    text = (
+        f"{bound}{number(catalogue['coverage'], '.1%')} of the {catalogue['items']:,} items are on some list."
+    )
+    if delta is None:
+        return text
+    side = "more" if delta >= 0 else "less"
+    return f"{text} The typical list is {abs(delta):.0f}% {side} popular than its user's history."
+
+
+def _privacy(audit: dict[str, Any]) -> str:
+    total = f"For everything released from this run, {sentence(audit['privacy'])}."
+    if not audit["spent"]:
+        return f"{total} This audit's own figures are exact, and outside that guarantee."
+    own = audit["spent"]["epsilon"]
+    return f"{total} That includes this audit, at epsilon {own:g}. Ranges are 95% intervals."

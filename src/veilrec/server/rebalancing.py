@@ -1,0 +1,124 @@
+"""Gives each user group the same weight in training, for any trainer. Groups stay on the devices."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from veilrec.crypto.randomness import Randomness
+from veilrec.data.dataset import binary_matrix, kept_lengths
+from veilrec.errors import SettingsError
+from veilrec.evaluation.fairness import check_groups, group_of
+from veilrec.evaluation.options import LimitOptions
+from veilrec.evaluation.summary import SMALLEST_GROUP
+from veilrec.privacy.contribution import Contribution, Shape, Term
+from veilrec.privacy.private_sum import NoisySum, PrivateSum
+from veilrec.privacy.query import Query, SiloTraining, decode_query
+from veilrec.privacy.release import Release
+from veilrec.privacy.users import Users
+
+# The noise does not shrink with the weights, so matching a tiny group would leave little but noise.
+LEAST_WEIGHT = 0.2
+
+
+@dataclass(frozen=True, eq=False)
+class GroupSizes(Query):
+    name = "group sizes"
+    group: str | None
+    names: list[str]
+
+    @property
+    def shape(self) -> Shape:
+        return Shape.vector(len(self.names))
+
+    def contribute(self, users: Users) -> Contribution:
+        return [Term(group_of(users, self.group, self.names)[:, None] == np.arange(len(self.names)))]
+
+
+def group_sizes(sums: PrivateSum, options: LimitOptions, share: float) -> np.ndarray:
+    """Noisy sizes, with 0 for a group lost in the noise. A misspelt name shows here, before training."""
+    names = options.named_groups
+    check_groups(str(options.group), names)
+    released = sums(GroupSizes(options.group, names), share)
+    sizes = released.parts[0].round()
+    sizes[sizes < max(SMALLEST_GROUP, 3 * released.noise_std)] = 0
+    if np.count_nonzero(sizes) < 2:
+        lost = ", ".join(name for name, size in zip(names, sizes, strict=True) if not size)
+        raise SettingsError(
+            f"too few users have {options.group} {lost} to tell at this budget; check --group, --group-names "
+            "and --users, and start again with --overwrite"
+        )
+    return sizes
+
+
+@dataclass(frozen=True, eq=False)
+class Weighted(Query):
+    """The encoded query `inner`, with a weight for each of `names` and last one for everyone else."""
+
+    inner: np.ndarray
+    group: str | None
+    names: list[str]
+    by_group: np.ndarray
+
+    @cached_property
+    def query(self) -> Any:
+        # Past the cache, whose one place holds this query.
+        return decode_query.__wrapped__(self.inner.tobytes())
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return self.query.name
+
+    @property
+    def shape(self) -> Shape:
+        return self.query.shape
+
+    def contribute(self, users: Users) -> Contribution:
+        return self.query.contribute(users)
+
+    def weights(self, users: Users) -> np.ndarray:
+        own = self.query.weights(users)
+        return self.by_group[group_of(users, self.group, self.names)] * (1 if own is None else own)
+
+
+@dataclass(frozen=True, eq=False)
+class WeightedInSilo(Weighted, SiloTraining):
+    """A silo clips inside its own training, so a weight is the chance that a user's history is used."""
+
+    def train(self, users: Users, release: Release, randomness: Randomness) -> Contribution:
+        used = randomness.child("rebalance").uniform(len(users)) < self.weights(users)
+        matrix = users.histories
+        keep = np.repeat(used, np.diff(matrix.indptr))
+        thinned = binary_matrix(matrix.indices[keep], kept_lengths(matrix, keep), matrix.shape[1])
+        return self.query.train(replace(users, histories=thinned), release, randomness)
+
+
+class Rebalanced(PrivateSum):
+    """The same sums with every query weighted. Its counts of users are those that the weights add up to."""
+
+    def __init__(self, sums: PrivateSum, options: LimitOptions, sizes: np.ndarray) -> None:
+        vars(self).update(vars(sums))
+        weights = np.clip(sizes[sizes > 0].min() / sizes.clip(min=1), LEAST_WEIGHT, 1)
+        self._group, self._mean = options.group, float(np.average(weights, weights=sizes))
+        self.weights = dict(zip(options.named_groups, weights.tolist(), strict=True))
+
+    @property
+    def users(self) -> int:
+        return max(1, round(super().users * self._mean))
+
+    def __call__(self, query: Query, share: float, *, fraction: float = 1.0) -> NoisySum:
+        total = super().__call__(Weighted(**self._fields(query)), share, fraction=fraction)
+        return replace(total, turnout=replace(total.turnout, users=max(1, round(total.users * self._mean))))
+
+    def train_in_silos(self, query: SiloTraining, noise_multiplier: float) -> NoisySum:
+        weighted = WeightedInSilo(sampling_rate=query.sampling_rate, steps=query.steps, **self._fields(query))
+        return super().train_in_silos(weighted, noise_multiplier)
+
+    def _fields(self, query: Query) -> dict[str, Any]:
+        return {
+            "inner": np.frombuffer(query.encode(), np.uint8),
+            "group": self._group,
+            "names": list(self.weights),
+            "by_group": np.array([*self.weights.values(), self._mean]),
+        }

@@ -1,0 +1,74 @@
+"""The feedback loop (Ferraro et al. 2021): users take their lists, the model is retrained, and so on."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from scipy.sparse import csr_array
+
+from veilrec.data.load import load
+from veilrec.data.split import Split
+from veilrec.errors import SettingsError, StorageError
+from veilrec.evaluation.exact import exact_audit, with_exact_popularity
+from veilrec.evaluation.exposure import as_matrix
+from veilrec.evaluation.figures import values
+from veilrec.models.popularity import Popularity
+from veilrec.privacy.guarantee import OUTSIDE, guarantee
+from veilrec.privacy.ledger import Ledger
+from veilrec.progress import Progress
+from veilrec.report.feedback import feedback_page
+from veilrec.server.training import Training
+from veilrec.simulations.audit import REPORT, prepare
+from veilrec.simulations.audit_settings import FeedbackSettings
+from veilrec.simulations.simulation import Simulation, randomness_for
+from veilrec.simulations.training import budget_for, split_of, users_of
+from veilrec.storage import write_atomically, write_json
+
+FEEDBACK = "feedback.json"
+
+
+def feedback_loop(
+    data: Any, out: Path | None, settings: FeedbackSettings, progress: Progress
+) -> dict[str, Any]:
+    """An exact audit after each training. Every cycle reads the same users, so their epsilons compose."""
+    if settings.has_limits:
+        raise SettingsError("the feedback loop publishes no model, so it takes no --max-cvar or --max-recgap")
+    if out and out.exists() and not (out / FEEDBACK).exists() and (out.is_file() or any(out.iterdir())):
+        raise StorageError(f"{out} exists and holds no feedback loop; choose another --out")
+    randomness, dataset = randomness_for(settings), load(data, settings)
+    split = split_of(dataset, settings, int.from_bytes(randomness.child("split").key()[:6]))
+    progress.say(f"Read {split.train.description}")
+    # Finds a bad list option before the first training.
+    prepare(Popularity.of(split.train.matrix.sum(0)), split, settings)
+    budget = budget_for(settings, len(dataset.users))
+    total, cycles = Ledger(budget), []
+    for cycle in range(settings.cycles):
+        simulation, ledger = Simulation(users_of(split.train), settings, budget), Ledger(budget)
+        task = randomness.child("cycle", cycle).key()[:8].hex()
+        training = Training(split.train.catalogue, settings, simulation.protocol, ledger, task)
+        ranker, plan, users = prepare(simulation.run(training.run).trained.model, split, settings)
+        cycles.append(values(exact_audit(users, ranker.top, with_exact_popularity(plan, users))))
+        total.charges |= ledger.charges
+        split = _taking(split, as_matrix(ranker.top(users.histories, plan.top)[0], len(plan.popularity)))
+        progress.show("feedback loop", cycle + 1, settings.cycles)
+    result = {
+        "settings": settings.stored(),
+        "guarantee": OUTSIDE,
+        "privacy": guarantee(total, simulation.protocol, seeded=settings.seed is not None),
+        "top": plan.top,
+        "cycles": cycles,
+    }
+    if out:
+        out.mkdir(parents=True, exist_ok=True)
+        write_json(out / FEEDBACK, result)
+        write_atomically(out / REPORT, feedback_page(result).encode())
+    return result
+
+
+def _taking(split: Split, taken: csr_array) -> Split:
+    """A test item that a user has taken is no longer one to find."""
+    train = replace(split.train, matrix=split.train.matrix + taken, ratings=None, times=None)
+    if split.test is None:
+        return Split(train, None)
+    taken.resize(split.test.shape)
+    return Split(train, split.test - split.test * taken)
