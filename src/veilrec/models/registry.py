@@ -6,17 +6,21 @@ from typing import Any
 
 from veilrec.errors import SettingsError
 from veilrec.models.base import Model, Task, Trained
-from veilrec.models.options import ModelOptions
+from veilrec.models.options import GradientOptions, ModelOptions
 
 MODELS = {
     "mf": "veilrec.models.factors:FactorModel",
+    "mult-vae": "veilrec.models.mult_vae:MultVae",
     "popularity": "veilrec.models.popularity:Popularity",
 }
 
 # A model's first trainer is its default.
 TRAINERS = {
-    "mf": {"spectral": "veilrec.models.spectral:train"},
+    "mf": {"spectral": "veilrec.models.spectral:train", "dp-sgd": "veilrec.models.gradient.trainer:train"},
+    "mult-vae": {"dp-sgd": "veilrec.models.gradient.trainer:train"},
 }
+
+_OPTIONS_OF_ONE_MODEL = {"mf": ("loss", "apr"), "mult-vae": ("hidden", "beta", "adversary_column")}
 
 
 def restore(state: Mapping[str, Any]) -> Model:
@@ -28,12 +32,18 @@ def restore(state: Mapping[str, Any]) -> Model:
 
 
 def trainer_name(options: ModelOptions) -> str:
+    """The trainer that `options` ask for. Options that it would ignore are refused."""
     if options.model not in TRAINERS:
         raise SettingsError(f"there is no model {options.model!r}; choose {' or '.join(TRAINERS)}")
     trainers = TRAINERS[options.model]
     name = options.trainer or next(iter(trainers))
     if name not in trainers:
         raise SettingsError(f"the {name} trainer cannot train {options.model}; use {' or '.join(trainers)}")
+    if name != "dp-sgd" and (unused := options.changed(GradientOptions.model_fields)):
+        raise SettingsError(f"{unused[0]} needs --trainer dp-sgd: the {name} trainer takes no gradient steps")
+    for model, own in _OPTIONS_OF_ONE_MODEL.items():
+        if model != options.model and (unused := options.changed(own)):
+            raise SettingsError(f"{unused[0]} needs --model {model}: it has no meaning for {options.model}")
     return name
 
 

@@ -1,11 +1,31 @@
-"""Mult-VAE (Liang et al. 2018) in torch: one network and one loss for every way of training it."""
+"""The networks in torch, for every way of training them.
 
-from collections.abc import Sequence
+Every parameter belongs to a linear layer that sees one row a user, once. Per-user clipping relies on that.
+"""
+
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+
+def multinomial(logits: Tensor, targets: Tensor) -> Tensor:
+    """Each user's negative log-likelihood of their targets."""
+    return -(torch.log_softmax(logits, 1) * targets).sum(1)
+
+
+class FactorNetwork(nn.Module):
+    """Matrix factorization in which a user's vector is a linear function of their history."""
+
+    def __init__(self, items: int, rank: int) -> None:
+        super().__init__()
+        self.mean = nn.Linear(items, rank)
+        self.scores = nn.Linear(rank, items)
+
+    def encode(self, histories: Tensor) -> Tensor:
+        return self.mean(nn.functional.normalize(histories))
 
 
 class Encoding(NamedTuple):
@@ -14,7 +34,7 @@ class Encoding(NamedTuple):
 
 
 class MultVaeNetwork(nn.Module):
-    """items -> `hidden` -> `latent` -> `hidden` reversed -> items, with tanh after each hidden layer.
+    """Mult-VAE (Liang et al. 2018): items -> `hidden` -> `latent` -> `hidden` reversed -> items.
 
     It draws nothing itself: dropout masks and latent noise are arguments, so each user can have their own.
     """
@@ -44,9 +64,31 @@ class MultVaeNetwork(nn.Module):
         """The scores by which items are ranked."""
         return self.decode(self.encode(histories).mean)
 
-    def losses(self, encoding: Encoding, targets: Tensor, noise: Tensor, beta: float) -> Tensor:
-        """Each user's multinomial loss plus `beta` times their KL term. `noise` is standard normal."""
+    def losses(
+        self,
+        encoding: Encoding,
+        targets: Tensor,
+        noise: Tensor,
+        beta: float,
+        misfit: Callable[[Tensor, Tensor], Tensor] = multinomial,
+    ) -> Tensor:
+        """Each user's `misfit` plus `beta` times their KL term. `noise` is standard normal."""
         mean, log_variance = encoding
         logits = self.decode(mean + noise * torch.exp(log_variance / 2))
         divergence = (mean.square() + log_variance.exp() - log_variance - 1).sum(1) / 2
-        return beta * divergence - (torch.log_softmax(logits, 1) * targets).sum(1)
+        return misfit(logits, targets) + beta * divergence
+
+
+class Adversary(nn.Module):
+    """Guesses a user's group from their latent vector, whose gradient it reverses (Ganhör et al. 2022)."""
+
+    WIDTH = 64
+
+    def __init__(self, latent: int, groups: int) -> None:
+        super().__init__()
+        self.features = nn.Linear(latent, self.WIDTH)
+        self.guess = nn.Linear(latent + self.WIDTH, groups)
+
+    def forward(self, latent: Tensor, reversal: float) -> Tensor:
+        latent = latent.detach() - reversal * (latent - latent.detach())
+        return self.guess(torch.cat([latent, torch.relu(self.features(latent))], 1))

@@ -1,0 +1,167 @@
+"""What is trained and what each user's loss is: the public description that every party works from."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.special import ndtri
+from torch import Tensor, nn
+
+from veilrec.errors import SettingsError
+from veilrec.models.base import Model
+from veilrec.models.factors import FactorModel
+from veilrec.models.gradient import losses
+from veilrec.models.gradient.networks import Adversary, FactorNetwork, MultVaeNetwork, multinomial
+from veilrec.models.mult_vae import MultVae
+from veilrec.privacy.users import Users
+
+Weights = dict[str, np.ndarray]
+"""Parameters by their torch names. Those of `Objective.item_parameters` have one row an item."""
+
+ADVERSARY_LOSS = 1.0
+
+
+def torch_device(name: str) -> torch.device:
+    if name == "cuda" and not torch.cuda.is_available():
+        raise SettingsError("--device cuda needs a GPU and a CUDA build of torch, and there is none here")
+    return torch.device(name)
+
+
+def memberships(users: Users, column: str, groups: Sequence[str]) -> np.ndarray:
+    """A one-hot row for each user, or zeros if they are in none of the groups."""
+    columns = {name.lower(): values for name, values in users.attributes.items()}
+    if column.lower() not in columns:
+        raise SettingsError(f"the users have no attribute {column!r}; see --adversary-column and --users")
+    return (columns[column.lower()][:, None] == np.array(groups, object)).astype(np.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class Objective:
+    """Each user hides `input_dropout` of their head items, and the network ranks those among the unseen."""
+
+    loss: str
+    """multinomial for Mult-VAE; pointwise or bpr for matrix factorization."""
+    head: np.ndarray
+    log_popularity: np.ndarray
+    rank: int
+    input_dropout: float
+    hidden: Sequence[int] = ()
+    beta: float = 0.0
+    apr: float = 0.0
+    popularity_penalty: float = 0.0
+    adversary_column: str | None = None
+    adversary_groups: Sequence[str] = ()
+    reversal: float = 0.0
+    device: str = "cpu"
+
+    @property
+    def is_vae(self) -> bool:
+        return self.loss == "multinomial"
+
+    @property
+    def encoder_layers(self) -> list[str]:
+        return [*(f"encoder.{depth}" for depth in range(len(self.hidden))), "mean"]
+
+    @property
+    def decoder_layers(self) -> list[str]:
+        return [*(f"decoder.{depth}" for depth in range(len(self.hidden))), "scores"]
+
+    @property
+    def input_matrix(self) -> str:
+        """The one parameter that `Weights` holds transposed, since torch has its items as columns."""
+        return f"{self.encoder_layers[0]}.weight"
+
+    @property
+    def item_parameters(self) -> tuple[str, ...]:
+        return self.input_matrix, "scores.weight", "scores.bias"
+
+    def turned(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
+        """From torch's layout to that of `Weights`, or back."""
+        return {name: array.T if name == self.input_matrix else array for name, array in arrays.items()}
+
+    def blank_network(self) -> nn.Module:
+        if not self.is_vae:
+            return FactorNetwork(len(self.head), self.rank)
+        network = MultVaeNetwork(len(self.head), self.rank, self.hidden)
+        if self.adversary_column:
+            network.adversary = Adversary(self.rank, len(self.adversary_groups))
+        return network
+
+    def network(self, weights: Weights) -> nn.Module:
+        network = self.blank_network()
+        network.load_state_dict({name: torch.tensor(array) for name, array in self.turned(weights).items()})
+        return network.to(torch_device(self.device))
+
+    def model(self, weights: Weights, popularity: np.ndarray) -> Model:
+        """What is published. It leaves out the variance layer and the adversary."""
+        matrices = self.turned(weights)
+
+        def layers(names: list[str]) -> list[list[np.ndarray]]:
+            return [[matrices[f"{name}.weight"].T.copy(), weights[f"{name}.bias"].copy()] for name in names]
+
+        encoder, decoder = layers(self.encoder_layers), layers(self.decoder_layers)
+        if self.is_vae:
+            return MultVae(popularity, self.head, encoder, decoder)
+        factors = weights["scores.weight"].copy()
+        bias = weights["scores.bias"] + factors @ weights["mean.bias"]
+        return FactorModel(popularity, self.head, encoder=encoder[0][0], factors=factors, bias=bias)
+
+    def losses(self, network: nn.Module, users: Users) -> Tensor:
+        """One loss a user, from that user's row and seed alone. With no item of the head, it is zero."""
+        own = replace(users, histories=users.histories[:, self.head], held_out=None)
+        parts = own.set_aside(self.input_dropout)
+        shown = self._tensor(parts.histories.toarray())
+        targets = self._tensor(own.histories.toarray()) - shown
+
+        def misfit(scores: Tensor, targets: Tensor) -> Tensor:
+            return self._misfit(losses.without(scores, shown), targets, own.reseeded(1))
+
+        if isinstance(network, MultVaeNetwork):
+            encoding = network.encode(shown)
+            noise = self._tensor(ndtri(own.uniform(self.rank).clip(min=2.0**-54)))
+            values = network.losses(encoding, targets, noise, self.beta, misfit)
+            if self.adversary_column:
+                groups = self._tensor(memberships(users, self.adversary_column, self.adversary_groups))
+                guesses = network.get_submodule("adversary")(encoding.mean, self.reversal)
+                values = values + ADVERSARY_LOSS * multinomial(guesses, groups)
+        elif isinstance(network, FactorNetwork):
+            values = misfit(
+                self._scores(network, shown, lambda scores: misfit(scores, targets), own), targets
+            )
+        return values * targets.any(1)
+
+    def _misfit(self, scores: Tensor, targets: Tensor, users: Users) -> Tensor:
+        if self.loss == "bpr":
+            draws = users.uniform(max(1, int(targets.sum(1).max())))
+            values = losses.bpr(scores, targets, self._tensor(draws))
+        else:
+            values = (multinomial if self.is_vae else losses.pointwise)(scores, targets)
+        if self.popularity_penalty:
+            excess = losses.popularity_excess(scores, targets, self._tensor(self.log_popularity))
+            values = values + self.popularity_penalty * excess
+        return values
+
+    def _scores(
+        self, network: FactorNetwork, shown: Tensor, misfit: Callable[[Tensor], Tensor], users: Users
+    ) -> Tensor:
+        """With `apr`, scores after the worst small change of the user's and the items' vectors.
+
+        APR (He et al. 2018) adds the clean and the perturbed loss, which would call the layer twice. Tossing
+        a coin between them for each user gives the same gradient on average.
+        """
+        vectors = network.encode(shown)
+        if not self.apr:
+            return network.scores(vectors)
+        factors, fixed = network.scores.weight.detach(), vectors.detach()
+        clean = torch.addmm(network.scores.bias.detach(), fixed, factors.T).requires_grad_()
+        (slopes,) = torch.autograd.grad(misfit(clean).sum(), clean)
+        size = self.apr * self._tensor(users.uniform(1) < 0.5)
+        vectors = vectors + losses.worst_shift(fixed, slopes @ factors, size)
+        # One user's gradient for any item's vector is a multiple of their own vector.
+        along = (vectors * nn.functional.normalize(fixed)).sum(1, keepdim=True)
+        return network.scores(vectors) + size * slopes.sign() * factors.norm(dim=1) * along
+
+    def _tensor(self, values: np.ndarray) -> Tensor:
+        return torch.as_tensor(values, dtype=torch.float32, device=self.device)

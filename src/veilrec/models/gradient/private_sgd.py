@@ -1,0 +1,79 @@
+"""DP-SGD as a silo runs it: Opacus's optimizer, with batches and noise from a cryptographic generator."""
+
+import math
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import torch
+from opacus.optimizers import DPOptimizerFastGradientClipping
+from torch import Tensor, nn
+
+from veilrec.crypto.randomness import Randomness, Stream
+from veilrec.models.gradient.ghost import GhostClipping
+
+# Small enough for the working arrays to stay in cache.
+_PAIRS_AT_ONCE = 1 << 15
+
+
+def poisson_batch(users: int, rate: float, randomness: Randomness) -> np.ndarray:
+    return np.flatnonzero(randomness.uniform(users) < rate)
+
+
+def add_gaussian(values: Tensor, deviation: float, randomness: Randomness) -> None:
+    """Box-Muller on an AES stream, in place. A 64-bit radius reaches 9.4 deviations into the tail."""
+    stream = Stream(randomness.key(), b"dp-sgd")
+    for part in values.view(-1).split(2 * _PAIRS_AT_ONCE):
+        pairs = math.ceil(len(part) / 2)
+        radius = torch.from_numpy(stream.words(pairs)).float().abs_().add_(0.5).mul_(2.0**-63)
+        radius = radius.log_().mul_(-2).sqrt_().to(part.device)
+        angle = torch.from_numpy(stream.fill(np.empty(pairs, np.int32))).float().mul_(math.pi * 2.0**-31)
+        angle, rest = angle.to(part.device), len(part) - pairs
+        part[:pairs].addcmul_(radius, angle.cos(), value=deviation)
+        part[pairs:].addcmul_(radius[:rest], angle[:rest].sin_(), value=deviation)
+
+
+class PrivateSgd(DPOptimizerFastGradientClipping):
+    """Gradients are in units of the clip bound, so the noise depends on `noise_multiplier` alone.
+
+    `expected_batch` is the divisor. It must be public, and not the size of the batch that was drawn.
+    """
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        network: nn.Module,
+        gains: Mapping[str, float],
+        *,
+        clip: float,
+        noise_multiplier: float,
+        expected_batch: float,
+        randomness: Randomness,
+    ) -> None:
+        super().__init__(
+            optimizer,
+            noise_multiplier=noise_multiplier,
+            max_grad_norm=1.0,
+            expected_batch_size=expected_batch,
+        )
+        self._ghost, self._clip, self._randomness = GhostClipping(network, gains), clip, randomness
+        self.trained = {name: network.get_parameter(name) for name in gains}
+
+    def step_on(self, batch_losses: Iterable[Tensor]) -> None:
+        """One step on a batch whose per-user losses come in parts. An empty batch is noised all the same."""
+        self.zero_grad(set_to_none=True)
+        for losses in batch_losses:
+            gradients = self._ghost.gradients(losses, self._clip)
+            for name, parameter in self.trained.items():
+                total = gradients.total(name).view_as(parameter)
+                parameter.grad = total if parameter.grad is None else parameter.grad.add_(total)
+        self.step()
+
+    def accumulate(self) -> None:
+        """`step_on` has summed the clipped gradients already."""
+
+    def add_noise(self) -> None:
+        for parameter in self.params:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            if self.noise_multiplier:
+                add_gaussian(parameter.grad, self.noise_multiplier, self._randomness)

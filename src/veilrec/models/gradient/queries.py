@@ -1,0 +1,109 @@
+"""What gradient training asks of users."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from veilrec.crypto.randomness import Randomness
+from veilrec.errors import RefusedError
+from veilrec.models.gradient.ghost import GhostClipping
+from veilrec.models.gradient.objective import Objective, Weights, memberships
+from veilrec.models.gradient.private_sgd import PrivateSgd, poisson_batch
+from veilrec.privacy.contribution import Contribution, Shape, Term
+from veilrec.privacy.query import Query, SiloTraining
+from veilrec.privacy.release import Release
+from veilrec.privacy.users import Users
+
+# The part of a report's norm that says whether it was clipped. It takes 1% of the round's budget.
+CLIP_VOTE = 0.1
+_USERS_AT_ONCE = 512
+
+
+@dataclass(frozen=True, eq=False)
+class _Broadcast(Query):
+    objective: dict[str, Any]
+    parameters: Weights
+    gains: dict[str, float]
+    """The parameters that are trained, in the order of the terms, and what multiplies each gradient."""
+    clip: float
+
+
+@dataclass(frozen=True, eq=False)
+class GradientStep(_Broadcast):
+    """A user's clipped gradient, one term a parameter, and last a vote on whether the clip is too high."""
+
+    name = "gradient"
+
+    cap: float | None
+
+    @property
+    def shape(self) -> Shape:
+        arrays = [self.parameters[name] for name in self.gains]
+        return Shape(terms=(*((len(array), array[0].size) for array in arrays), (1, 1)), cap=self.cap)
+
+    def contribute(self, users: Users) -> Contribution:
+        objective = Objective(**self.objective)
+        network = objective.network(self.parameters)
+        ghost = GhostClipping(network, self.gains)
+        losses = objective.losses(network, users)
+        gradients = ghost.gradients(losses, self.clip)
+        terms = []
+        for name in self.gains:
+            left, right = gradients.scaled(name, turned=name == objective.input_matrix)
+            terms.append(Term(left.cpu().numpy(), right.cpu().numpy() * math.sqrt(1 - CLIP_VOTE**2)))
+        votes = CLIP_VOTE * torch.sign(self.clip - gradients.norms).nan_to_num() * (losses != 0)
+        return [*terms, Term(votes.cpu().numpy()[:, None])]
+
+
+@dataclass(frozen=True, eq=False)
+class SiloSteps(SiloTraining, _Broadcast):
+    """Local DP-SGD. A silo sends the sum of its noisy batch gradients, over `unit`.
+
+    That is its change of weights times its number of users, so the sum over silos is federated averaging.
+    """
+
+    name = "dp-sgd in silos"
+
+    step_size: float
+    unit: float
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(terms=tuple((self.parameters[name].size, 1) for name in self.gains))
+
+    def train(self, users: Users, release: Release, randomness: Randomness) -> Contribution:
+        if release.mechanism != "gaussian":
+            raise RefusedError("DP-SGD inside a silo adds Gaussian noise only")
+        objective = Objective(**self.objective)
+        network = objective.network(self.parameters)
+        groups = [
+            {"params": [network.get_parameter(name)], "lr": self.step_size * gain}
+            for name, gain in self.gains.items()
+        ]
+        expected_batch = release.sampling_rate * len(users)
+        optimizer = PrivateSgd(
+            torch.optim.SGD(groups),
+            network,
+            self.gains,
+            clip=self.clip,
+            noise_multiplier=release.noise_multiplier,
+            expected_batch=expected_batch,
+            randomness=randomness,
+        )
+        totals = {name: torch.zeros_like(parameter) for name, parameter in optimizer.trained.items()}
+        for step in range(release.steps):
+            batch = users[poisson_batch(len(users), release.sampling_rate, randomness)].reseeded(step)
+            optimizer.step_on(
+                objective.losses(network, batch[first : first + _USERS_AT_ONCE])
+                for first in range(0, len(batch), _USERS_AT_ONCE)
+            )
+            for name, parameter in optimizer.trained.items():
+                totals[name] += parameter.grad
+        scale = expected_batch / self.unit
+        return [
+            Term(scale * total.cpu().numpy().reshape(1, -1)) for total in objective.turned(totals).values()
+        ]
