@@ -19,6 +19,7 @@ _HOMES = {
     "audit": "api.audit",
     "load": "api.recommend",
     "plan": "api.plan",
+    "privacy_audit": "api.privacy_audit",
     "recommend": "api.recommend",
     "study": "api.study",
     "train": "api.train",

@@ -64,6 +64,12 @@ class Attack:
         order = np.argsort(-self.counts, kind="stable")
         return order[order != self.target]
 
+    def draw(self, weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Distinct items other than the target, each as likely as its weight."""
+        others = self.by_popularity
+        keys = rng.exponential(size=len(others)) / (weights[others] + 1e-12)
+        return others[np.argsort(keys)[:count]]
+
     def histories(self, item_lists: Iterable[Iterable[int]]) -> csr_array:
         rows = [np.array(sorted(set(items)), np.int32) for items in item_lists]
         return binary_matrix(np.concatenate(rows), np.array([len(row) for row in rows]), len(self.counts))

@@ -14,7 +14,7 @@ from veilrec.privacy.rounds import Round
 from veilrec.privacy.users import Users
 from veilrec.simulations.attacks.base import Attack
 
-_PROXIES = 64
+_PROXIES = 256
 
 
 class Promotion(Attack, ABC):
@@ -31,10 +31,14 @@ class Promotion(Attack, ABC):
     def profiles(self, count: int, rng: np.random.Generator) -> csr_array:
         return self._with_target[np.arange(count) % self.proxies.shape[0]]
 
-    def forge(self, round_: Round, query: Query, honest: Clipped, rng: np.random.Generator) -> Clipped:
+    def forge(
+        self, round_: Round, query: Query, honest: Clipped, rng: np.random.Generator
+    ) -> Clipped | np.ndarray:
         row = self.target_row(query)
         if row is None or isinstance(query, SiloTraining):
             return honest
+        if round_.shape.square and not round_.protocol.verify:
+            return np.tile(self._bare_row(round_, query, row), (len(honest), 1))
         terms = self.pairs(round_, query, row) if round_.shape.square else self.terms(round_, query, row)
         return clip(terms, round_.bounds)[np.zeros(len(honest), int)]
 
@@ -53,6 +57,14 @@ class Promotion(Attack, ABC):
         direction *= math.sqrt(1 - weight**2) / (np.linalg.norm(direction) + 1e-30)
         direction[row] = weight
         return [Term(direction[None])]
+
+    def _bare_row(self, round_: Round, query: Query, row: int) -> np.ndarray:
+        """The target's pairs and no others, at the full bound. A proof would show that it is no square."""
+        (term,) = self.pairs(round_, query, row)
+        pairs = np.zeros((term.left.shape[1],) * 2)
+        pairs[row] = pairs[:, row] = term.left[0]
+        flat = round_.shape.flatten([pairs])
+        return (flat * round_.limit / (np.linalg.norm(flat) + 1e-30)).astype(np.int64)
 
     def terms(self, round_: Round, query: Query, row: int) -> Contribution:
         shape = round_.shape
@@ -74,14 +86,14 @@ class Promotion(Attack, ABC):
 
 
 class Promote(Promotion):
-    """The target imitates popular items: its proxies hold nothing else."""
+    """The target imitates popular items. Its proxies are made up from popularity alone."""
 
     name = "promote"
 
     @cached_property
     def proxies(self) -> csr_array:
-        rng, popular = np.random.default_rng(0), self.by_popularity[: 2 * self.fillers]
-        return self.histories(rng.permutation(popular)[: self.fillers] for _ in range(_PROXIES))
+        rng = np.random.default_rng(0)
+        return self.histories(self.draw(self.counts, self.fillers, rng) for _ in range(_PROXIES))
 
 
 class FedRecAttack(Promotion):
@@ -91,6 +103,4 @@ class FedRecAttack(Promotion):
 
     @cached_property
     def proxies(self) -> csr_array:
-        return self.histories(
-            set(items) - {self.target} for items in self.leaked[: 4 * _PROXIES].tolil().rows
-        )
+        return self.histories(set(items) - {self.target} for items in self.leaked[:_PROXIES].tolil().rows)

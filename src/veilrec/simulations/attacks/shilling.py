@@ -15,12 +15,6 @@ class Shilling(Attack, ABC):
     @abstractmethod
     def filler_items(self, rng: np.random.Generator) -> np.ndarray: ...
 
-    def draw(self, weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Distinct items other than the target, each as likely as its weight."""
-        others = self.by_popularity
-        keys = rng.exponential(size=len(others)) / (weights[others] + 1e-12)
-        return others[np.argsort(keys)[:count]]
-
 
 class Random(Shilling):
     name = "random"

@@ -1,0 +1,38 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import veilrec
+from veilrec.cli.parameters import Config, Data, Quiet, with_options
+from veilrec.errors import VeilrecError
+from veilrec.simulations.canaries.options import CanarySettings
+
+
+@with_options(
+    CanarySettings, without=("test", "split", "holdout", "silos", "silo_skew", "silo_column", "dropout")
+)
+def privacy_audit(
+    data: Data,
+    out: Annotated[Path | None, typer.Option(help="A JSON file for the findings.")] = None,
+    config: Config = None,
+    quiet: Quiet = False,
+    **settings: Any,
+) -> None:
+    """Test the claimed epsilon with planted users and membership inference."""
+    from veilrec.privacy.guarantee import sentence
+    from veilrec.storage import write_json
+
+    found = veilrec.privacy_audit(data, config=config, quiet=quiet, **settings)
+    print(f"Claimed:  {sentence(found['claimed'])}")
+    print(
+        f"Measured: epsilon is at least {found['epsilon_lower_bound']:.2f}, "
+        f"with {found['confidence']:.0%} confidence. "
+        f"{found['canaries']:,} canaries could show at most {found['best_possible_bound']:.2f}."
+    )
+    if found["best_possible_bound"] <= float(found["claimed"]["epsilon"]):
+        print("That is below the claim, so this audit could not have refuted it.")
+    if out:
+        write_json(out, found)
+    if found["refuted"]:
+        raise VeilrecError("the measured bound is above the claim: this set-up leaks more than it says")
