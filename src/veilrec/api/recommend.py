@@ -1,5 +1,6 @@
 """`veilrec.recommend`, `veilrec.load`, and views of a model that need no history."""
 
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from veilrec.client.overview import main_factors, similar_items
 from veilrec.client.ranking import Ranker
 from veilrec.data.load import load_histories
 from veilrec.errors import RefusedError, SettingsError
+from veilrec.evaluation.health import risk_for
 from veilrec.options import parse
 from veilrec.progress import Progress
 from veilrec.runs.run import Run
@@ -39,9 +41,17 @@ def recommend(
     catalogue = with_item_table(opened.catalogue, parsed, new_items=parsed.discover > 0)
     ranker = Ranker.of(opened.model, catalogue, parsed)
     histories = load_histories([] if history is None else history, catalogue, parsed)
-    if not quiet and history is not None:
-        Progress(quiet).say(f"Read {histories.description}")
-    return list_frame(histories, ranker, parsed.top, explain=parsed.explain)
+    lists = list_frame(histories, ranker, parsed.top, explain=parsed.explain)
+    if not quiet:
+        progress = Progress(quiet)
+        if history is not None:
+            progress.say(f"Read {histories.description}")
+        if ranker.risk is not None and (risk := risk_for(catalogue, parsed)):
+            unscored = lists["item"].is_in(list(compress(catalogue.ids, ~risk.scored))).sum()
+            progress.say(f"{unscored:,} of {len(lists):,} recommendations have no risk score; {risk.rule}")
+        if missing := len(histories.users) * parsed.top - len(lists):
+            progress.say(f"{missing:,} places are empty, as no unseen item that is allowed could fill them")
+    return lists
 
 
 def similar(

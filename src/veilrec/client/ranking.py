@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -21,8 +20,8 @@ from veilrec.privacy.users import Users
 
 CALIBRATION, DEMOTION, DISCOVERY, RISK_CAP = "popularity calibration", "demotion", "discovery", "risk cap"
 _BATCH_SCORES = 1 << 20
-# Matches within this share of each other are as good, and each user gets a different one of them.
-_DISCOVERY_JITTER = 0.2
+# An item's chance of discovery goes with this power of its match, so that alike users find different ones.
+_DISCOVERY_POWER = 12
 
 
 @dataclass(frozen=True)
@@ -169,20 +168,20 @@ class Ranker:
             chosen = reranking.under_cap(worth, self.risk[order], np.full(users, self.risk_cap), count)
             yield RISK_CAP, reranking.to_front(chosen, items)
 
-    @cached_property
-    def _popularity(self) -> np.ndarray:
-        """With one more entry, which stands for every new item."""
-        return floored(np.append(self.model.popularity, 0))
-
     def _calibrated(
         self, histories: csr_array, order: np.ndarray, worth: np.ndarray, count: int
     ) -> np.ndarray:
-        popularity = self._popularity.take(np.arange(order.shape[1]), mode="clip")
+        popularity = floored(self.model.popularity, order.shape[1])
         cost, lengths = popularity[order], np.diff(histories.indptr)
         shown = cost[:, :count].mean(1)
         gap = np.where(lengths > 0, shown - histories @ popularity / lengths.clip(min=1), 0)
         sign = np.sign(gap)
-        return reranking.under_cap(worth, cost * sign[:, None], (shown - self.calibrate * gap) * sign, count)
+        chosen = reranking.under_cap(
+            worth, cost * sign[:, None], (shown - self.calibrate * gap) * sign, count
+        )
+        # Where the gap is small, one swap can overshoot it by more than it was.
+        closer = abs(np.take_along_axis(cost, chosen, axis=1).mean(1) - shown + gap) < abs(gap)
+        return np.where(closer[:, None], chosen, np.arange(count))
 
     def _discovered(
         self, features: csr_array, histories: csr_array, order: np.ndarray, usable: np.ndarray, count: int
@@ -191,7 +190,10 @@ class Ranker:
         # Seeded by the history, so that a list stays the same until the history changes.
         seeds = histories.astype(np.uint64) @ np.arange(1, order.shape[1] + 1, dtype=np.uint64) ** 2
         draws = Users(histories, seeds).uniform(order.shape[1] + 1)
-        match = (features @ (histories @ features).toarray().T).T * (1 + _DISCOVERY_JITTER * draws[:, 1:])
+        # Measured against the average user's match, or items with many common features would win everywhere.
+        usual = (features @ (features.T @ floored(self.model.popularity, order.shape[1]))).clip(min=1e-30)
+        match = (features @ (histories @ features).toarray().T).T / usual
+        match /= (1e-30 - np.log1p(-draws[:, 1:])) ** (1 / _DISCOVERY_POWER)
         match[:, self.model.head] = 0
         match = np.take_along_axis(match, order, axis=1) * usable
         match[:, :count] = 0

@@ -43,7 +43,10 @@ def under_cap(worth: np.ndarray, cost: np.ndarray, cap: np.ndarray, count: int) 
 
 def _least_penalty(worth: np.ndarray, cost: np.ndarray, cap: np.ndarray, count: int) -> np.ndarray:
     usable = np.isfinite(worth)
-    loss, price = (_unit_range(own, usable) for own in (-worth, cost))
+    loss, price = _unit_range(-worth, usable), _unit_range(cost, usable)
+    # Dropping an item moves all below it up a place, and users heed the first places most.
+    discounts = 1 / np.log2(np.arange(worth.shape[1]).clip(1, count) + 1)
+    loss = (np.diff(loss, prepend=0) * discounts).cumsum(1)
     loss = np.where(usable, loss + 1e-9 * np.arange(worth.shape[1]), np.inf)
     best = np.argsort(cost, axis=1, kind="stable")[:, :count]
     low, high = np.full(len(worth), -16.0), np.full(len(worth), 16.0)

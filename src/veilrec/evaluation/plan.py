@@ -56,7 +56,7 @@ class AuditPlan:
             provider = column_named(provider or "provider", columns, "items")
         provider_names, providers = item_groups(columns[provider] if provider else (), _MOST_PROVIDERS)
         return cls(
-            popularity=floored(np.pad(popularity, (0, len(catalogue) - len(popularity)))),
+            popularity=floored(popularity, len(catalogue)),
             top=top,
             group=options.group,
             group_names=names if options.group else (),

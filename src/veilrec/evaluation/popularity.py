@@ -6,9 +6,10 @@ from scipy.sparse import csr_array
 STATISTICS = ("mean", "median", "variance", "skew", "kurtosis")
 
 
-def floored(popularity: np.ndarray) -> np.ndarray:
-    """Privately released counts can be zero or negative, and ratios and logarithms need them positive."""
-    return np.maximum(popularity.astype(float), max(float(popularity.max()), 1e-9) / 1000)
+def floored(popularity: np.ndarray, items: int) -> np.ndarray:
+    """Released counts for a catalogue that may have grown, made positive for ratios and logarithms."""
+    padded = np.pad(popularity.astype(float), (0, items - len(popularity)))
+    return np.maximum(padded, max(float(popularity.max()), 1e-9) / 1000)
 
 
 def surprisal(popularity: np.ndarray) -> np.ndarray:

@@ -16,9 +16,9 @@ from veilrec.evaluation.summary import SMALLEST_GROUP, figures
 from veilrec.models.base import Model
 from veilrec.privacy.private_sum import NoisySum, PrivateSum
 
-_DRAWS = 2000
+_DRAWS = 1000
 # A count within this many deviations of zero is too uncertain to divide by.
-CLEAR_OF_NOISE = 5
+_CLEAR_OF_NOISE = 5
 
 
 def private_audit(
@@ -101,7 +101,7 @@ class _Released:
 
 
 def _is_clear(counts: np.ndarray) -> bool:
-    return bool(counts[0] > max(0.5, CLEAR_OF_NOISE * counts.std()))
+    return bool(counts[0] > max(0.5, _CLEAR_OF_NOISE * counts.std()))
 
 
 class _Private:

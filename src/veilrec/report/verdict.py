@@ -23,9 +23,10 @@ def verdict(result: dict[str, Any], audit: dict[str, Any]) -> Verdict:
     """It passes judgement only against limits that the operator set."""
     shown, checks = with_intervals(audit, audit["intervals"]), audit["limits"]["checks"]
     ndcg = f"ndcg@{audit['top']}"
+    own, popular = shown["accuracy"][ndcg], shown["popularity_baseline"][ndcg]
     findings = {
         "Limits": " ".join(f"{check['sentence']}." for check in checks),
-        "Accuracy": _accuracy(audit, shown, ndcg),
+        "Accuracy": _accuracy(own, popular, ndcg),
         "Fairness": _fairness(audit["fairness"], shown["fairness"]["recgap"][ndcg], ndcg),
         "Health": _health(shown["health"], audit["alpha"]),
         "Variety": _variety(audit),
@@ -36,10 +37,9 @@ def verdict(result: dict[str, Any], audit: dict[str, Any]) -> Verdict:
         headline = "The trained model was held back. These figures are for the popularity list in its place."
         findings = {"Gate": f"{reason}."} | findings
     elif not checks:
-        headline, tone = (
-            "No limits were set, so this audit describes the model and does not judge it.",
-            "neutral",
-        )
+        relation = _relation(own, popular)
+        measured = f"The model does {relation} a popularity list. " if relation else ""
+        headline, tone = f"{measured}No limit on risk or fairness was set.", "neutral"
     elif audit["limits"]["passed"]:
         headline, tone = "The model is within the limits that were set.", "good"
     elif any(check["status"] == "broken" for check in checks):
@@ -53,19 +53,21 @@ def _stated(figure: Figure | float | None) -> str:
     return f"{number(figure)} ({interval(figure)})" if isinstance(figure, Figure) else number(figure)
 
 
-def _accuracy(audit: dict[str, Any], shown: dict[str, Any], ndcg: str) -> str:
-    own, popular = audit["accuracy"][ndcg], audit["popularity_baseline"][ndcg]
+def _relation(own: Figure | float | None, popular: Figure | float | None) -> str | None:
     if own is None or popular is None:
+        return None
+    mine, theirs = (each if isinstance(each, Figure) else Figure.exactly(each) for each in (own, popular))
+    if mine.low > 1.02 * theirs.high:
+        return "better than"
+    return "worse than" if mine.high < 0.98 * theirs.low else "about as well as"
+
+
+def _accuracy(own: Figure | float | None, popular: Figure | float | None, ndcg: str) -> str:
+    if not (relation := _relation(own, popular)):
         return "Too few users have held-out items to tell."
-    mine, theirs = shown["accuracy"][ndcg], shown["popularity_baseline"][ndcg]
-    overlap = isinstance(mine, Figure) and mine.low <= theirs.high and theirs.low <= mine.high
-    if overlap or abs(own - popular) <= 0.02 * popular:
-        relation = "about as well as"
-    else:
-        relation = "better than" if own > popular else "worse than"
     return (
         f"The lists find what users want {relation} a list of the most popular items: "
-        f"{metric_name(ndcg)} is {_stated(mine)}, against {_stated(theirs)}."
+        f"{metric_name(ndcg)} is {_stated(own)}, against {_stated(popular)}."
     )
 
 
@@ -95,8 +97,8 @@ def _health(health: dict[str, Any], alpha: float) -> str:
     if (cvar := health["cvar"][str(alpha)]) is None:
         return "There are too few users to tell."
     return (
-        f"The {100 * (1 - alpha):g}% of users most exposed get lists with a mean risk of "
-        f"{_stated(cvar)} (CVaR), against {number(health['mean'])} for the average user. "
+        f"The {100 * (1 - alpha):g}% of users most exposed get lists with a mean risk, or CVaR, of "
+        f"{_stated(cvar)}, against {number(health['mean'])} for the average user. "
         f"{number(health['unknown']['list_share'], '.0%')} of recommendations have no score; "
         f"{health['unknown']['rule']}."
     )

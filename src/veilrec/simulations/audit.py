@@ -159,7 +159,8 @@ def _charged(
     simulation = Simulation(
         users, parse(Settings, kept | {"seed": settings.seed, "workers": settings.workers}), budget
     )
-    task = simulation.randomness.child("audit", len(ledger.charges)).key()[:8].hex()
+    charged = len(ledger.charges)
+    task = simulation.randomness.child("audit", charged).key()[:8].hex()
     whole = Release(name="audit", noise_multiplier=budget.noise_multiplier(1.0))
     ledger.extend(epsilon_of([*ledger.releases, whole], budget.noise_delta) * (1 + 1e-6))
 
@@ -179,7 +180,7 @@ def _charged(
         paid = {"recgap": tree["fairness"]["recgap"], "cvar": tree["health"]["cvar"]}
         run.result.setdefault("audits", []).append(spent | values(paid) | {"intervals": intervals(paid)})
     finally:
-        before = run.result["privacy"]
+        before, seeded = run.result["privacy"], seeded and len(ledger.charges) > charged
         total = guarantee(ledger, simulation.protocol, seeded=seeded or before["noise_source"] == "seeded")
         trusts = dict.fromkeys([*before["trust"].split("; "), *total["trust"].split("; ")])
         run.result["privacy"] = before | total | {"trust": "; ".join(trusts)}

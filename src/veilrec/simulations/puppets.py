@@ -12,7 +12,7 @@ from veilrec.evaluation.measures import Top
 from veilrec.evaluation.plan import AuditPlan
 
 PAIRS, SHARED_ITEMS, TRAIT_ITEMS = 100, 15, 5
-_MOST_VALUES = 20
+_MOST_VALUES, _MOST_ITEMS = 20, 2000
 
 
 def sock_puppets(top: Top, catalogue: Catalogue, plan: AuditPlan, trait: str | None = None) -> dict[str, Any]:
@@ -40,6 +40,7 @@ def sock_puppets(top: Top, catalogue: Catalogue, plan: AuditPlan, trait: str | N
 def _compare(top: Top, plan: AuditPlan, mask: np.ndarray, rng: np.random.Generator) -> dict[str, Any]:
     def draw(among: np.ndarray, count: int) -> np.ndarray:
         items = np.flatnonzero(among)
+        items = items[np.argsort(-plan.popularity[items], kind="stable")[:_MOST_ITEMS]]
         chances = plan.popularity[items] / plan.popularity[items].sum()
         return np.array([rng.choice(items, count, replace=False, p=chances) for _ in range(PAIRS)])
 

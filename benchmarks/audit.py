@@ -1,0 +1,198 @@
+"""The figures of docs/audit.md and docs/recommendations.md, on MovieLens-1M at epsilon 4.
+
+VEILREC_DATA=FOLDER python benchmarks/audit.py [lists] [private] [training] [explain] [speed] [feedback]
+
+FOLDER holds ml-1m/ and ml-1m-violence.csv. The noise is seeded, and is that of a server and one helper.
+"""
+
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+import timeit
+from functools import cache
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import polars as pl
+
+import veilrec
+from veilrec.api.audit import feedback as feedback_loop
+from veilrec.client.explanation import reasons
+from veilrec.crypto.randomness import Randomness
+from veilrec.data.load import load
+from veilrec.data.options import DataOptions
+from veilrec.data.split import hold_out
+from veilrec.evaluation import query
+from veilrec.evaluation.exact import exact_audit
+from veilrec.evaluation.exposure import as_matrix
+from veilrec.evaluation.figures import intervals, values
+from veilrec.evaluation.measures import measure
+from veilrec.evaluation.private import private_audit
+from veilrec.privacy.accounting import Budget
+from veilrec.privacy.direct import DirectCollector, direct_sums
+from veilrec.privacy.ledger import Ledger
+from veilrec.report.feedback import feedback_text
+from veilrec.server.settings import TrainingSettings
+from veilrec.server.training import Training
+from veilrec.simulations.audit import exact_figures, prepare
+from veilrec.simulations.audit_settings import ComparisonOptions
+from veilrec.simulations.training import users_of
+
+DATA = Path(os.environ["VEILREC_DATA"])
+MOVIES, RISK = DATA / "ml-1m", str(DATA / "ml-1m-violence.csv")
+SEEDS, TRIALS = (0, 1, 2), 200
+GENDER = {"group": "gender", "group_names": "F,M"}
+
+
+@cache
+def split():
+    return hold_out(load(MOVIES), DataOptions(), 0)
+
+
+@cache
+def trained(seed, **settings):
+    users = users_of(split().train)
+    protocol, ledger = direct_sums(users, 4).protocol, Ledger(Budget(4, 1e-5))
+    job = Training(split().train.catalogue, TrainingSettings(**settings), protocol, ledger, f"{seed:x}")
+    return job.run(DirectCollector(users, Randomness.seeded(seed))).trained
+
+
+def row(name, models, **options):
+    audits = [exact_figures(model, split(), risk=RISK, **options) for model in models]
+    figures = pl.DataFrame(
+        {
+            "ndcg": own["accuracy"]["ndcg@10"],
+            **{group: own["fairness"]["groups"][group]["ndcg@10"] for group in "FM"},
+            "recgap": own["fairness"]["recgap"]["ndcg@10"],
+            "cvar": own["health"]["cvar"]["0.95"],
+            "delta": own["popularity"]["deltas"]["mean"],
+            "coverage": own["catalogue"]["coverage"],
+        }
+        for own in audits
+    )
+    print(f"{name:<26}", *(f"{key} {mean:.4f}" for key, mean in figures.mean().row(0, named=True).items()))
+
+
+def lists():
+    models = [trained(seed).model for seed in SEEDS]
+    row("none", models)
+    for name, levels in (
+        ("risk_cap", (0.6, 0.54, 0.5)),
+        ("max_item_risk", (0.8,)),
+        ("calibrate", (0.2, 0.5)),
+        ("discover", (0.07,)),
+        ("demote", (["genres=Action"],)),
+    ):
+        for level in levels:
+            row(f"{name} {level}", models, **{name: level})
+    row("opt_out", models, opt_out=True)
+
+
+def training():
+    row("none", [trained(seed).model for seed in SEEDS])
+    row("rebalance", [trained(seed, rebalance=True, **GENDER).model for seed in SEEDS])
+    gated = [trained(seed, risk=RISK, max_cvar=1, max_recgap=1, **GENDER) for seed in SEEDS]
+    row("gate", [own.model for own in gated])
+    print(*(check["sentence"] for check in gated[0].choices["gate"]["checks"]), sep="\n")
+
+
+def flat(tree, prefix=""):
+    if not isinstance(tree, dict):
+        return {prefix: tree}
+    return {path: leaf for key, own in tree.items() for path, leaf in flat(own, f"{prefix}/{key}").items()}
+
+
+def private():
+    model = trained(0).model
+    ranker, plan, users = prepare(model, split(), ComparisonOptions(risk=RISK))
+    exact, measured = flat(values(exact_audit(users, ranker.top, plan))), {}
+
+    def remembered(plan, top, batch):
+        """The users' own values are the same in every trial. Only the noise differs."""
+        key = batch.histories.indptr.tobytes()
+        return measured.get(key) or measured.setdefault(key, measure(plan, top, batch))
+
+    rows = []
+    with mock.patch.object(query, "measure", remembered):
+        for trial in range(TRIALS):
+            tree = private_audit(direct_sums(users, 1, seed=trial), model, plan)
+            found = flat(values(tree))
+            rows += [
+                (path, abs(found[path] - exact[path]), high - low, low <= exact[path] <= high)
+                for path, (low, high) in flat(intervals(tree)).items()
+            ]
+    table = pl.DataFrame(rows, ["figure", "error", "width", "covered"], orient="row").group_by("figure")
+    table = table.agg(pl.mean("error", "width", "covered"), p95=pl.quantile("error", 0.95), trials=pl.len())
+    for path, *numbers in table.sort("figure").rows():
+        print(f"{path:<42} exact {exact[path]:.4f}", *map("{} {:.4f}".format, table.columns[1:], numbers))
+    print(
+        f"{len(table)} figures; covered {table['covered'].mean():.3f}, at least {table['covered'].min():.3f}"
+    )
+
+
+def explain():
+    model, histories, rng = trained(0).model, split().train.matrix[:1000], np.random.default_rng(0)
+    ranker = prepare(model, split(), ComparisonOptions())[0]
+    made, falls = ranker.lists(histories), []
+    for own, items, named in zip(
+        histories.tolil().rows, made.items, reasons(ranker, histories, made), strict=True
+    ):
+        learned = np.intersect1d(own, model.head)
+        for item, causes in zip(items, named, strict=True):
+            removed = [[], causes, rng.choice(learned, (causes >= 0).sum(), replace=False)]
+            kept = np.array([np.where(np.isin(own, gone), -1, own) for gone in removed])
+            scores = model.head_scores(as_matrix(kept, histories.shape[1]))[:, model.head_positions[item]]
+            falls.append(1 - scores[1:] / scores[0])
+    named, random = np.transpose(falls)
+    print(
+        f"score falls by {named.mean():.1%} without the named items, and {random.mean():.1%} without random"
+    )
+    print(f"ones of the head; the named ones matter more in {(named > random).mean():.1%} of {len(named):,}")
+
+
+def speed():
+    data = split().train
+    with tempfile.TemporaryDirectory() as folder:
+        for name, matrix in (("train", data.matrix), ("test", split().test[:, : len(data.catalogue)])):
+            rows, columns = matrix.nonzero()
+            frame = {"user": np.array(data.users)[rows], "item": np.array(data.catalogue.ids)[columns]}
+            pl.DataFrame(frame).write_csv(f"{folder}/{name}.csv")
+        run = veilrec.train(data, f"{folder}/run", test="none", aggregation="plain", workers=1, quiet=True)
+        tables = ["--users", MOVIES / "users.dat", "--risk", RISK]
+        command = [
+            sys.executable,
+            "-m",
+            "veilrec",
+            "audit",
+            "run",
+            "--history",
+            "train.csv",
+            "--test",
+            "test.csv",
+        ]
+        before, started = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]), time.perf_counter()
+        subprocess.run([*command, *tables], cwd=folder, check=True, capture_output=True)
+        used = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+        print(
+            f"exact audit with report: {time.perf_counter() - started:.1f} s, {used:.1f} s of processor time"
+        )
+    ids = [data.catalogue.ids[item] for item in data.matrix[:1].indices]
+    seconds = timeit.timeit(lambda: veilrec.recommend(run, ids), number=1000, timer=time.process_time)
+    print(f"one user's top 10: {seconds:.2f} ms")
+
+
+def feedback():
+    settings = {"risk": RISK, "aggregation": "plain", "workers": 1, "seed": 0, "quiet": True}
+    for options in ({}, {"risk_cap": 0.6, "discover": 0.07}):
+        print(options, feedback_text(feedback_loop(MOVIES, **settings, **options)), sep="\n")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (lists, private, training, explain, speed, feedback)}
+    for name in sys.argv[1:] or parts:
+        print(f"== {name}")
+        parts[name]()

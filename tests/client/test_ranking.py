@@ -1,0 +1,148 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from audit_support import model, prepared, split
+from hypothesis import given
+from hypothesis import strategies as st
+
+from veilrec.client import reranking
+from veilrec.client.explanation import moves, reasons
+from veilrec.client.features import matching
+from veilrec.client.overview import main_factors, similar_items
+from veilrec.client.ranking import Ranker
+from veilrec.errors import SettingsError
+from veilrec.evaluation.exposure import as_matrix, list_mean
+
+
+def histories():
+    return split().train.matrix[:200]
+
+
+def lists(count=10, **options):
+    return prepared(**options)[0].top(histories(), count)[0]
+
+
+def having(rule):
+    return matching(split().train.catalogue, [rule])
+
+
+@pytest.mark.parametrize("count", [10, 500])
+def test_steps_with_nothing_to_do_give_the_models_own_lists(count):
+    assert np.array_equal(lists(count, risk_cap=1), model().top(histories(), count)[0])
+
+
+def test_the_cap_holds_and_changes_only_the_lists_above_it():
+    risk, plain, capped = prepared()[1].risk.scores, lists(), lists(risk_cap=0.45)
+    over = list_mean(plain, risk) > 0.45
+    assert 20 < over.sum() < 180 and (capped >= 0).all()
+    assert np.array_equal((plain != capped).any(1), over)
+    assert list_mean(capped, risk)[over].mean() > 0.42 and list_mean(capped, risk).max() <= 0.45 + 1e-9
+
+
+@given(st.floats(0, 1), st.floats(0, 1), st.floats(0, 1), st.integers(0, 400), st.integers(1, 160))
+def test_any_mix_of_steps_keeps_every_promise(cap, calibrate, discover, positions, count):
+    ranker = replace(
+        prepared(exclude=["genres=drama"], demote=["provider=major"], discover=0.1, risk_cap=1)[0],
+        risk_cap=cap,
+        calibrate=calibrate,
+        discover=discover,
+        demote_by=positions,
+    )
+    items = ranker.top(histories()[:12], count)[0]
+    assert not (as_matrix(items, len(ranker.risk)) * histories()[:12]).nnz
+    assert not having("genres=Drama")[items[items >= 0]].any()
+    assert all(len(set(own[own >= 0])) == (own >= 0).sum() for own in items)
+    assert (np.diff((items >= 0).astype(int)) <= 0).all()
+    assert list_mean(items, ranker.risk).max() <= cap + 1e-9
+
+
+def test_the_cap_reaches_past_the_best_candidates_before_it_shortens_a_list():
+    cost = np.where(np.arange(900) < 897, 0.9, 0.1)[None]
+    assert set(reranking.under_cap(-np.arange(900.0)[None], cost, np.array([0.1]), 3)[0]) == {897, 898, 899}
+    assert reranking.shortened(np.array([[0, 897, 898]]), cost[0], 0.2).tolist() == [[897, 898, -1]]
+
+
+def test_an_item_is_demoted_by_the_positions_asked():
+    flagged = np.arange(6)[None] == 1
+    assert reranking.demoted(flagged, np.ones((1, 6), bool), 3).tolist() == [[0, 2, 3, 4, 1, 5]]
+    major = having("provider=major")
+    assert major[lists(demote=["provider=major"])].mean() < major[lists()].mean() - 0.05
+
+
+def test_calibration_closes_its_share_of_the_gap_on_either_side():
+    counts = model().popularity
+    own = histories() @ counts / histories().sum(1)
+    before, after = (list_mean(items, counts) - own for items in (lists(), lists(calibrate=0.5)))
+    assert (abs(after) <= abs(before)).all()
+    for side in (before > 20, before < -20):
+        assert 0.3 < np.median(after[side] / before[side]) <= 0.5
+
+
+def test_discovery_gives_the_last_places_to_matching_tail_items():
+    ranker = prepared(discover=0.15)[0]
+    items = ranker.top(histories())[0]
+    tail = model().head_positions[items] < 0
+    assert (
+        np.array_equal(items[:, :8], lists()[:, :8]) and tail[:, 9].all() and 0.35 < tail[:, 8].mean() < 0.65
+    )
+    match = (histories() @ ranker.features @ ranker.features.T).toarray()
+    assert match[np.arange(200), items[:, 9]].mean() > 1.5 * match[:, model().tail].mean()
+
+
+def test_an_opt_out_list_ignores_the_history():
+    assert (lists(opt_out=True) == model().head[:10]).all()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"exclude": ["Drama"]}, "COLUMN=VALUE"),
+        ({"exclude": ["genres=Dramma"]}, "no item has"),
+        ({"demote": ["label=x"]}, "no attribute"),
+        ({"exclude": ["provider=major", "provider=independent"]}, "leave no item"),
+    ],
+)
+def test_bad_rules_are_refused(options, message):
+    with pytest.raises(SettingsError, match=message):
+        prepared(**options)
+
+
+def test_removing_the_named_items_lowers_the_score_more_than_removing_random_ones():
+    ranker, rng, drops = Ranker(model()), np.random.default_rng(0), []
+    made = ranker.lists(histories())
+    for own, items, named in zip(
+        histories().tolil().rows, made.items, reasons(ranker, histories(), made), strict=True
+    ):
+        named = named[0][named[0] >= 0]
+        assert set(named) <= set(own)
+        removed = [[], named, rng.choice(own, len(named), replace=False)]
+        kept = np.array([[-1 if item in gone else item for item in own] for gone in removed])
+        scores = model().head_scores(as_matrix(kept, histories().shape[1]))[
+            :, model().head_positions[items[0]]
+        ]
+        drops.append(scores[0] - scores[1:])
+    named, random = np.mean(drops, 0)
+    assert named > 2 * random > 0
+
+
+def test_moves_lead_from_the_models_rank_to_the_shown_one():
+    made = prepared(risk_cap=0.3)[0].lists(histories()[:20], trace=True)
+    told = np.reshape(moves(made), (20, 10))
+    plain = model().top(histories()[:20], 150)[0]
+    for user, place in np.ndindex(20, 10):
+        was = plain[user].tolist().index(made.items[user, place])
+        assert told[user, place] == ("" if was == place else f"risk cap: {was + 1} to {place + 1}")
+    assert (told != "").any()
+
+
+def test_similar_items_share_a_genre_and_factors_are_ranked():
+    catalogue = split().train.catalogue
+    genres = dict(zip(catalogue.ids, catalogue.attributes["genres"], strict=True))
+    for at, basis in ((model().head[0], "model"), (model().tail[0], "features")):
+        item = catalogue.ids[at]
+        found = similar_items(model(), catalogue, item, 3)
+        assert set(found["basis"]) == {basis} and item not in found["item"]
+        assert genres[item].split("|")[0] in genres[found["item"][0]]
+    factors = main_factors(model(), catalogue, 99, 2)
+    assert len(factors) == 12 * 4 and factors["share"].is_sorted(descending=True)

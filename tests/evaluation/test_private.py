@@ -1,0 +1,92 @@
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+from audit_support import model, prepared
+
+from veilrec.client.audit import RerankedAudit
+from veilrec.evaluation.exact import exact_audit
+from veilrec.evaluation.figures import Figure
+from veilrec.evaluation.limits import check_limits
+from veilrec.evaluation.options import LimitOptions
+from veilrec.evaluation.private import private_audit
+from veilrec.evaluation.query import AuditQuery
+from veilrec.privacy.direct import direct_sums
+from veilrec.privacy.query import decode_query
+
+
+def flat(tree, path=()):
+    if isinstance(tree, dict):
+        return {key: own for name, branch in tree.items() for key, own in flat(branch, (*path, name)).items()}
+    return {path: tree} if isinstance(tree, Figure) else {}
+
+
+def covers(figure, exact):
+    return figure.low - 1e-3 <= exact.value <= figure.high + 1e-3
+
+
+@pytest.mark.parametrize("options", [{}, {"risk_cap": 0.4, "discover": 0.1, "alpha": 0.5}])
+def test_without_noise_the_private_audit_is_the_exact_one(options):
+    ranker, plan, users = prepared(**options)
+    ask = partial(RerankedAudit, ranker=ranker.state())
+    private = flat(private_audit(direct_sums(users, np.inf), model(), plan, ask))
+    exact = flat(exact_audit(users, ranker.top, plan))
+    assert private.keys() == exact.keys() and len(exact) > 50
+    for path, figure in private.items():
+        assert covers(figure, exact[path]), path
+        if not {"popularity", "var", "gini"} & set(path):
+            assert figure.value == pytest.approx(
+                exact[path].value, rel=1e-3, abs=0.02 if "cvar" in path else 1e-4
+            )
+
+
+def test_intervals_cover_the_exact_figures_and_the_budget_is_spent():
+    ranker, plan, users = prepared()
+    exact, covered, errors = flat(exact_audit(users, ranker.top, plan)), [], []
+    for seed in range(5):
+        sums = direct_sums(users, 4, seed=seed)
+        private = flat(private_audit(sums, model(), plan))
+        covered += [
+            covers(figure, exact[path]) for path, figure in private.items() if not np.isnan(figure.value)
+        ]
+        errors.append(abs(private["accuracy", "ndcg@10"].value - exact["accuracy", "ndcg@10"].value))
+        assert sums.ledger.spent == pytest.approx(4, rel=1e-4)
+    assert len(covered) > 250 and 0.92 < np.mean(covered) < 1
+    assert 1e-4 < np.mean(errors) < 0.02
+
+
+@pytest.mark.parametrize("thresholds", [None, np.full((1, 3), 0.5)])
+def test_a_contribution_needs_no_clipping_and_depends_on_its_user_alone(thresholds):
+    ranker, plan, users = prepared(discover=0.15, calibrate=0.3, risk_cap=0.5)
+    users = replace(users[:40], held_out=None)
+    query = decode_query(RerankedAudit(model().state(), plan.state(), thresholds, ranker.state()).encode())
+    rows = query.contribute(users)[0].left.toarray()
+    assert rows.shape[1] == query.shape.terms[0][0]
+    assert 0.5 < np.linalg.norm(rows, axis=1).max() <= 1 + 1e-9
+    assert query.contribute(users[7:8])[0].left.toarray()[0] == pytest.approx(rows[7])
+
+
+def test_a_device_without_the_attribute_answers_like_any_other():
+    _, plan, users = prepared()
+    query = AuditQuery(model().state(), plan.state(), None)
+    rows = query.contribute(replace(users[:5], attributes={}))[0].left.toarray()
+    assert rows[:, :50].any(1).all() and not rows[:, 50:].any()
+
+
+def test_a_small_group_is_named_as_such_and_cannot_pass_a_limit():
+    ranker, plan, users = prepared()
+    users = replace(users, attributes={"group": np.array(["B"] * 4 + ["A"] * (len(users) - 4), object)})
+    private = private_audit(direct_sums(users, 1), model(), plan)
+    for tree in (private, exact_audit(users, ranker.top, plan)):
+        assert (list(tree["fairness"]["groups"]), tree["fairness"]["too_small"]) == (["A"], ["B"])
+        assert list(tree["health"]["groups"]) == ["A"]
+    verdict = check_limits(private, plan, LimitOptions(max_recgap=1))
+    assert not verdict["passed"] and verdict["checks"][0]["status"] == "unsure"
+
+
+@pytest.mark.parametrize(("limit", "status"), [(0.3, "broken"), (0.55, "unsure"), (0.6, "met")])
+def test_a_limit_is_met_only_by_the_whole_interval(limit, status):
+    tree = {"health": {"cvar": {"0.95": Figure(0.5, 0.4, 0.6)}}}
+    verdict = check_limits(tree, prepared()[1], LimitOptions(max_cvar=limit))
+    assert (verdict["checks"][0]["status"], verdict["passed"]) == (status, status == "met")

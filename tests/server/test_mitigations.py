@@ -1,0 +1,83 @@
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from audit_support import DATA
+from support import command, random_users, simulation, sketch, with_sums
+
+import veilrec
+from veilrec.errors import RefusedError, SettingsError
+from veilrec.evaluation.options import LimitOptions
+from veilrec.privacy.contribution import Shape, Term
+from veilrec.privacy.direct import direct_sums
+from veilrec.privacy.query import SiloTraining
+from veilrec.privacy.users import Users
+from veilrec.server.rebalancing import Rebalanced, group_sizes
+
+GROUPS = LimitOptions(group="Sex", group_names="f, m")
+QUICK = {"quiet": True, "workers": 1, "aggregation": "plain", "seed": 0}
+
+
+@dataclass(frozen=True, eq=False)
+class ActiveUsers(SiloTraining):
+    name = "active"
+    shape = Shape.vector(1)
+
+    def train(self, users, release, randomness):
+        return [Term(np.array([[np.count_nonzero(users.histories.sum(1)) / 1000]]))]
+
+
+def population(women, men):
+    return Users.of(random_users(women + men).histories, {"sex": ("f",) * women + ("m",) * men})
+
+
+def test_rebalancing_weights_the_larger_group_down_in_any_query():
+    users, query = population(12, 36), sketch()
+
+    def work(sums):
+        return Rebalanced(sums, GROUPS, group_sizes(sums, GROUPS, 0.1)).portion(0.5)(query, 1.0)
+
+    total = with_sums(simulation(users, epsilon=np.inf), work)
+    women, men = (direct_sums(part, np.inf)(query, 1.0).parts[0] for part in (users[:12], users[12:]))
+    assert total.parts[0] == pytest.approx(women + men / 3, abs=1e-3) and total.users == 24
+
+
+def test_training_inside_silos_uses_as_many_of_each_group():
+    def work(sums):
+        return Rebalanced(sums, GROUPS, np.array([100, 400])).train_in_silos(ActiveUsers(0.5, 2), 0.0)
+
+    federation = simulation(population(100, 400), epsilon=np.inf, silos=2, noise_at="silo", seed=0)
+    assert with_sums(federation, work).parts[0][0] == pytest.approx(0.2, abs=0.03)
+
+
+def test_the_gate_and_rebalancing_come_out_of_the_runs_own_budget():
+    run = veilrec.train(
+        DATA, group="group", group_names="A,B", rebalance=True, max_cvar=1, max_recgap=0.5, **QUICK
+    )
+    names = [release["name"] for release in run.result["privacy"]["releases"]]
+    assert (names[0], names[-1]) == ("group sizes", "audit")
+    assert run.result["privacy"]["epsilon"] == pytest.approx(4, rel=1e-3)
+    assert run.model.kind == "mf" and "Gate passed" in str(run)
+    assert min(run.result["choices"]["group_weights"].values()) == pytest.approx(3 / 7, abs=0.1)
+
+
+def test_a_model_over_a_limit_is_not_stored_or_served(tmp_path, capsys):
+    command("train", DATA, "--out", tmp_path, "--max-cvar", 0.2, "--workers", 1, "--aggregation", "plain")
+    assert "HELD BACK: CVaR at 0.95" in capsys.readouterr().out
+    assert veilrec.load(tmp_path).model.kind == "popularity"
+    with pytest.raises(RefusedError, match="held back"):
+        veilrec.recommend(tmp_path, ["1"])
+    assert len(veilrec.recommend(tmp_path, opt_out=True)) == 10
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"rebalance": True, "group": "group"}, "need public groups"),
+        ({"max_recgap": 0.1, "group": "group", "group_names": "A,b"}, "too few users have group b"),
+        ({"max_cvar": 0.5, "noise_at": "device", "mechanism": "laplace"}, "gaussian"),
+    ],
+)
+def test_settings_that_cannot_work_stop_before_training(settings, message):
+    with pytest.raises(SettingsError, match=message):
+        veilrec.train(DATA, **settings, **QUICK)
