@@ -46,6 +46,11 @@ class Counts:
         """What a typical user adds to each of their items."""
         return min(self.ceiling, self.history_length**-0.5)
 
+    @property
+    def fitting_ceiling(self) -> float:
+        """The lowest ceiling that leaves a typical history whole."""
+        return max(TIGHTEST_CEILING, self.history_length**-0.5)
+
     @cached_property
     def expected(self) -> np.ndarray:
         """Each count's posterior mean, under the prior that best explains all of them.
@@ -65,8 +70,9 @@ class Counts:
         correction = np.interp(scaled, observed, (means - observed) * np.clip((_CLEAR - observed) / 4, 0, 1))
         return np.maximum(scaled + correction, atoms[0]) * self.noise
 
-    def merged(self, later: "Counts") -> "Counts":
-        """Both releases on the scale of the later one, weighted by their precision."""
+    def recounted(self, task: Task, share: float) -> "Counts":
+        """Ask again under a fitting ceiling, and weigh both answers by their precision."""
+        later = Counts.ask(task, share, self.fitting_ceiling)
         if later.noise == 0:
             return later
         scale = min(self.ceiling, later.vote) / later.vote

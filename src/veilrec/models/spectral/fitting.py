@@ -13,31 +13,41 @@ import numpy as np
 from scipy.linalg import eigh
 from scipy.optimize import minimize
 
+from veilrec.models.spectral.stretch import Stretch, own_energy
+from veilrec.privacy.private_sum import NoisySum
+
 ITERATIONS = 20
-WH, AL, FLOOR = 0.7, 1.0, 1.0
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """A released sum, `gain * T @ Gram @ T` plus unit noise, off the diagonal.
+    """A released sum over its noise: `gain * T @ Gram @ T` off the diagonal, where `T` is the stretch.
 
-    `T` is `I + directions @ diag(boosts) @ directions.T`. The sum covers the first items of the head.
+    It covers the first items of the head.
     """
 
     pairs: np.ndarray
-    directions: np.ndarray
-    boosts: np.ndarray
+    stretch: Stretch
     gain: float
 
-    def stretch(self, loadings: np.ndarray) -> np.ndarray:
-        rows = loadings[: len(self.pairs)]
-        return rows + self.directions * self.boosts @ (self.directions.T @ rows)
+    @classmethod
+    def of(cls, released: NoisySum, stretch: Stretch, active_share: float) -> "Evidence":
+        pairs, active = released.parts[0], active_share * max(1, released.users)
+        # Even an exact sum is only a sample of users.
+        noise = math.hypot(released.noise_std, 0.6 * math.sqrt(active) / len(pairs))
+        return cls((pairs / noise).astype(np.float32), stretch, active / stretch.energy / noise)
+
+    @property
+    def threshold(self) -> float:
+        """The weakest eigenvalue of the Gram matrix that stands out of this sum's noise."""
+        return math.sqrt(len(self.pairs)) / self.gain
 
     def error(self, loadings: np.ndarray, energy: np.ndarray) -> np.ndarray:
         """What the model predicts, less what was released."""
-        stretched, boosted = self.stretch(loadings), self.directions * self.boosts
-        own = _own_energy(loadings, energy)[: len(self.pairs), None] * self.directions
-        own += boosted @ (self.directions.T @ own) / 2
+        directions, boosted = self.stretch.directions, self.stretch.boosted
+        stretched = self.stretch(loadings)
+        own = own_energy(loadings, energy)[: len(self.pairs), None] * directions
+        own += boosted @ (directions.T @ own) / 2
         error = self.gain * np.hstack([stretched, own, boosted]) @ np.hstack([stretched, boosted, own]).T
         error -= self.pairs
         np.fill_diagonal(error, 0)
@@ -45,40 +55,30 @@ class Evidence:
 
     def gradient(self, loadings: np.ndarray, error: np.ndarray) -> np.ndarray:
         """Of a quarter of the squared `error`, for the rows that this sum covers."""
-        boosted = self.directions * self.boosts
+        directions, boosted = self.stretch.directions, self.stretch.boosted
         along = error @ boosted
-        diagonal = np.sum((2 * along + self.directions @ (boosted.T @ along)) * self.directions, axis=1)
+        diagonal = np.sum((2 * along + directions @ (boosted.T @ along)) * directions, axis=1)
         pull = self.stretch(error @ self.stretch(loadings))
         return self.gain * (pull - diagonal[:, None] * loadings[: len(self.pairs)])
 
 
-def stretching(loadings: np.ndarray, energy: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
-    """Directions and boosts for the next round, and the total energy that histories will then have.
-
-    Half of the norm goes to the directions found so far, and most of that to the weak ones. Their product
-    with the other half is what corrects them, and an even split makes it largest.
-    """
-    directions, singular, _ = np.linalg.svd(loadings, full_matrices=False)
-    variances = singular**2 + np.maximum(_own_energy(loadings, energy), energy / 100) @ directions**2
-    rest = max(energy.sum() - variances.sum(), energy.sum() / 10)
-    scales = variances**-WH
-    scales *= math.sqrt(AL * rest / (scales**2 @ variances))
-    return directions, scales - 1, float(energy.sum() + (scales**2 - 1) @ variances)
-
-
 def first_loadings(evidence: Evidence, energy: np.ndarray, rank: int) -> np.ndarray:
-    """A starting point from the eigenvectors of an unstretched round."""
+    """A starting point from the eigenvectors of one round."""
     size = len(evidence.pairs)
     gram = evidence.pairs / evidence.gain + np.diag(energy[:size] / 4)
     values, vectors = eigh(gram, subset_by_index=(size - rank, size - 1))
-    noise = math.sqrt(size) / evidence.gain
+    values, vectors, noise = values[::-1], vectors[:, ::-1], evidence.threshold
     loadings = np.zeros((len(energy), rank), np.float32)
-    loadings[:size] = vectors * np.sqrt(np.maximum(values - noise, noise / 20))
+    loadings[:size] = evidence.stretch.undo(vectors * np.sqrt(np.maximum(values - noise, noise / 20)))
     return loadings
 
 
-def fit(rounds: Sequence[Evidence], energy: np.ndarray, start: np.ndarray, ridge: float) -> np.ndarray:
-    """Loadings with orthogonal columns, strongest first."""
+def fit(rounds: Sequence[Evidence], energy: np.ndarray, start: np.ndarray, shrinkage: float) -> np.ndarray:
+    """Loadings with orthogonal columns, strongest first.
+
+    Alone, the first round would lose `shrinkage` times its threshold from each eigenvalue.
+    """
+    ridge = shrinkage * rounds[0].threshold * rounds[0].gain ** 2
     curvature = np.full(start.shape, ridge, np.float32)
     for evidence in rounds:
         curvature[: len(evidence.pairs)] += evidence.gain**2 * np.sum(evidence.stretch(start) ** 2, axis=0)
@@ -98,8 +98,3 @@ def fit(rounds: Sequence[Evidence], energy: np.ndarray, start: np.ndarray, ridge
     best = minimize(objective, (start / step).ravel(), jac=True, method="L-BFGS-B", options=options).x
     vectors, singular, _ = np.linalg.svd(best.reshape(start.shape).astype(np.float32) * step, False)
     return vectors * singular
-
-
-def _own_energy(loadings: np.ndarray, energy: np.ndarray) -> np.ndarray:
-    """The part of each diagonal entry that the loadings leave unexplained."""
-    return energy - np.sum(loadings**2, axis=1)

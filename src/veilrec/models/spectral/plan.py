@@ -7,66 +7,88 @@ import numpy as np
 
 from veilrec.errors import SettingsError
 from veilrec.models.options import ModelOptions
-from veilrec.models.spectral.counts import TIGHTEST_CEILING, Counts
+from veilrec.models.spectral.counts import Counts
 from veilrec.privacy.contribution import MAX_ENTRIES
 
 LARGEST_HEAD = math.isqrt(2 * MAX_ENTRIES)
 # A report of pairs grows with the square of the head, so these bound what a client sends in a whole run.
 ONE_ROUND_HEAD, MANY_ROUNDS_HEAD = 1500, 640
+# Pairs among fewer items than this do no better than the counts would with their budget.
+SMALLEST_HEAD = 24
+# The tenth count, and the top eigenvalue of the pairs, must be this many times their noise.
+LEAST_COUNT, LEAST_SIGNAL = 1.7, 3.5
 LARGEST_RANK = 128
-CS, HC, KD, K0, THR, SS, HF, MINH, CAP, RR, LOW = 150, 1.6, 20, 3, 4, 0.25, 0.65, 16, 2.0, 4, 1500
+ROUNDS = 4
+TIGHTEST_CAP = 0.25
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Round `r` asks for pairs among the `heads[r]` most popular items, with `shares[r]` of the budget."""
+    """Round `r` asks for pairs among the `heads[r]` most popular items. Each takes `share` of the budget."""
 
     heads: tuple[int, ...]
-    shares: tuple[float, ...]
+    share: float
     rank: int
-    cap: float
-    active_share: float
-    """The estimated share of users who have an item of the head."""
+    """The most directions to look for."""
+    history_length: float
+    """The mean number of head items in a history."""
+
+    @property
+    def active_share(self) -> float:
+        """The share of users who have a head item, were the lengths geometric."""
+        return self.history_length / (1 + self.history_length)
+
+    @property
+    def cap(self) -> float:
+        """The cap on a block, which leaves a history of a quarter of the mean length whole."""
+        return float(np.clip(2 / math.sqrt(self.history_length), TIGHTEST_CAP, 1))
 
 
 def check_options(options: ModelOptions, items: int) -> None:
     if min(options.head or 0, items) > LARGEST_HEAD:
-        raise SettingsError(
-            f"the spectral trainer takes a head of at most {LARGEST_HEAD:,} items (see --head)"
-        )
+        raise SettingsError(f"the spectral trainer takes a --head of at most {LARGEST_HEAD:,} items")
 
 
-def count_share(users: int, noise: float) -> float:
+def is_forced(options: ModelOptions) -> bool:
+    """Whoever asks for a number of rounds gets them, however thin the data."""
+    return options.rounds is not None
+
+
+def count_share(users: int, items: int, noise: float) -> float:
     """The budget for counts, given the noise of a sum that took all of it. Thin data needs more."""
-    return float(np.clip(CS * noise / users, 0.02, 0.25))
-
-
-def fitting_ceiling(counts: Counts) -> float:
-    """The lowest ceiling on a count's entries that leaves a typical history whole."""
-    return max(TIGHTEST_CEILING, counts.history_length**-0.5)
+    return float(np.clip(0.075 * math.sqrt(noise * items / users), 0.02, 0.3))
 
 
 def plan_pairs(counts: Counts, noise: float, budget: float, options: ModelOptions) -> Plan | None:
     """How to spend `budget`, at which one sum of terms has `noise`. None if popularity is the better use."""
-    expected = np.sort(counts.expected)[::-1]
-    learnable = int(np.sum(expected >= max(THR * noise, 2 * counts.vote)))
-    # Noise has eigenvalues near noise * sqrt(head), and a taste that matters has about users / head.
-    affordable = (HC * math.sqrt(2) * counts.users / noise) ** (2 / 3) if noise else math.inf
+    expected = np.sort(counts.expected)[::-1] + counts.vote / 1000
+    items = len(expected)
+    lengths = np.cumsum(expected) / counts.vote / counts.users
+    # Noise has eigenvalues near noise * sqrt(head), and the weakest useful taste has about users / head.
+    affordable = (2.4 * counts.users / noise) ** (2 / 3) if noise else math.inf
     rounds = options.rounds
     if rounds is None:
-        rounds = 1 if affordable >= LOW else RR
-    head = int(min(affordable, learnable, ONE_ROUND_HEAD if rounds == 1 else MANY_ROUNDS_HEAD))
-    too_thin = head < min(MINH, len(expected) // 2) and not (options.head or options.rank or options.rounds)
-    head = min(options.head or max(head, MINH), len(expected))
-    if too_thin or rounds == 0 or head < 2:
-        return None
+        rounds = 1 if affordable >= min(ONE_ROUND_HEAD, 4 * items) else ROUNDS
+    largest = min(affordable, ONE_ROUND_HEAD if rounds == 1 else MANY_ROUNDS_HEAD)
+    head = int(min(largest, _learnable(expected, lengths, counts, noise)))
 
-    rank = options.rank or min(K0 + int(min(affordable / KD, LARGEST_RANK)), LARGEST_RANK, head // 3 + 1)
-    rank = min(rank, head)
-    length = max(expected[:head].sum() / counts.vote / counts.users, 0.01)
-    heads: tuple[int, ...] = (head,)
-    shares: tuple[float, ...] = (budget,)
-    if rounds > 1:
-        heads = (max(2, rank, int(HF * head)), *[head] * (rounds - 1))
-        shares = (budget / rounds,) * rounds
-    return Plan(heads, shares, rank, float(np.clip(CAP / math.sqrt(length), 0.25, 1)), length / (1 + length))
+    tenth = expected[min(9, items // 2)]
+    too_thin = head < min(SMALLEST_HEAD, items / 2) or tenth < LEAST_COUNT * counts.noise
+    if rounds == 0 or items < 2 or (too_thin and not is_forced(options)):
+        return None
+    head = min(options.head or max(head, SMALLEST_HEAD), items)
+    rank = min(options.rank or int(min(3 + affordable / 20, 1 + head / 3, LARGEST_RANK)), head)
+    first = head if rounds == 1 else max(int(0.8 * head), rank, min(head, SMALLEST_HEAD))
+    return Plan((first, *[head] * (rounds - 1)), budget / rounds, rank, float(lengths[head - 1]))
+
+
+def _learnable(expected: np.ndarray, lengths: np.ndarray, counts: Counts, noise: float) -> int:
+    """The largest head whose items all have users, and whose pairs would stand out of the noise.
+
+    Short histories hold few pairs. The top eigenvalue is predicted as if items were independent.
+    """
+    sizes = np.arange(1, len(expected) + 1)
+    concentration = np.cumsum(expected**2) / np.cumsum(expected) ** 2
+    top_eigenvalue = counts.users * lengths**2 / (1 + lengths) * concentration
+    is_clear = top_eigenvalue >= LEAST_SIGNAL * noise * np.sqrt(sizes / 2)
+    return int(sizes[is_clear & (expected >= max(noise, 2 * counts.vote))].max(initial=0))

@@ -1,88 +1,85 @@
-"""Counts, then rounds of item pairs, each aimed by the fit to those before it."""
-
-import math
+"""Counts choose a head, item pairs give its loadings, and those become a model."""
 
 import numpy as np
 
 from veilrec.models.base import Task, Trained
 from veilrec.models.factors import FactorModel
+from veilrec.models.spectral.checks import limit_rows
 from veilrec.models.spectral.counts import TIGHTEST_CEILING, Counts
-from veilrec.models.spectral.fitting import Evidence, first_loadings, fit, stretching
-from veilrec.models.spectral.plan import Plan, check_options, count_share, fitting_ceiling, plan_pairs
-from veilrec.models.spectral.queries import ItemPairs
+from veilrec.models.spectral.plan import check_options, count_share, is_forced, plan_pairs
+from veilrec.models.spectral.search import Search
 
-PEN, PF, FL, B, REG, BIAS, BN, PSI = 1.0, 2.0, 0.5, 0.4, 1.0, 0.02, 0.0, 1.0
 POPULAR_HEAD = 100
+# Enough to order the list of a user with no head item, and too little to sway anyone else's.
+LEAST_BIAS = 0.02
+
+_TOO_THIN = "The data is too thin to learn tastes at this budget, so everyone gets the most popular items."
+_ALL_FORGED = "Every round of item pairs held forged reports, so everyone gets the most popular items."
 
 
 def train(task: Task) -> Trained:
+    """Spends all of `task.sums`. The model is a `FactorModel`, whose factors are zero if it is popularity."""
     check_options(task.options, len(task.catalogue))
-    sums = task.sums
-    share = count_share(sums.users, sums.noise_std(1.0))
-    counts = Counts.ask(task, share, TIGHTEST_CEILING)
-    budget = 1 - share
-    if sums.is_private and fitting_ceiling(counts) > 2 * TIGHTEST_CEILING:
-        counts = counts.merged(Counts.ask(task, share, fitting_ceiling(counts)))
-        budget -= share
-
-    plan = plan_pairs(counts, sums.noise_std(budget), budget, task.options)
+    counts, budget = _count(task)
+    plan = plan_pairs(counts, task.sums.noise_std(budget), budget, task.options)
     if plan is None:
-        return _popular(task, counts.merged(Counts.ask(task, budget, fitting_ceiling(counts))))
+        return _popular(task, counts, budget, () if task.options.rounds == 0 else (_TOO_THIN,))
+
     head = counts.order[: plan.heads[-1]]
-    energy = np.maximum(counts.expected[head], counts.vote).astype(np.float32)
-    energy *= PSI * plan.active_share * counts.users / energy.sum()
-    loadings = _learn(task, plan, head, energy)
-    model = _model(counts, head, loadings, energy)
-    return Trained(model, {"head": len(head), "rank": model.rank, "rounds": len(plan.heads)})
+    weights = np.maximum(counts.expected[head], counts.vote)
+    energy = (weights * plan.active_share * counts.users / weights.sum()).astype(np.float32)
+    search = Search(task, plan, head, energy)
+    while search.rounds_left:
+        search.step()
+        if search.is_hopeless and not is_forced(task.options):
+            return _popular(task, counts, plan.share * search.rounds_left, (_TOO_THIN,), search)
+    if not search.kept:
+        return _popular(task, counts, 0.0, (_ALL_FORGED,), search)
 
-
-def _learn(task: Task, plan: Plan, head: np.ndarray, energy: np.ndarray) -> np.ndarray:
-    rounds: list[Evidence] = []
-    loadings = np.zeros((len(head), 0), np.float32)
-    for size, share in zip(plan.heads, plan.shares, strict=True):
-        if rounds:
-            directions, boosts, total = stretching(loadings, energy)
-        else:
-            directions, boosts, total = loadings[:size], np.zeros(0, np.float32), float(energy[:size].sum())
-        released = task.sums(
-            ItemPairs(head[:size], directions, boosts, plan.cap if task.defend else None), share
-        )
-        active = plan.active_share * max(1, released.users)
-        # Even an exact sum is only a sample of users.
-        noise = math.hypot(released.noise_std, FL * math.sqrt(active) / size)
-        rounds.append(
-            Evidence(
-                (released.parts[0] / noise).astype(np.float32), directions, boosts, active / total / noise
-            )
-        )
-        if len(rounds) == 1:
-            loadings = first_loadings(rounds[0], energy, plan.rank)
-        last = len(rounds) == len(plan.heads) > 1
-        ridge = (PF if last else PEN) * math.sqrt(len(rounds[0].pairs)) * rounds[0].gain
-        loadings = fit(
-            rounds, energy, loadings + task.rng.normal(0, 1e-3, loadings.shape).astype(np.float32), ridge
-        )
-    return loadings
-
-
-def _model(counts: Counts, head: np.ndarray, loadings: np.ndarray, energy: np.ndarray) -> FactorModel:
-    """Factor analysis: a user's vector is its posterior mean, given the loadings and each item's own noise."""
-    weighted = loadings / (energy.mean() * (energy / energy.mean())[:, None] ** B)
-    encoder = np.linalg.solve(loadings.T @ weighted + REG * np.eye(loadings.shape[1]), weighted.T).T
-    return FactorModel(
+    loadings, is_suspect = search.loadings, np.zeros(len(head), bool)
+    if task.defend:
+        loadings, is_suspect = limit_rows(loadings, weights, counts.noise)
+    model = FactorModel(
         popularity=counts.expected.astype(np.float32),
         head=head,
-        encoder=np.ascontiguousarray(encoder, np.float32),
+        encoder=_encoder(loadings, energy, counts.users),
         factors=loadings,
-        bias=BIAS * energy / np.linalg.norm(energy),
+        # The less clear the tastes, the more popularity counts.
+        bias=max(LEAST_BIAS, 0.4 / max(search.clarity, 1)) * energy / np.linalg.norm(energy),
     )
+    choices = {"head": len(head), "rank": model.rank, "rounds": search.rounds}
+    return Trained(model, choices, (), tuple(head[is_suspect].tolist()), tuple(search.rollbacks))
 
 
-def _popular(task: Task, counts: Counts) -> Trained:
+def _count(task: Task) -> tuple[Counts, float]:
+    """The counts and the budget left. Histories too short for the tightest ceiling are counted again."""
+    share = count_share(task.sums.users, len(task.catalogue), task.sums.noise_std(1.0))
+    counts = Counts.ask(task, share, TIGHTEST_CEILING)
+    if counts.noise and counts.fitting_ceiling > 2 * TIGHTEST_CEILING:
+        return counts.recounted(task, share), 1 - 2 * share
+    return counts, 1 - share
+
+
+def _encoder(loadings: np.ndarray, energy: np.ndarray, users: int) -> np.ndarray:
+    """Ridge regression of a history on the loadings.
+
+    Popular items vary more and so weigh less. The fewer users for each item, the more ridge.
+    """
+    weighted = loadings / (energy.mean() * (energy / energy.mean())[:, None] ** 0.4).astype(float)
+    ridge = (1 + 2 * len(energy) / users) * np.eye(loadings.shape[1])
+    return np.ascontiguousarray(np.linalg.solve(loadings.T @ weighted + ridge, weighted.T).T, np.float32)
+
+
+def _popular(
+    task: Task, counts: Counts, budget: float, notes: tuple[str, ...], search: Search | None = None
+) -> Trained:
+    """Spend what is left of the budget on better counts, and rank by those."""
+    if budget:
+        counts = counts.recounted(task, budget)
     head = counts.order[: task.options.head or POPULAR_HEAD]
-    energy = np.maximum(counts.expected[head], counts.vote / 100).astype(np.float32)
-    model = _model(counts, head, np.zeros((len(head), 1), np.float32), energy)
-    note = "The data is too thin to learn tastes at this budget, so everyone gets the most popular items."
-    return Trained(
-        model, {"head": len(head), "rank": 1, "rounds": 0}, () if task.options.rounds == 0 else (note,)
-    )
+    popularity = counts.expected.astype(np.float32)
+    nothing = np.zeros((len(head), task.options.rank or 1), np.float32)
+    bias = popularity[head] / max(np.linalg.norm(popularity[head]), counts.vote)
+    model = FactorModel(popularity=popularity, head=head, encoder=nothing, factors=nothing, bias=bias)
+    choices = {"head": len(head), "rank": model.rank, "rounds": search.rounds if search else 0}
+    return Trained(model, choices, notes, rollbacks=tuple(search.rollbacks) if search else ())
