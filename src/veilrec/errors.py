@@ -27,3 +27,7 @@ class BudgetError(RefusedError):
 
 class ReportError(VeilrecError):
     """A client's report is malformed. Aggregators count it and carry on."""
+
+
+class UnreachableError(VeilrecError):
+    """Another party gave no usable answer. Nothing is decided, and the request can be repeated."""

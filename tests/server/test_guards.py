@@ -196,7 +196,7 @@ def test_the_key_holder_decrypts_once_with_a_key_that_nobody_else_has():
     bench = Bench(aggregation="ckks")
     holder, reports = bench.aggregation.key_holder, bench.reports()
     tally, fewer = bench.tally(reports), bench.tally(reports[1:])
-    secret, _ = holder._keys[bench.round.digest]
+    secret = holder.party.journal.get("round-keys")["secret"].tobytes()
     assert secret[-256:] not in pickle.dumps((tally, bench.clients, holder.round_key(bench.round)))
     released = bench.aggregation.release(tally)
     assert released.dtype == np.int64

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from veilrec.storage import read_arrays, write_arrays
 
 
@@ -24,3 +26,14 @@ class Journal:
             self._memory[key] = entry
         else:
             write_arrays(self._folder / f"{key}.safetensors", entry, secret=True)
+
+    def discard(self, key: str) -> None:
+        if self._folder is None:
+            self._memory.pop(key, None)
+        else:
+            (self._folder / f"{key}.safetensors").unlink(missing_ok=True)
+
+
+def as_array(content: bytes) -> np.ndarray:
+    """Bytes as a journal stores them."""
+    return np.frombuffer(content, np.uint8)

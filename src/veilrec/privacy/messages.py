@@ -5,11 +5,15 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from veilrec.errors import ReportError
-from veilrec.flower import ConfigRecord, RecordDict
+from veilrec.flower import ConfigRecord, Error, Message, RecordDict
 from veilrec.privacy.reports import Report
 
 ROSTER = "query.roster"
 SUM = "train.sum"
+MODEL = "query.model"
+
+REASONS = {5: "gone", 100: "failed", 101: "refused", 102: "over budget"}
+"""Why a node sent no report, by error code. Nothing else about a failure leaves a device."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,23 @@ class Request:
             _value(content, "round_key", bytes),
             _values(content, "clients", int),
         )
+
+
+def refusal(reason: str) -> Error:
+    return next(Error(code, text) for code, text in REASONS.items() if text == reason)
+
+
+def reason_of(reply: Message) -> str | None:
+    """A node's own text is never read, so it reaches no log."""
+    return REASONS.get(reply.error.code, "failed") if reply.has_error() else None
+
+
+def model_record(packed: bytes) -> RecordDict:
+    return _record(model=packed)
+
+
+def read_model(content: RecordDict) -> bytes:
+    return _value(content, "model", bytes)
 
 
 def roster_record(clients: list[int], sizes: list[int]) -> RecordDict:

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 from veilrec.crypto import signing
 from veilrec.errors import ReportError
+from veilrec.privacy.factors import factor_bytes
 from veilrec.privacy.rounds import Round
 
 Enrolment = Mapping[int, bytes]
 """Each enrolled client's signing key."""
 
 _SIGNATURE_BYTES = 64
+ENVELOPE_ROOM = 192
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,20 @@ class Report:
     def envelope(self, party: int, parties: int) -> bytes:
         length = len(self.envelopes) // parties
         return self.envelopes[party * length : (party + 1) * length]
+
+
+def report_bytes(round_: Round) -> int:
+    """The length of a report, with room for its envelopes and framing."""
+    protocol = round_.protocol
+    if protocol.aggregation == "ckks":
+        body = round_.ckks.report_bytes
+    elif protocol.aggregation == "shares":
+        body = round_.sharing.leader_bytes
+    elif protocol.noise_at == "aggregators" and not protocol.silos:
+        body = factor_bytes(round_.shape)
+    else:
+        body = 8 * round_.shape.size
+    return body + ENVELOPE_ROOM * max(1, len(protocol.helper_keys))
 
 
 def envelope_context(round_: Round, client: int, party: int) -> bytes:

@@ -10,7 +10,7 @@ import numpy as np
 from veilrec.crypto.randomness import Randomness
 from veilrec.errors import RefusedError
 from veilrec.privacy.rounds import Round
-from veilrec.server.helper import Helper
+from veilrec.server.helper import Helper, HelperTally
 from veilrec.server.key_holder import KeyHolder
 from veilrec.server.tallies import CkksTally, PlainTally, SharesTally, Tally
 
@@ -43,15 +43,15 @@ class Plain(Aggregation[PlainTally]):
 
 
 @dataclass
-class Shares(Aggregation[SharesTally]):
+class Shares(Aggregation[SharesTally[HelperTally]]):
     randomness: Randomness
     verify_key: bytes = field(repr=False)
     helpers: Sequence[Helper]
 
-    def open(self, round_: Round) -> SharesTally:
+    def open(self, round_: Round) -> SharesTally[HelperTally]:
         return SharesTally(round_, self.verify_key, [helper.open(round_) for helper in self.helpers])
 
-    def release(self, tally: SharesTally) -> np.ndarray:
+    def release(self, tally: SharesTally[HelperTally]) -> np.ndarray:
         if any(part.accepted != tally.accepted for part in tally.helpers):
             raise RefusedError("the aggregators disagree on which reports to sum")
         total = tally.total + tally.round.aggregator_noise(self.randomness)

@@ -17,6 +17,8 @@ class Job:
     work: Callable[[Collector], object]
     progress: Progress = field(default_factory=Progress)
     timeout: float = 3600
+    collector: Callable[[Grid], Collector] | None = None
+    """A deployment brings its own, which survives crashes."""
 
 
 def server_app(job_of: Callable[[Context], Job]) -> ServerApp:
@@ -25,6 +27,7 @@ def server_app(job_of: Callable[[Context], Job]) -> ServerApp:
     @app.main()
     def main(grid: Grid, context: Context) -> None:
         job = job_of(context)
-        job.work(GridCollector(grid, job.aggregation, job.progress, job.timeout))
+        own = job.collector and job.collector(grid)
+        job.work(own or GridCollector(grid, job.aggregation, job.progress, job.timeout))
 
     return app

@@ -1,18 +1,18 @@
 """Runs one round over a Flower Grid: requests out, reports into a tally, the noisy sum back."""
 
-import time
 import typing
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from veilrec.errors import ReportError
 from veilrec.flower import Grid, Message, RecordDict
-from veilrec.privacy.factors import factor_bytes
+from veilrec.flower.grid import exchange
 from veilrec.privacy.messages import ROSTER, SUM, Request, read_reports, read_roster
 from veilrec.privacy.private_sum import Turnout, require_cohort
 from veilrec.privacy.query import Query
+from veilrec.privacy.reports import report_bytes
 from veilrec.privacy.rounds import Round
 from veilrec.progress import Progress
 from veilrec.server.aggregation import Aggregation
@@ -20,8 +20,9 @@ from veilrec.server.tallies import Tally
 
 # A node that hosts many clients is asked for a few at a time, so that a reply stays in the processor's cache.
 _REPLY_BYTES = 8 << 20
-_POLL_SECONDS = 0.05
-_PULLED_AT_ONCE = 64
+
+Broadcast = tuple[str, bytes, bytes]
+"""What every node gets: the round, the query and the round's key."""
 
 
 @typing.runtime_checkable
@@ -45,68 +46,82 @@ def add_reply(tally: Tally, request: Message, reply: Message) -> None:
         tally.add(reports, asked)
 
 
+class Roster(NamedTuple):
+    """The clients in ascending order, with the node and the number of users of each."""
+
+    clients: np.ndarray
+    nodes: np.ndarray
+    sizes: np.ndarray
+
+    @classmethod
+    def of(cls, hosted: Mapping[int, tuple[int, int]]) -> "Roster":
+        clients = sorted(hosted)
+        return cls(
+            np.array(clients, np.int64),
+            np.array([hosted[client][0] for client in clients], np.uint64),
+            np.array([hosted[client][1] for client in clients], np.int64),
+        )
+
+
+def ask_roster(grid: Grid, timeout: float) -> Roster:
+    """What the nodes claim. A deployment goes by its enrolment instead."""
+    hosted: dict[int, tuple[int, int]] = {}
+    greetings = [Message(RecordDict(), node, ROSTER) for node in grid.get_node_ids()]
+    for request, reply in exchange(grid, greetings, timeout):
+        try:
+            roster = {} if reply.has_error() else read_roster(reply.content)
+        except ReportError:
+            continue
+        for client, size in roster.items():
+            hosted.setdefault(client, (request.metadata.dst_node_id, size))
+    return Roster.of(hosted)
+
+
+def round_messages(round_: Round, broadcast: Broadcast, roster: Roster, cohort: np.ndarray) -> list[Message]:
+    """The requests for the clients at positions `cohort` of the roster."""
+    step = 1 if round_.protocol.silos else max(1, _REPLY_BYTES // report_bytes(round_))
+    cohort = cohort[np.argsort(roster.nodes[cohort], kind="stable")]
+    return [
+        Message(
+            Request(*broadcast, roster.clients[hosted[start : start + step]].tolist()).record(),
+            int(roster.nodes[hosted[0]]),
+            SUM,
+            group_id=round_.key,
+        )
+        for hosted in np.split(cohort, np.flatnonzero(np.diff(roster.nodes[cohort])) + 1)
+        for start in range(0, len(hosted), step)
+    ]
+
+
+def turnout_of(tally: Tally, broadcast: Broadcast, roster: Roster, asked: int) -> Turnout:
+    return Turnout(
+        accepted=len(tally.accepted),
+        rejected=tally.rejected,
+        users=int(roster.sizes[np.searchsorted(roster.clients, list(tally.accepted))].sum()),
+        bytes_up=tally.received_bytes,
+        bytes_down=sum(map(len, broadcast)) * asked,
+    )
+
+
 class GridCollector:
     """`timeout` is how many seconds a round waits for slow nodes."""
 
     def __init__(self, grid: Grid, aggregation: Aggregation[Any], progress: Progress, timeout: float) -> None:
         self._grid, self._aggregation, self._progress, self._timeout = grid, aggregation, progress, timeout
-        hosted: dict[int, tuple[int, int]] = {}
-        greetings = [Message(RecordDict(), node, ROSTER) for node in grid.get_node_ids()]
-        for request, reply in self._exchange(greetings):
-            try:
-                roster = {} if reply.has_error() else read_roster(reply.content)
-            except ReportError:
-                continue
-            for client, size in roster.items():
-                hosted.setdefault(client, (request.metadata.dst_node_id, size))
-        self.clients = np.array(sorted(hosted), np.int64)
-        self.nodes = np.array([hosted[client][0] for client in self.clients.tolist()], np.uint64)
-        self.sizes = np.array([hosted[client][1] for client in self.clients.tolist()], np.int64)
+        self._roster = ask_roster(grid, timeout)
+        self.clients, self.nodes, self.sizes = self._roster
 
     def collect(self, round_: Round, query: Query, cohort: np.ndarray) -> tuple[np.ndarray, Turnout]:
         broadcast = round_.model_dump_json(), query.encode(), self._aggregation.round_key(round_)
-        messages = [
-            Message(Request(*broadcast, clients).record(), node, SUM, group_id=round_.key)
-            for node, clients in self._batches(round_, cohort)
-        ]
+        messages = round_messages(round_, broadcast, self._roster, cohort)
         tally = self._aggregation.open(round_)
         if isinstance(self._grid, TallyingGrid):
             for part in self._grid.tally(messages, lambda: self._aggregation.open(round_)):
                 tally.merge(part)
                 self._progress.show(round_.label, len(tally.accepted), len(cohort))
         else:
-            for request, reply in self._exchange(messages):
+            for request, reply in exchange(self._grid, messages, self._timeout):
                 add_reply(tally, request, reply)
                 self._progress.show(round_.label, len(tally.accepted), len(cohort))
         require_cohort(round_.protocol, len(tally.accepted))
-        turnout = Turnout(
-            accepted=len(tally.accepted),
-            rejected=tally.rejected,
-            users=int(self.sizes[np.searchsorted(self.clients, list(tally.accepted))].sum()),
-            bytes_up=tally.received_bytes,
-            bytes_down=sum(map(len, broadcast)) * len(cohort),
-        )
-        return self._aggregation.release(tally), turnout
-
-    def _batches(self, round_: Round, cohort: np.ndarray) -> Iterator[tuple[int, list[int]]]:
-        protocol = round_.protocol
-        factored = protocol.aggregation == "plain" and protocol.noise_at == "aggregators"
-        report_bytes = factor_bytes(round_.shape) if factored else 8 * round_.shape.size
-        step = 1 if protocol.silos else max(1, _REPLY_BYTES // report_bytes)
-        cohort = cohort[np.argsort(self.nodes[cohort], kind="stable")]
-        for hosted in np.split(cohort, np.flatnonzero(np.diff(self.nodes[cohort])) + 1):
-            for start in range(0, len(hosted), step):
-                yield int(self.nodes[hosted[0]]), self.clients[hosted[start : start + step]].tolist()
-
-    def _exchange(self, messages: Sequence[Message]) -> Iterator[tuple[Message, Message]]:
-        """Replies as they arrive. Flower's `send_and_receive` would hold them all, and polls slowly."""
-        waiting = dict(zip(self._grid.push_messages(messages), messages, strict=True))
-        deadline = time.monotonic() + self._timeout
-        while waiting and time.monotonic() < deadline:
-            pending = list(waiting)
-            for start in range(0, len(pending), _PULLED_AT_ONCE):
-                for reply in self._grid.pull_messages(pending[start : start + _PULLED_AT_ONCE]):
-                    if request := waiting.pop(reply.metadata.reply_to_message_id, None):
-                        yield request, reply
-            if waiting:
-                time.sleep(_POLL_SECONDS)
+        return self._aggregation.release(tally), turnout_of(tally, broadcast, self._roster, len(cohort))

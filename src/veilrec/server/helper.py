@@ -27,6 +27,10 @@ class HelperKeys:
     verify_key: bytes = field(repr=False)
     """Shared by the aggregators, and hidden from clients."""
 
+    def share(self, round_: Round, client: int, sealed: bytes) -> Share:
+        context = envelope_context(round_, client, self.index)
+        return round_.sharing.from_seed(sealing.unseal(self.sealing_key, sealed, context))
+
 
 class HelperTally:
     """A helper's running sum for one round, or for a part of one."""
@@ -42,8 +46,9 @@ class HelperTally:
         if client in self.accepted:
             raise ReportError("the client has already reported")
         context = envelope_context(self.round, client, self._keys.index)
-        sealed = check_envelope(envelope, context, client, self._enrolment)
-        share = self.round.sharing.from_seed(sealing.unseal(self._keys.sealing_key, sealed, context))
+        share = self._keys.share(
+            self.round, client, check_envelope(envelope, context, client, self._enrolment)
+        )
         answer = self.round.sharing.answer(share, challenge_key(self._keys.verify_key, self.round, client))
         self._examined = client, share, answer
         return answer

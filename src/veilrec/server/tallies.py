@@ -1,8 +1,8 @@
 """The server's running sum under each aggregation. Reports stream through, and none is kept."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
-from typing import Self
+from collections.abc import Callable, Collection, Sequence
+from typing import Generic, Protocol, Self, TypeVar, cast
 
 import numpy as np
 
@@ -12,6 +12,17 @@ from veilrec.privacy.factors import factor_bytes, unpack_factors
 from veilrec.privacy.reports import Report
 from veilrec.privacy.rounds import Round
 from veilrec.server.helper import HelperTally, challenge_key
+
+
+class Verifier(Protocol):
+    """A helper's part in checking a round's reports: its tally, or a stand-in for a remote one."""
+
+    def examine(self, client: int, envelope: bytes) -> bytes: ...
+
+    def accept(self, client: int, other_answers: Sequence[bytes]) -> None: ...
+
+
+V = TypeVar("V", bound=Verifier)
 
 
 class Tally(ABC):
@@ -81,17 +92,18 @@ class PlainTally(Tally):
         self.total += vector
 
 
-class SharesTally(Tally):
-    def __init__(self, round_: Round, verify_key: bytes, helpers: Sequence[HelperTally]) -> None:
+class SharesTally(Tally, Generic[V]):
+    def __init__(self, round_: Round, verify_key: bytes, helpers: Sequence[V]) -> None:
         super().__init__(round_)
         self.total: np.ndarray | int = 0
         self.helpers, self._verify_key = helpers, verify_key
 
     def merge(self, other: Self) -> None:
+        """Only a simulation splits a round, and its helpers' tallies are at hand."""
         super().merge(other)
         self.total += other.total
         for mine, theirs in zip(self.helpers, other.helpers, strict=True):
-            mine.merge(theirs)
+            cast(HelperTally, mine).merge(cast(HelperTally, theirs))
 
     def _add(self, report: Report) -> None:
         sharing, client = self.round.sharing, report.client
@@ -109,8 +121,11 @@ class SharesTally(Tally):
 
 
 class CkksTally(Tally):
-    def __init__(self, round_: Round) -> None:
+    """`check_token` raises ReportError for a client that the key holder would not count."""
+
+    def __init__(self, round_: Round, check_token: Callable[[int, bytes], object] | None = None) -> None:
         super().__init__(round_)
+        self._check_token = check_token
         self.tokens: dict[int, bytes] = {}
         self.total = round_.ckks.accumulator()
 
@@ -121,6 +136,8 @@ class CkksTally(Tally):
             self.total.add(ciphertext)
 
     def _add(self, report: Report) -> None:
+        if self._check_token:
+            self._check_token(report.client, report.envelopes)
         self.total.add(report.body)
         self.tokens[report.client] = report.envelopes
 

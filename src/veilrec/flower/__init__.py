@@ -1,4 +1,4 @@
-"""The only module that imports Flower: its reporting is switched off first, and its internals stay here."""
+"""The only package that imports Flower: its reporting is switched off first, and its internals stay here."""
 
 import os
 

@@ -1,0 +1,91 @@
+"""The private audit of a deployed run, answered by the devices and charged to every ledger."""
+
+import shutil
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from veilrec.crypto.randomness import Randomness
+from veilrec.evaluation.figures import intervals, values
+from veilrec.evaluation.limits import check_limits
+from veilrec.evaluation.plan import AuditPlan
+from veilrec.evaluation.private import private_audit
+from veilrec.federation.home import Home
+from veilrec.federation.options import JobOptions
+from veilrec.privacy.accounting import Budget
+from veilrec.privacy.guarantee import guarantee
+from veilrec.privacy.private_sum import Collector, PrivateSum
+from veilrec.privacy.rounds import new_task
+from veilrec.report.audit import audit_page
+from veilrec.runs.run import RESULT, Run
+from veilrec.server.operations.server import Server, job_budget, require_room
+from veilrec.server.operations.settings import AuditJob
+from veilrec.server.operations.training import own_run
+from veilrec.simulations.audit import AUDIT, REPORT
+from veilrec.simulations.puppets import sock_puppets
+from veilrec.storage import write_atomically, write_json
+
+_NOTES = [
+    "Each device hid a fifth of its history. Accuracy is too high if the model was trained on those items.",
+    "Item popularity is the model's privately released one.",
+]
+
+
+def audit(home: Home, folder: Path, settings: AuditJob) -> tuple[Run, dict[str, Any]]:
+    """Writes `audit.json` and `report.html`. An audit that was cut short resumes with the same command."""
+    server, budget = Server(home, settings), job_budget(home, settings.epsilon)
+    with home.running(), server.listening():
+        run = own_run(home, folder)
+        plan = AuditPlan.of(run.catalogue, run.model.popularity, settings, top=min(10, len(run.catalogue)))
+        tree = _charged(home, server, run, plan, budget, _task(home, run, settings, budget))
+        found = {
+            "veilrec": version("veilrec"),
+            "mode": "private",
+            "guarantee": "private sums, charged to the run's ledger and to every party's",
+            "spent": {"epsilon": budget.epsilon, "delta": budget.delta, "noise_source": "secure"},
+            "privacy": run.result["privacy"],
+            "top": plan.top,
+            "alpha": settings.alpha,
+            "lists": {},
+            "notes": _NOTES,
+            **values(tree),
+            "intervals": intervals(tree),
+            "limits": check_limits(tree, plan, settings),
+            "puppets": sock_puppets(run.model.top, run.catalogue, plan, None),
+        }
+        write_json(folder / AUDIT, found)
+        write_atomically(folder / REPORT, audit_page(run.result, found).encode())
+        home.journal("audit").discard("job")
+    return run, found
+
+
+def _task(home: Home, run: Run, settings: AuditJob, budget: Budget) -> str:
+    """That of the unfinished audit, if it is this one, and otherwise a new one."""
+    request = {"run": run.result["files"], **settings.model_dump(exclude=set(JobOptions.model_fields))}
+    job = home.journal("audit").get("job")
+    if job is None or job["request"] != request:
+        job = {"request": request, "task": new_task(Randomness.secure())}
+        require_room(home, budget, job["task"])
+        shutil.rmtree(home.path / "audit")
+        home.journal("audit").put("job", job)
+    home.log("job", task=job["task"], kind="audit")
+    return job["task"]
+
+
+def _charged(
+    home: Home, server: Server, run: Run, plan: AuditPlan, budget: Budget, task: str
+) -> dict[str, Any]:
+    """The run's result states its new total, even if a round fails."""
+    protocol, ledger, journal = home.federation.protocol, run.ledger, home.journal("audit")
+    ledger.extend(home.federation.total_epsilon)
+
+    def work(collector: Collector) -> dict[str, Any]:
+        sums = PrivateSum(collector, protocol, ledger, task=task, budget=budget, journal=journal)
+        return private_audit(sums, run.model, plan)
+
+    try:
+        return server.run(work, journal)
+    finally:
+        run.result["privacy"] = guarantee(ledger, protocol, seeded=False)
+        if run.path:
+            write_json(run.path / RESULT, run.result)

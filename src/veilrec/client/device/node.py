@@ -1,0 +1,68 @@
+"""A device's long-lived process: it runs the installed ClientApp on whatever messages the server has."""
+
+import random
+import time
+
+from veilrec.client.app import client_app
+from veilrec.client.device.clients import DeviceClients
+from veilrec.client.device.store import CONTACT, Store
+from veilrec.errors import BudgetError, RefusedError, ReportError, UnreachableError
+from veilrec.federation.addresses import checked
+from veilrec.federation.home import Home
+from veilrec.flower import Message, RecordDict, local_context
+from veilrec.flower.node import Connection, https_client
+from veilrec.privacy.messages import MODEL, SUM, read_model, refusal
+
+_LEAST_PAUSE, _LONGEST_PAUSE = 0.2, 10.0
+
+
+class Device:
+    def __init__(self, home: Home) -> None:
+        self.home, self.store = home, Store(home)
+        self._app = client_app(lambda _: DeviceClients.of(self.store))
+
+    def reply_to(self, message: Message) -> Message:
+        """The details of a failure go to the device's own log. The server gets one of three fixed words."""
+        try:
+            with self.store.lock:
+                return self._handle(message)
+        except Exception as error:
+            refused = isinstance(error, RefusedError | ReportError)
+            reason = "over budget" if isinstance(error, BudgetError) else "refused" if refused else "failed"
+            self.home.log("declined", reason=reason, cause=f"{type(error).__name__}: {error}"[:300])
+            return Message(refusal(reason), reply_to=message)
+
+    def run(self, server: str | None = None) -> None:
+        """Serve until the owner withdraws. An absent server is tried less often the longer it is away."""
+        home, federation = self.home, self.home.federation
+        if self.store.is_withdrawn:
+            raise RefusedError(f"{home.path} has withdrawn; `veilrec deploy rejoin` undoes that")
+        address = checked(server or federation.server.address)
+        client = https_client(address, federation.server.certificate, federation.max_message_bytes)
+        connection = Connection(client, home.keys.node, (home.path / CONTACT).touch)
+        with home.running(), client:
+            home.log("started", server=address, federation=home.fingerprint)
+            last_seen, complaint = time.monotonic(), ""
+            while not self.store.is_withdrawn:
+                try:
+                    with connection.online():
+                        while not self.store.is_withdrawn:
+                            message = connection.receive()
+                            if message and not self.store.is_withdrawn:
+                                connection.send(self.reply_to(message))
+                            last_seen, complaint = time.monotonic(), ""
+                except UnreachableError as error:
+                    if str(error) != complaint:
+                        home.log("offline", reason=(complaint := str(error)))
+                    pause = min(max((time.monotonic() - last_seen) / 20, _LEAST_PAUSE), _LONGEST_PAUSE)
+                    time.sleep(pause * random.uniform(0.5, 1))
+            home.log("withdrawn")
+
+    def _handle(self, message: Message) -> Message:
+        if message.metadata.message_type == MODEL:
+            self.store.keep_model(read_model(message.content))
+            self.home.log("model")
+            return Message(RecordDict(), reply_to=message)
+        if message.metadata.message_type != SUM:
+            raise RefusedError("a device answers rounds and takes models, and does nothing else")
+        return self._app(message, local_context())

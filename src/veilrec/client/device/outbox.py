@@ -1,0 +1,48 @@
+"""The reports of the latest round, on disk before any of them is sent."""
+
+import shutil
+from pathlib import Path
+
+from veilrec.errors import RefusedError
+from veilrec.privacy.journal import Journal, as_array
+from veilrec.privacy.ledger import Ledger
+from veilrec.privacy.reports import Report
+from veilrec.storage import read_json, write_json
+
+
+class Outbox:
+    """A ledger charges a round once, so each client must answer it once: the same bytes again, or nothing.
+
+    A second answer would carry fresh noise or newer data, and so be a second release.
+    """
+
+    def __init__(self, home: Path) -> None:
+        self._marker, self._folder = home / "round.json", home / "outbox"
+        self._reports = Journal(self._folder)
+
+    def open(self, key: str, request: str, ledger: Ledger) -> None:
+        """Make round `key` the current one. `request` is a digest of all that the round asks."""
+        current = read_json(self._marker) if self._marker.exists() else {}
+        if current.get("round") == key:
+            if current["request"] != request:
+                raise RefusedError(f"round {key} has already been answered, for another query")
+        elif key in ledger.charges:
+            raise RefusedError(f"round {key} is over, and its reports are gone")
+        else:
+            self.close()
+            self._folder.mkdir(mode=0o700)
+            write_json(self._marker, {"round": key, "request": request})
+
+    def close(self) -> None:
+        write_json(self._marker, {})
+        if self._folder.exists():
+            shutil.rmtree(self._folder)
+
+    def get(self, client: int) -> Report | None:
+        entry = self._reports.get(str(client))
+        return Report(client, entry["body"].tobytes(), entry["envelopes"].tobytes()) if entry else None
+
+    def put(self, report: Report) -> None:
+        self._reports.put(
+            str(report.client), {"body": as_array(report.body), "envelopes": as_array(report.envelopes)}
+        )

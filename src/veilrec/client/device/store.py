@@ -1,0 +1,131 @@
+"""What a device keeps for its owner: the history and attributes, and the last model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+
+from veilrec.client.device.outbox import Outbox
+from veilrec.data.dataset import Dataset, binary_matrix
+from veilrec.errors import DataError, RefusedError, StorageError
+from veilrec.federation.home import Home
+from veilrec.models.base import Model
+from veilrec.models.registry import restore
+from veilrec.privacy.users import Users
+from veilrec.storage import read_arrays, unpack_arrays, write_arrays, write_json
+
+CONTACT = "last-contact"
+"""A file that is touched whenever the server has answered."""
+
+Person = dict[str, Any]
+"""`items`, as ascending positions in the catalogue, and `attributes`."""
+
+
+class Store:
+    """A running client and the owner's commands take turns through `lock`."""
+
+    def __init__(self, home: Home) -> None:
+        self.home, self.outbox = home, Outbox(home.path)
+        self.lock = FileLock(home.path / "store.lock")
+        self._history = home.path / "personal" / "history.safetensors"
+        self._model, self._withdrawal = home.path / "model.safetensors", home.path / "withdrawn.json"
+
+    def dataset(self) -> Dataset:
+        people, catalogue = self._people(), self.home.federation.catalogue
+        rows = [person["items"] for person in people.values()]
+        indices, lengths = np.concatenate([np.zeros(0, np.int32), *rows]), np.array(list(map(len, rows)), int)
+        names = dict.fromkeys(name for person in people.values() for name in person["attributes"])
+        attributes = {name: tuple(p["attributes"].get(name, "") for p in people.values()) for name in names}
+        matrix = binary_matrix(indices, lengths, len(catalogue))
+        return Dataset(tuple(people), catalogue, matrix, user_attributes=attributes)
+
+    def users(self) -> Users:
+        """One row for each enrolled place. A place that nobody fills has an empty history."""
+        dataset, keys = self.dataset(), self.home.keys
+        dataset.matrix.resize(keys.users, len(dataset.catalogue))
+        blanks = ("",) * (keys.users - len(dataset.users))
+        attributes = {name: np.array(own + blanks, object) for name, own in dataset.user_attributes.items()}
+        return Users(
+            dataset.matrix, np.arange(keys.first, keys.first + keys.users, dtype=np.uint64), attributes
+        )
+
+    def add(self, new: Dataset) -> None:
+        """Merge `new` into the history. On a device for one user, it is that user's whatever its label."""
+        with self.lock:
+            people, room = self._people(), self.home.keys.users
+            names = tuple(people) if room == len(people) == len(new.users) == 1 else new.users
+            if (count := len({*people, *names})) > room:
+                raise DataError(f"that makes {count:,} users, and this node is enrolled for {room:,}")
+            for row, name in enumerate(names):
+                person = people.setdefault(name, {"items": np.zeros(0, np.int32), "attributes": {}})
+                items = new.matrix.indices[new.matrix.indptr[row] : new.matrix.indptr[row + 1]]
+                person["items"] = np.union1d(person["items"], items)
+                person["attributes"] |= {
+                    key: own[row] for key, own in new.user_attributes.items() if own[row]
+                }
+            self._write(people)
+
+    def erase(self, user: str | None = None) -> None:
+        """Remove one user or all, with the reports made from their data. The ledger stays as it is."""
+        with self.lock:
+            people = {} if user is None else self._people()
+            if user is not None and people.pop(user, None) is None:
+                raise DataError(f"there is no user {user!r} on this node")
+            self.outbox.close()
+            if people:
+                self._write(people)
+            # That includes any copy that a crash has left half written.
+            for path in self._history.parent.glob("*"):
+                if not people or path != self._history:
+                    path.unlink()
+
+    @property
+    def has_model(self) -> bool:
+        return self._model.exists()
+
+    def model(self) -> Model:
+        if not self.has_model:
+            raise StorageError(f"{self.home.path} has no model yet; it arrives when a run finishes")
+        return restore(read_arrays(self._model))
+
+    def keep_model(self, packed: bytes) -> None:
+        """A model that cannot rank this catalogue never replaces one that can."""
+        model, items = restore(unpack_arrays(packed)), len(self.home.federation.items)
+        if model.popularity.shape != (items,) or len(model.head) + len(model.tail) != items:
+            raise RefusedError("the model is not for this federation's catalogue")
+        if model.head_scores(binary_matrix(np.zeros(1), np.ones(1), items)).shape != (1, len(model.head)):
+            raise RefusedError("the model does not score its own items")
+        write_arrays(self._model, model.state())
+
+    @property
+    def is_withdrawn(self) -> bool:
+        return self._withdrawal.exists()
+
+    def withdraw(self) -> None:
+        with self.lock:
+            write_json(self._withdrawal, {})
+            self.outbox.close()
+
+    def rejoin(self) -> None:
+        self._withdrawal.unlink(missing_ok=True)
+
+    def _people(self) -> dict[str, Person]:
+        if not self._history.exists():
+            return {}
+        stored = read_arrays(self._history)
+        rows = np.split(stored["items"], stored["ends"][:-1])
+        return {
+            name: {"items": items, "attributes": dict(attributes)}
+            for (name, attributes), items in zip(stored["users"], rows, strict=True)
+        }
+
+    def _write(self, people: Mapping[str, Person]) -> None:
+        rows = [person["items"] for person in people.values()]
+        fields = {
+            "users": [(name, list(person["attributes"].items())) for name, person in people.items()],
+            "items": np.concatenate(rows),
+            "ends": np.cumsum(list(map(len, rows))),
+        }
+        self._history.parent.mkdir(mode=0o700, exist_ok=True)
+        write_arrays(self._history, fields, secret=True)

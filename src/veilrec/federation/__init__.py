@@ -1,0 +1,1 @@
+"""What the parties of a deployment share: the federation file, the enrolment and their own folders."""

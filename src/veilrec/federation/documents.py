@@ -1,0 +1,34 @@
+"""Validated JSON files."""
+
+import json
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from veilrec.errors import StorageError
+from veilrec.storage import read_json, write_json
+
+
+class Document(BaseModel):
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        ser_json_bytes="hex",
+        val_json_bytes="hex",
+        ser_json_inf_nan="strings",
+        hide_input_in_errors=True,
+    )
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            return cls.model_validate(read_json(path))
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise StorageError(
+                f"{path} is damaged: {'.'.join(map(str, problem['loc']))}: {problem['msg']}"
+            ) from error
+
+    def write(self, path: Path, *, secret: bool = False) -> None:
+        write_json(path, json.loads(self.model_dump_json()), secret=secret)

@@ -1,0 +1,30 @@
+"""A party's log: one JSON object a line, in its folder and on standard error."""
+
+import contextlib
+import datetime
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+
+class Events:
+    """Fields must be public: ids, counts and budgets, and never anything computed from one user's data."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def __call__(self, event: str, **fields: Any) -> None:
+        time = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
+        line = json.dumps({"time": time, "event": event, **fields}) + "\n"
+        with self._path.open("a") as file:
+            file.write(line)
+        sys.stderr.write(line)
+
+    def read(self, *names: str) -> list[dict[str, Any]]:
+        """The events with these names, or all. A line that a crash cut short is skipped."""
+        entries = []
+        for line in self._path.read_bytes().splitlines() if self._path.exists() else []:
+            with contextlib.suppress(ValueError):
+                entries.append(json.loads(line))
+        return [entry for entry in entries if not names or entry["event"] in names]

@@ -1,0 +1,148 @@
+"""Makes a federation's folder, with one folder inside for each party, and keeps its enrolment."""
+
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from veilrec.crypto import sealing, signing
+from veilrec.crypto.randomness import Randomness
+from veilrec.data.dataset import Catalogue
+from veilrec.errors import SettingsError
+from veilrec.federation.enrolment import ENROLMENT, NAME, Enrolled, Node
+from veilrec.federation.home import Home
+from veilrec.federation.keys import KEYS, Card, Keys, new_aggregator, new_folder, new_server
+from veilrec.federation.options import FederationOptions
+from veilrec.federation.terms import FEDERATION, VERIFY_KEY_LABEL, Federation
+from veilrec.flower.node import new_node_key
+from veilrec.privacy.accounting import default_delta
+from veilrec.privacy.options import PrivacyOptions
+from veilrec.privacy.rounds import Protocol
+from veilrec.storage import write_atomically
+
+_FIRST_AGGREGATOR_PORT = 8701
+
+
+def found(
+    folder: Path,
+    catalogue: Catalogue,
+    options: FederationOptions,
+    privacy: PrivacyOptions,
+    training: Mapping[str, Any],
+    protocol_for: Callable[..., Protocol],
+) -> Federation:
+    total = options.total_epsilon or privacy.epsilon
+    if total < privacy.epsilon:
+        raise SettingsError(
+            f"--total-epsilon {total:g} cannot pay for one run at --epsilon {privacy.epsilon:g}"
+        )
+    users = options.devices * options.users_each
+    delta = privacy.delta or default_delta(users)
+    _check_delta(delta, users)
+    cards = [Card.read(Path(card)) for card in options.card]
+    homes = _aggregator_homes(folder, options, privacy, cards)
+
+    new_folder(folder)
+    verify_key = Randomness.secure().key()
+    server = new_server(folder / "server", options.server, verify_key)
+    cards += [new_aggregator(home, address) for home, address in homes.items()]
+    helper_keys = tuple(card.sealing for card in cards if privacy.aggregation == "shares")
+    key_holder = cards[0].signing if privacy.aggregation == "ckks" else b""
+    federation = Federation(
+        protocol=protocol_for(silos=options.silos, helper_keys=helper_keys, key_holder=key_holder),
+        training=dict(training),
+        run_epsilon=privacy.epsilon,
+        total_epsilon=total,
+        delta=delta,
+        max_message_bytes=options.max_message_mb << 20,
+        server=server,
+        aggregators=tuple(cards),
+        verify_keys=tuple(sealing.seal(key, verify_key, VERIFY_KEY_LABEL) for key in helper_keys),
+        items=catalogue.ids,
+        item_attributes=catalogue.attributes,
+    )
+    federation.write(folder / FEDERATION)
+    for home in (folder / "server", *homes):
+        _settle(folder, home)
+    for home in (folder, folder / "server", *homes):
+        Enrolled(silos=options.silos).write(home / ENROLMENT)
+    enrol(folder, [f"device-{number + 1}" for number in range(options.devices)], options.users_each)
+    return federation
+
+
+def enrol(folder: Path, names: list[str], users: int) -> None:
+    """Make a folder for each new node, with room for `users` users."""
+    delta = Federation.read(folder / FEDERATION).delta
+    with FileLock(folder / "enrolment.lock"):
+        enrolled = Enrolled.read(folder / ENROLMENT)
+        nodes = list(enrolled.nodes)
+        taken = {node.name for node in nodes} | {entry.name for entry in folder.iterdir()}
+        for name in names:
+            if not re.fullmatch(NAME, name):
+                raise SettingsError(f"{name!r} cannot name a node; use letters, digits, dots and dashes")
+            if name in taken:
+                raise SettingsError(f"the name {name} is taken in {folder}; choose another")
+            taken.add(name)
+        _check_delta(delta, sum(node.users for node in enrolled.active.values()) + len(names) * users)
+        for name in names:
+            nodes.append(_new_node(folder, name, nodes[-1].first + nodes[-1].users if nodes else 0, users))
+        _publish(folder, Enrolled(silos=enrolled.silos, nodes=tuple(nodes)))
+
+
+def revoke(folder: Path, names: list[str]) -> None:
+    Federation.read(folder / FEDERATION)
+    with FileLock(folder / "enrolment.lock"):
+        enrolled = Enrolled.read(folder / ENROLMENT)
+        if unknown := set(names) - {node.name for node in enrolled.nodes}:
+            raise SettingsError(f"no node named {min(unknown)!r} is enrolled in {folder}")
+        nodes = [n.model_copy(update={"revoked": True}) if n.name in names else n for n in enrolled.nodes]
+        _publish(folder, Enrolled(silos=enrolled.silos, nodes=tuple(nodes)))
+
+
+def _aggregator_homes(
+    folder: Path, options: FederationOptions, privacy: PrivacyOptions, cards: list[Card]
+) -> dict[Path, str]:
+    """The folder and address of each helper or key holder that has brought no card."""
+    count = {"shares": privacy.helpers, "ckks": 1, "plain": 0}[privacy.aggregation]
+    given = len(cards) + len(options.aggregator)
+    if given not in (0, count):
+        raise SettingsError(
+            f"--aggregator and --card name {given} parties, and these settings need {count} beside the server"
+        )
+    if len({card.sealing for card in cards}) < len(cards) or not all(len(c.sealing) == 32 for c in cards):
+        raise SettingsError("each --card must be another party's, as `veilrec deploy keys` made it")
+    role = "key-holder" if privacy.aggregation == "ckks" else "helper"
+    addresses = (
+        options.aggregator if given else [f"127.0.0.1:{_FIRST_AGGREGATOR_PORT + k}" for k in range(count)]
+    )
+    return {folder / (role if count == 1 else f"{role}-{k + 1}"): at for k, at in enumerate(addresses)}
+
+
+def _check_delta(delta: float, users: int) -> None:
+    if delta * users >= 1:
+        raise SettingsError(
+            f"delta {delta:g} would allow a whole history to be published; "
+            f"a federation of {users:,} users needs a --delta below {1 / users:.2g}"
+        )
+
+
+def _new_node(folder: Path, name: str, first: int, users: int) -> Node:
+    (node_key, node_public), (signing_key, signing_public) = new_node_key(), signing.new_key_pair()
+    new_folder(folder / name)
+    keys = Keys(role="client", node=node_key, signing=signing_key, first=first, users=users)
+    keys.write(folder / name / KEYS, secret=True)
+    _settle(folder, folder / name)
+    return Node(name=name, first=first, users=users, node_key=node_public, signing_key=signing_public)
+
+
+def _settle(folder: Path, home: Path) -> None:
+    write_atomically(home / FEDERATION, (folder / FEDERATION).read_bytes())
+    Home(home)
+
+
+def _publish(folder: Path, enrolled: Enrolled) -> None:
+    """Update the list, and the copies of those aggregators whose folders are still here."""
+    for path in (folder / ENROLMENT, *folder.glob(f"*/{ENROLMENT}")):
+        enrolled.write(path)

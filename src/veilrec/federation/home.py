@@ -1,0 +1,89 @@
+"""One party's folder: its keys, the federation that it has pinned, its ledger and its state."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from veilrec.errors import SettingsError, StorageError
+from veilrec.federation.documents import Document
+from veilrec.federation.enrolment import ENROLMENT, Enrolled
+from veilrec.federation.events import Events
+from veilrec.federation.keys import CARD, KEYS, TLS, Card, Keys
+from veilrec.federation.terms import FEDERATION, Federation
+from veilrec.privacy.journal import Journal
+from veilrec.privacy.ledger import Ledger
+
+_PIN, _LEDGER = "pin.json", "ledger.json"
+
+
+class _Pin(Document):
+    federation: str
+
+
+class Home:
+    """Opening a folder for the first time pins its federation file and starts its ledger."""
+
+    def __init__(self, path: Path, *roles: str) -> None:
+        if not (path / KEYS).exists():
+            raise StorageError(f"{path} is not a party's folder: it has no {KEYS}")
+        self.path, self.tls = path, path / TLS
+        self.keys, self.federation = Keys.read(path / KEYS), Federation.read(path / FEDERATION)
+        if roles and self.role not in roles:
+            raise SettingsError(
+                f"{path} is the folder of a {self.role}, and this needs a {' or '.join(roles)}"
+            )
+        if self.keys.role == "aggregator" and self.card not in self.federation.aggregators:
+            raise StorageError(f"{path / FEDERATION} does not list {path / CARD}")
+        self.fingerprint = hashlib.sha256((path / FEDERATION).read_bytes()).hexdigest()
+        self._pin()
+        self.ledger, self.log = Ledger.open(path / _LEDGER), Events(path / "events.jsonl")
+        self._enrolment: tuple[object, Enrolled] | None = None
+
+    @property
+    def role(self) -> str:
+        if self.keys.role != "aggregator":
+            return self.keys.role
+        return "key-holder" if self.federation.protocol.aggregation == "ckks" else "helper"
+
+    @property
+    def card(self) -> Card:
+        return self.federation.server if self.keys.role == "server" else Card.read(self.path / CARD)
+
+    def enrolment(self) -> Enrolled:
+        """Read again whenever the file has changed, so that a revocation needs no restart."""
+        path = self.path / ENROLMENT
+        status = path.stat()
+        version = status.st_ino, status.st_mtime_ns, status.st_size
+        if self._enrolment is None or self._enrolment[0] != version:
+            self._enrolment = version, Enrolled.read(path)
+        return self._enrolment[1]
+
+    def journal(self, name: str) -> Journal:
+        (self.path / name).mkdir(mode=0o700, exist_ok=True)
+        return Journal(self.path / name)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Two processes on one folder could each answer the same round."""
+        lock = FileLock(self.path / "running.lock", blocking=False)
+        try:
+            lock.acquire()
+        except Timeout as error:
+            raise StorageError(f"a {self.role} is already running in {self.path}") from error
+        try:
+            self.ledger = Ledger.open(self.path / _LEDGER)
+            yield
+        finally:
+            lock.release()
+
+    def _pin(self) -> None:
+        pin, own = self.path / _PIN, _Pin(federation=self.fingerprint)
+        if not pin.exists():
+            if not (self.path / _LEDGER).exists():
+                Ledger.create(self.federation.budget, self.path / _LEDGER)
+            own.write(pin)
+        if _Pin.read(pin) != own:
+            raise StorageError(f"{self.path / FEDERATION} is not the file that this party pinned; restore it")

@@ -1,0 +1,53 @@
+"""Settings of a federation and of its server's jobs."""
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from veilrec.federation.addresses import Address, Addresses
+
+MAX_USERS_EACH = 1_000_000
+
+
+class FederationOptions(BaseModel):
+    """Federation"""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    server: Address = Field(default="127.0.0.1:8700", description="Where devices reach the server.")
+    aggregator: Addresses = Field(
+        default=(), description="Where the server reaches a helper or the key holder. Default: port 8701 on."
+    )
+    card: tuple[str, ...] = Field(
+        default=(), description="The card of a helper or key holder that made its own keys."
+    )
+    total_epsilon: float | None = Field(
+        default=None,
+        gt=0,
+        allow_inf_nan=True,
+        description="Budget for all runs and audits together. Default: that of one run.",
+    )
+    devices: int = Field(default=0, ge=0, le=100_000, description="Enrol this many nodes at once.")
+    users_each: int = Field(default=1, ge=1, le=MAX_USERS_EACH, description="Users on each of those nodes.")
+    silos: bool = Field(
+        default=False, description="Each node is a silo, and sends one report for all its users."
+    )
+    max_message_mb: int = Field(
+        default=128, ge=16, le=1024, description="Largest message that any party accepts, in MiB."
+    )
+
+
+class JobOptions(BaseModel):
+    """Job"""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    listen: str | None = Field(default=None, description="Default: the federation's server address.")
+    aggregator: Addresses = Field(
+        default=(), description="Reach the helpers or key holder here, not at their pinned addresses."
+    )
+    wait: float = Field(
+        default=30, ge=0, description="Seconds to wait for every node before the first round."
+    )
+    round_timeout: float = Field(default=600, gt=0, description="Seconds that a round waits for slow nodes.")
+    patience: float = Field(
+        default=3600, ge=0, description="Seconds to wait for a helper or for enough devices, before stopping."
+    )

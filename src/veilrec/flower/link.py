@@ -1,0 +1,164 @@
+"""A SuperLink inside the server's process, with the Fleet API alone.
+
+Flower's control and runtime APIs are never mounted, so there is no port on which to start a run or send
+code. Its node registry and node authentication are used as they are. Messages wait in a `Mailbox`, since
+Flower's own store delivers each once at most, and does not tie a pushed message to the node that pushed it.
+"""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import threading
+from base64 import b64decode
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import Annotated
+
+import uvicorn
+from fastapi import APIRouter, FastAPI, Response
+from flwr.common.constant import HEARTBEAT_MIN_INTERVAL, NOOP_ACCOUNT_NAME, NOOP_FLWR_AID
+from flwr.common.serde import message_from_proto, message_to_proto
+from flwr.proto import fleet_pb2 as fleet
+from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER, FLWR_IN_MEMORY_DB_NAME, NodeStatus
+from flwr.supercore.error import http_error_translator
+from flwr.supercore.protobuf.routing import ProtobufRoute
+from flwr.supercore.protobuf.translation import PROTOBUF_REQUEST_DEPENDENCY, ProtobufTranslationMiddleware
+from flwr.superlink.config_loader import get_federation_manager, get_objectstore_linkstate_factories
+from flwr.superlink.routers.fleet.node_auth import NodeAuthMiddleware
+from flwr.superlink.routers.fleet.router import fleet_send_node_heartbeat
+from starlette.datastructures import Headers
+from starlette.middleware import Middleware
+from starlette.middleware.base import BaseHTTPMiddleware
+from starlette.types import Receive, Scope, Send
+
+from veilrec.flower.mailbox import Mailbox
+from veilrec.flower.node import HEALTH, HOLD_SECONDS
+
+_PUSH = "/v1/fleet/push-messages"
+_SMALL_REQUEST_BYTES = 4096
+
+
+class Link:
+    """`enrolled` gives the public keys of the nodes that may connect, and is asked at each request."""
+
+    def __init__(self, enrolled: Callable[[], Collection[bytes]], max_message_bytes: int) -> None:
+        self._enrolled, self._max_message_bytes = enrolled, max_message_bytes
+        _, self._states = get_objectstore_linkstate_factories(
+            FLWR_IN_MEMORY_DB_NAME, get_federation_manager(is_simulation=False)
+        )
+        self._state = self._states.state()
+        self._registering = threading.Lock()
+        self._loop, self._mail = asyncio.new_event_loop(), asyncio.Event()
+        self._closing = False
+        self._api = self._fleet_api()
+        self.grid = Mailbox(self._online, lambda: self._loop.call_soon_threadsafe(self._wake))
+
+    def node_id(self, public_key: bytes) -> int:
+        with self._registering:
+            return self._state.get_node_id_by_public_key(public_key) or self._state.create_node(
+                NOOP_FLWR_AID, NOOP_ACCOUNT_NAME, public_key, 0
+            )
+
+    @contextlib.contextmanager
+    def serving(self, listener: socket.socket, tls_identity: Path) -> Iterator[Mailbox]:
+        # Anyone can cause these libraries' complaints, and they quote what was sent.
+        logging.getLogger("flwr").disabled = True
+        config = uvicorn.Config(
+            self._gate,
+            interface="asgi3",
+            ssl_certfile=tls_identity,
+            lifespan="off",
+            ws="none",
+            log_level="critical",
+            proxy_headers=False,
+            server_header=False,
+            timeout_graceful_shutdown=1,
+        )
+        server = uvicorn.Server(config)
+        config.load()
+        thread = threading.Thread(
+            target=self._loop.run_until_complete, args=[server.serve([listener])], daemon=True
+        )
+        thread.start()
+        try:
+            yield self.grid
+        finally:
+            self._closing = server.should_exit = True
+            self._loop.call_soon_threadsafe(self._wake)
+            thread.join()
+
+    def _online(self) -> set[int]:
+        enrolled = self._enrolled()
+        nodes = self._state.get_node_info(statuses=[NodeStatus.ONLINE])
+        return {node.node_id for node in nodes if node.public_key in enrolled}
+
+    def _wake(self) -> None:
+        self._mail.set()
+        self._mail.clear()
+
+    async def _gate(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Flower reads a whole body before it authenticates, so strangers and floods are stopped first."""
+        status = self._verdict(scope["path"], Headers(scope=scope))
+        await (Response(status_code=status) if status else self._api)(scope, receive, send)
+
+    def _verdict(self, path: str, headers: Headers) -> int | None:
+        if not path.startswith("/v1/fleet/"):
+            return 204 if path == HEALTH else 404
+        try:
+            key = b64decode(headers[FLEET_HTTP_PUBLIC_KEY_HEADER])
+        except (KeyError, ValueError):
+            return 401
+        if key not in self._enrolled():
+            return 401
+        if "transfer-encoding" in headers:
+            return 411
+        limit = self._max_message_bytes if path == _PUSH else _SMALL_REQUEST_BYTES
+        return 413 if int(headers.get("content-length", 0)) > limit else None
+
+    def _fleet_api(self) -> FastAPI:
+        router = APIRouter(prefix="/v1/fleet", route_class=ProtobufRoute)
+        router.post("/send-node-heartbeat")(fleet_send_node_heartbeat)
+
+        @router.post("/activate-node")
+        async def activate(
+            request: Annotated[fleet.ActivateNodeRequest, PROTOBUF_REQUEST_DEPENDENCY],
+        ) -> fleet.ActivateNodeResponse:
+            """Unlike Flower's own, this lets a node that has crashed come back at once."""
+            node = self.node_id(request.public_key)
+            self._state.acknowledge_node_heartbeat(node, HEARTBEAT_MIN_INTERVAL)
+            return fleet.ActivateNodeResponse(node_id=node)
+
+        @router.post("/pull-messages")
+        async def pull(
+            request: Annotated[fleet.PullMessagesRequest, PROTOBUF_REQUEST_DEPENDENCY],
+        ) -> fleet.PullMessagesResponse:
+            """Held open until there is a message, so that a node neither sleeps nor spins."""
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(HOLD_SECONDS):
+                    while not self._closing:
+                        if message := self.grid.next_for(request.node.node_id):
+                            return fleet.PullMessagesResponse(messages_list=[message_to_proto(message)])
+                        await self._mail.wait()
+            return fleet.PullMessagesResponse()
+
+        @router.post("/push-messages")
+        def push(
+            request: Annotated[fleet.PushMessagesRequest, PROTOBUF_REQUEST_DEPENDENCY],
+        ) -> fleet.PushMessagesResponse:
+            for reply in request.messages_list:
+                self.grid.answer(request.node.node_id, message_from_proto(reply))
+            return fleet.PushMessagesResponse()
+
+        api = FastAPI(
+            openapi_url=None,
+            redirect_slashes=False,
+            middleware=[
+                Middleware(BaseHTTPMiddleware, dispatch=http_error_translator),
+                Middleware(ProtobufTranslationMiddleware),
+                Middleware(NodeAuthMiddleware),
+            ],
+        )
+        api.state.linkstate_factory = self._states
+        api.include_router(router)
+        return api

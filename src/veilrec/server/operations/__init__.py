@@ -1,0 +1,1 @@
+"""The server of a deployment: its jobs, and rounds that survive crashes."""

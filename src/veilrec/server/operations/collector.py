@@ -1,0 +1,115 @@
+"""A deployment's rounds. Killed at any point, the server takes a round up where it stood."""
+
+import time
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from veilrec.errors import RefusedError, ReportError, UnreachableError
+from veilrec.federation.home import Home
+from veilrec.federation.options import JobOptions
+from veilrec.flower import Grid
+from veilrec.flower.grid import exchange
+from veilrec.privacy.journal import as_array
+from veilrec.privacy.ledger import json_number
+from veilrec.privacy.messages import Request, reason_of
+from veilrec.privacy.private_sum import Turnout
+from veilrec.privacy.query import Query
+from veilrec.privacy.rounds import Round
+from veilrec.server.collector import Roster, add_reply, round_messages, turnout_of
+from veilrec.server.services.remote import Durable
+from veilrec.server.services.service import digest
+
+_RETRY_SECONDS = 0.5
+
+
+class DurableCollector:
+    """Stores a round's query before any device sees it, and its cohort before any helper is asked."""
+
+    def __init__(
+        self, grid: Grid, home: Home, aggregation: Durable[Any], roster: Roster, options: JobOptions
+    ) -> None:
+        self._grid, self._home, self._aggregation, self._options = grid, home, aggregation, options
+        self._roster, self.sizes = roster, roster.sizes
+        self._journal = home.journal("rounds")
+
+    def collect(self, round_: Round, query: Query, cohort: np.ndarray) -> tuple[np.ndarray, Turnout]:
+        started = time.monotonic()
+        # The caller has stored the sum of the round before.
+        self._journal.discard(f"{round_.task}-{round_.index - 1}")
+        entry = self._journal.get(round_.key) or self._open(round_, query)
+        self._home.log("round", round=round_.key, name=round_.release.name, asked=len(cohort))
+        total, entry = self._release(round_, entry, cohort)
+        self._home.log(
+            "released",
+            round=round_.key,
+            name=round_.release.name,
+            **entry["turnout"],
+            missing=entry["missing"],
+            digest=digest(total),
+            epsilon=json_number(self._home.ledger.spent),
+            seconds=round(time.monotonic() - started, 3),
+        )
+        return total, Turnout(**entry["turnout"])
+
+    def _open(self, round_: Round, query: Query) -> dict[str, Any]:
+        """A resumed trainer's query may differ in its last bits, and devices would refuse that one."""
+        federation, entry = self._home.federation, {"query": as_array(query.encode())}
+        federation.check_size("a query", len(entry["query"]))
+        federation.admit(round_, self._home.ledger)
+        for peer in self._aggregation.peers:
+            peer.call("check", round_)
+        self._home.ledger.charge(round_.key, round_.charge)
+        self._journal.put(round_.key, entry)
+        return entry
+
+    def _release(
+        self, round_: Round, entry: dict[str, Any], cohort: np.ndarray
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        if "closed" in entry:
+            try:
+                return self._aggregation.finish(round_, entry["closed"]), entry
+            except ReportError as error:
+                # The key holder has revoked a client since it counted the report, and has released nothing.
+                self._home.log("reopened", round=round_.key, reason=str(error))
+        entry = {"query": entry["query"], **self._gather(round_, entry["query"].tobytes(), cohort)}
+        self._journal.put(round_.key, entry)
+        self._home.log("closed", round=round_.key, accepted=entry["turnout"]["accepted"])
+        return self._aggregation.finish(round_, entry["closed"]), entry
+
+    def _gather(self, round_: Round, query: bytes, cohort: np.ndarray) -> dict[str, Any]:
+        """Ask until there are enough reports. A device that is asked again resends the same bytes."""
+        broadcast = round_.model_dump_json(), query, self._aggregation.round_key(round_)
+        tally, least = self._aggregation.open(round_), round_.protocol.min_cohort
+        unheard, reasons = cohort, Counter[str]()
+        deadline = None
+        while True:
+            heard: list[int] = []
+            messages = round_messages(round_, broadcast, self._roster, unheard)
+            for request, reply in exchange(self._grid, messages, self._options.round_timeout):
+                add_reply(tally, request, reply)
+                if (reason := reason_of(reply)) != "gone":
+                    heard += (clients := Request.read(request.content).clients)
+                    reasons.update([reason] * len(clients) if reason else [])
+            unheard = unheard[~np.isin(self._roster.clients[unheard], heard)]
+            missing = dict(reasons + Counter(absent=len(unheard)))
+            if len(tally.accepted) >= least:
+                turnout = turnout_of(tally, broadcast, self._roster, len(cohort))
+                return {
+                    "closed": self._aggregation.close(tally),
+                    "turnout": vars(turnout),
+                    "missing": missing,
+                }
+            counts = ", ".join(
+                f"{n} {why}" for why, n in {**missing, "rejected": tally.rejected}.items() if n
+            )
+            short = f"{round_.label} needs {least} reports and has {len(tally.accepted)} ({counts})"
+            if len(tally.accepted) + len(unheard) < least:
+                raise RefusedError(f"{short}; the devices' logs say why")
+            if deadline is None:
+                deadline = time.monotonic() + self._options.patience
+                self._home.log("waiting", round=round_.key, reason=short)
+            if time.monotonic() >= deadline:
+                raise UnreachableError(f"{short}; repeat the command to resume")
+            time.sleep(_RETRY_SECONDS)

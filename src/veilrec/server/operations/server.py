@@ -1,0 +1,125 @@
+"""A running server: the SuperLink, and the ServerApp for one job at a time."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import TypeVar
+
+from veilrec.errors import BudgetError, RefusedError, SettingsError
+from veilrec.federation.addresses import listen
+from veilrec.federation.enrolment import Node
+from veilrec.federation.home import Home
+from veilrec.federation.options import JobOptions
+from veilrec.flower import Message, local_context
+from veilrec.flower.grid import exchange
+from veilrec.flower.link import Link
+from veilrec.models.base import Model
+from veilrec.privacy.accounting import Budget, epsilon_of
+from veilrec.privacy.journal import Journal
+from veilrec.privacy.messages import MODEL, model_record, reason_of
+from veilrec.privacy.private_sum import Collector, require_cohort
+from veilrec.privacy.release import Release
+from veilrec.server.app import Job, server_app
+from veilrec.server.collector import Roster
+from veilrec.server.operations.collector import DurableCollector
+from veilrec.server.services.remote import durable_aggregation
+from veilrec.storage import pack_arrays
+
+Result = TypeVar("Result")
+
+_POLL_SECONDS = 0.05
+
+
+def job_budget(home: Home, epsilon: float | None) -> Budget:
+    most = home.federation.run_epsilon
+    if epsilon is not None and not 0 < epsilon <= most:
+        raise SettingsError(
+            f"--epsilon must be above 0 and at most {most:g}, the federation's limit for a run"
+        )
+    return Budget(epsilon or most, home.federation.delta)
+
+
+def require_room(home: Home, budget: Budget, task: str) -> None:
+    """A job that would run out of budget halfway is refused before it spends any."""
+    ledger, mechanism = home.ledger, home.federation.protocol.mechanism
+    if math.isinf(ledger.budget.epsilon) or f"{task}-0" in ledger.charges:
+        return
+    whole = Release(name="", noise_multiplier=budget.noise_multiplier(1, mechanism), mechanism=mechanism)
+    if (total := epsilon_of([*ledger.releases, whole], budget.noise_delta)) > ledger.budget.epsilon:
+        raise BudgetError(
+            f"a job at epsilon {budget.epsilon:g} would take the federation from {ledger.spent:.3g} to "
+            f"{total:.3g}, past its total of {ledger.budget.epsilon:g}; a smaller --epsilon may fit"
+        )
+
+
+class Server:
+    def __init__(self, home: Home, options: JobOptions) -> None:
+        self._home, self._options = home, options
+        self._aggregation = durable_aggregation(home, options)
+        self.link = Link(lambda: home.enrolment().active, home.federation.max_message_bytes)
+        self._waited = False
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        home = self._home
+        address = self._options.listen or home.card.address
+        with listen(address) as listener, self.link.serving(listener, home.tls):
+            home.log("listening", address=address, federation=home.fingerprint)
+            yield
+
+    def run(self, work: Callable[[Collector], Result], journal: Journal) -> Result:
+        """Run `work` in the ServerApp. A job keeps the roster that it started with, in its `journal`."""
+        home, enrolled = self._home, self._home.enrolment()
+        if (stored := journal.get("roster")) is None:
+            require_cohort(home.federation.protocol, len(enrolled.signing_keys))
+            journal.put("roster", stored := {"nodes": [node.name for node in enrolled.active.values()]})
+        names = set(stored["nodes"])
+        nodes = [node for node in enrolled.nodes if node.name in names]
+        if len(nodes) != len(names):
+            raise RefusedError("the enrolment has lost nodes that this job started with; restore it")
+        roster = Roster.of(
+            {
+                client: (node_id, size)
+                for node, node_id in zip(nodes, self._ids(nodes), strict=True)
+                for client, size in enrolled.clients_of(node).items()
+            }
+        )
+        self._await_nodes()
+        results: list[Result] = []
+        job = Job(
+            self._aggregation,
+            lambda collector: results.append(work(collector)),
+            collector=lambda grid: DurableCollector(grid, home, self._aggregation, roster, self._options),
+        )
+        server_app(lambda _: job)(self.link.grid, local_context())
+        return results[0]
+
+    def deliver(self, model: Model, *, stay: bool = False) -> None:
+        """Send the model to each node that is online. With `stay`, go on serving those that come later."""
+        packed = pack_arrays(model.state())
+        self._home.federation.check_size("the model", len(packed))
+        self._await_nodes()
+        served = self._send(packed, self._ids(self._home.enrolment().active.values()))
+        while stay:
+            time.sleep(1)
+            if late := set(self.link.grid.get_node_ids()) - served:
+                served |= self._send(packed, late)
+
+    def _send(self, model: bytes, nodes: Collection[int]) -> set[int]:
+        """The nodes that have answered, whether or not they took the model."""
+        messages = [Message(model_record(model), node, MODEL) for node in nodes]
+        replies = list(exchange(self.link.grid, messages, self._options.round_timeout))
+        self._home.log("delivered", asked=len(nodes), nodes=sum(reply.has_content() for _, reply in replies))
+        return {asked.metadata.dst_node_id for asked, reply in replies if reason_of(reply) != "gone"}
+
+    def _ids(self, nodes: Collection[Node]) -> Sequence[int]:
+        return [self.link.node_id(node.node_key) for node in nodes]
+
+    def _await_nodes(self) -> None:
+        deadline = time.monotonic() + (0 if self._waited else self._options.wait)
+        self._waited = True
+        while len(list(self.link.grid.get_node_ids())) < len(self._home.enrolment().active):
+            if time.monotonic() >= deadline:
+                return
+            time.sleep(_POLL_SECONDS)

@@ -1,0 +1,34 @@
+"""Settings of a new federation, and of an audit in it."""
+
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+
+from veilrec.evaluation.options import LimitOptions
+from veilrec.federation.options import FederationOptions, JobOptions
+from veilrec.server.settings import TrainingSettings
+
+
+class AuditJob(JobOptions, LimitOptions):
+    """Audit"""
+
+    epsilon: float = Field(ge=0.001, le=100, description="What the audit spends of the federation's budget.")
+
+
+class FoundingSettings(FederationOptions, TrainingSettings):
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_seed(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if "seed" in values:
+            raise ValueError("a deployment takes no seed, since seeded noise protects nobody")
+        return values
+
+    @model_validator(mode="after")
+    def _check_deployable(self) -> Self:
+        if self.sees_updates:
+            raise ValueError(f"{self.defense} is for simulations; a deployment's server never keeps updates")
+        if self.noise_at == "silo" and not self.silos:
+            raise ValueError("--noise-at silo needs --silos")
+        if self.noise_at == "device" and self.silos:
+            raise ValueError("a silo's users have no devices to add noise on; use --noise-at silo")
+        return self

@@ -1,0 +1,1 @@
+"""The helper and the key holder as gRPC services, and the server's side of them."""
