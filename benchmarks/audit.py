@@ -22,10 +22,11 @@ import polars as pl
 import veilrec
 from veilrec.api.audit import feedback as feedback_loop
 from veilrec.client.explanation import reasons
+from veilrec.client.ranking import Ranker
 from veilrec.crypto.randomness import Randomness
 from veilrec.data.load import load
 from veilrec.data.options import DataOptions
-from veilrec.data.split import hold_out
+from veilrec.data.split import Split, hold_out
 from veilrec.evaluation import query
 from veilrec.evaluation.exact import exact_audit
 from veilrec.evaluation.exposure import as_matrix
@@ -98,6 +99,8 @@ def training():
     gated = [trained(seed, risk=RISK, max_cvar=1, max_recgap=1, **GENDER) for seed in SEEDS]
     row("gate", [own.model for own in gated])
     print(*(check["sentence"] for check in gated[0].choices["gate"]["checks"]), sep="\n")
+    whole = exact_figures(gated[0].model, Split(load(MOVIES), None))
+    print(f"RecGap as the gate measures it, on whole histories: {whole['fairness']['recgap']['ndcg@10']:.3f}")
 
 
 def flat(tree, prefix=""):
@@ -126,7 +129,9 @@ def private():
                 for path, (low, high) in flat(intervals(tree)).items()
             ]
     table = pl.DataFrame(rows, ["figure", "error", "width", "covered"], orient="row").group_by("figure")
-    table = table.agg(pl.mean("error", "width", "covered"), p95=pl.quantile("error", 0.95), trials=pl.len())
+    table = table.agg(
+        pl.mean("error", "width", "covered"), p95=pl.quantile("error", 0.95), told=pl.len() / TRIALS
+    )
     for path, *numbers in table.sort("figure").rows():
         print(f"{path:<42} exact {exact[path]:.4f}", *map("{} {:.4f}".format, table.columns[1:], numbers))
     print(
@@ -135,9 +140,17 @@ def private():
 
 
 def explain():
-    model, histories, rng = trained(0).model, split().train.matrix[:1000], np.random.default_rng(0)
-    ranker = prepare(model, split(), ComparisonOptions())[0]
-    made, falls = ranker.lists(histories), []
+    for kind in ("mf", "mult-vae"):
+        named, random = score_falls(trained(0, model=kind).model, split().train.matrix[:500])
+        print(
+            f"{kind}: the score falls {named.mean() / random.mean():.1f} times as much without the named "
+            f"items as without random learned ones, and more in {(named > random).mean():.1%} of cases"
+        )
+
+
+def score_falls(model, histories):
+    ranker, rng, falls = Ranker(model), np.random.default_rng(0), []
+    made = ranker.lists(histories)
     for own, items, named in zip(
         histories.tolil().rows, made.items, reasons(ranker, histories, made), strict=True
     ):
@@ -146,12 +159,8 @@ def explain():
             removed = [[], causes, rng.choice(learned, (causes >= 0).sum(), replace=False)]
             kept = np.array([np.where(np.isin(own, gone), -1, own) for gone in removed])
             scores = model.head_scores(as_matrix(kept, histories.shape[1]))[:, model.head_positions[item]]
-            falls.append(1 - scores[1:] / scores[0])
-    named, random = np.transpose(falls)
-    print(
-        f"score falls by {named.mean():.1%} without the named items, and {random.mean():.1%} without random"
-    )
-    print(f"ones of the head; the named ones matter more in {(named > random).mean():.1%} of {len(named):,}")
+            falls.append(scores[0] - scores[1:])
+    return np.transpose(falls)
 
 
 def speed():

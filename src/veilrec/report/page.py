@@ -16,9 +16,7 @@ def number(value: Figure | float | None, spec: str = ".3f") -> str:
     """`spec` is a format such as ".1%". A figure shows its value alone."""
     if value is None:
         return MISSING
-    return format(
-        value.value if isinstance(value, Figure) else value, f"z{spec}" if spec[0] in ".," else spec
-    )
+    return format(value.value if isinstance(value, Figure) else value, spec)
 
 
 def interval(value: Figure | float | None, spec: str = ".3f") -> str:

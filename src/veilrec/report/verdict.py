@@ -78,13 +78,13 @@ def _fairness(fairness: dict[str, Any], gap: Figure | float | None, ndcg: str) -
     small = len(fairness["too_small"])
     caveat = f" {small} {'group is' if small == 1 else 'groups are'} too small to tell." if small else ""
     if gap is None:
-        return f"Fewer than two {fairness['attribute']} groups can be compared.{caveat}"
+        return f"Fewer than two groups can be compared.{caveat}"
     stated = f"RecGap is {_stated(gap)}.{caveat}"
     if len(means) < 2:
         return stated
     worst, best = min(means, key=means.__getitem__), max(means, key=means.__getitem__)
     if means[worst] == means[best] or (isinstance(gap, Figure) and gap.low == 0):
-        return f"No {fairness['attribute']} group is clearly served worse than another. {stated}"
+        return f"No group is clearly served worse than another. {stated}"
     return (
         f"Users with {fairness['attribute']} {worst} are served worst: {metric_name(ndcg)} is "
         f"{number(means[worst])}, against {number(means[best])} for {best}. {stated}"

@@ -16,21 +16,9 @@ def held_back(result: dict[str, Any]) -> str | None:
 
 
 def summary(result: dict[str, Any]) -> str:
-    settings, metrics, cost = result["settings"], result["metrics"], result["cost"]
-    lines = []
-    name = f"{settings['model']} ({settings['trainer']})"
-    if reason := held_back(result):
-        name = "private popularity"
-        lines.append(f"HELD BACK: {reason}. The run stores private item counts in place of the model.")
-    elif gate := result.get("choices", {}).get("gate"):
-        lines.append(f"Gate passed: {'; '.join(check['sentence'] for check in gate['checks'])}.")
-    if "ndcg@10" in metrics:
-        rows = {name: metrics, "popularity": metrics["popularity"]}
-        width = max(map(len, rows))
-        lines.append(" " * width + "".join(f"{title:>11}" for title in _COLUMNS.values()))
-        for name, row in rows.items():
-            lines.append(f"{name:<{width}}" + "".join(f"{row[key]:>11.4f}" for key in _COLUMNS))
-        lines.append("These figures are exact, from test data, and outside the guarantee.")
+    cost, lines = result["cost"], _gate(result)
+    if "ndcg@10" in result["metrics"]:
+        lines += [*_accuracy(result), "These figures are exact, from test data, and outside the guarantee."]
     lines.append(f"Privacy: {sentence(result['privacy'])}")
     lines.append(
         f"Cost: {cost['rounds']} rounds, {cost['clients']:,} clients, "
@@ -45,3 +33,29 @@ def summary(result: dict[str, Any]) -> str:
             f"suspect items {', '.join(defence['suspect_items'][:10]) or 'none'}"
         )
     return "\n".join([*lines, *(f"Note: {note}" for note in result["notes"])])
+
+
+def _gate(result: dict[str, Any]) -> list[str]:
+    if reason := held_back(result):
+        return [f"HELD BACK: {reason}. The run stores private item counts in place of the model."]
+    if not (gate := result.get("choices", {}).get("gate")):
+        return []
+    lines = [f"Gate passed: {'; '.join(check['sentence'] for check in gate['checks'])}."]
+    if result["settings"]["max_recgap"] is not None and "ndcg@10" in result["metrics"]:
+        lines.append("The gate saw no test items, so it understates RecGap; to rely on it, use --test none.")
+    return lines
+
+
+def _accuracy(result: dict[str, Any]) -> list[str]:
+    settings, metrics = result["settings"], result["metrics"]
+    model = "private popularity" if held_back(result) else f"{settings['model']} ({settings['trainer']})"
+    rows, columns = {model: metrics}, _COLUMNS
+    if attack := result.get("attack"):
+        rows, columns = attack["runs"], _COLUMNS | {"er@10": "ER@10"}
+    rows = rows | {"popularity": metrics["popularity"]}
+    width = max(map(len, rows))
+    lines = [" " * width + "".join(f"{title:>11}" for title in columns.values())]
+    for name, row in rows.items():
+        cells = ("" if row.get(key) is None else f"{row[key]:.4f}" for key in columns)
+        lines.append(f"{name:<{width}}" + "".join(f"{cell:>11}" for cell in cells))
+    return lines

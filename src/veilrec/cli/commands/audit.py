@@ -27,7 +27,7 @@ def audit(
 
     opened = veilrec.load(run)
     found = veilrec.audit(opened, history, test, config=config, quiet=quiet, **options)
-    print(verdict(opened.result, found))
+    print(verdict(opened.result, found), *(f"  Note: {note}" for note in found["notes"]), sep="\n")
     print(f"Wrote {run / 'audit.json'} and {run / 'report.html'}")
     if not found["limits"]["passed"]:
         raise typer.Exit(LIMIT_NOT_MET)
