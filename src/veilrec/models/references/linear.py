@@ -25,7 +25,7 @@ def item_knn(data: Dataset, seed: int) -> Fit:
         model = CosineRecommender(K=int(neighbours) + 1)
         with warnings.catch_warnings(action="ignore", category=ParameterWarning):
             model.fit(matrix, show_progress=False)
-        weights = csr_array(model.similarity)
+        weights = csr_array(model.similarity.T)
         return Reference.of_used(data, lambda rows: (rows @ weights).toarray())
 
     return fit
