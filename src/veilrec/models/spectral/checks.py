@@ -9,7 +9,9 @@ from scipy.stats import median_abs_deviation, siegelslopes
 from veilrec.privacy.private_sum import NoisySum
 
 # In deviations above the size that an item's count predicts for its loadings.
-ALLOWED, SUSPECT = 1.0, 4.5
+ALLOWED, SUSPECT = 1.0, 3.5
+# Without noise the spread is so narrow that an honest niche item would stand out.
+LEAST_SUSPECT_RATIO = 2.5
 _FITTED_ITEMS = 500
 
 
@@ -39,4 +41,4 @@ def limit_rows(loadings: np.ndarray, counts: np.ndarray, noise: float) -> tuple[
     excess -= np.median(excess)
     spread = np.maximum(max(median_abs_deviation(excess, scale="normal"), 0.05), noise / counts)
     scale = np.exp(-np.maximum(excess - ALLOWED * spread, 0)).astype(np.float32)
-    return loadings * scale[:, None], excess > SUSPECT * spread
+    return loadings * scale[:, None], excess > np.maximum(SUSPECT * spread, math.log(LEAST_SUSPECT_RATIO))

@@ -16,9 +16,10 @@ ONE_ROUND_HEAD, MANY_ROUNDS_HEAD = 1500, 640
 # Pairs among fewer items than this do no better than the counts would with their budget.
 SMALLEST_HEAD = 24
 # The tenth count, and the top eigenvalue of the pairs, must be this many times their noise.
-LEAST_COUNT, LEAST_SIGNAL = 1.7, 3.5
+LEAST_COUNT, LEAST_SIGNAL = 1.7, 3.0
 LARGEST_RANK = 128
-ROUNDS = 4
+# Every fit revisits all earlier rounds, and more than a few gain nothing.
+ROUNDS, MOST_ROUNDS = 4, 16
 TIGHTEST_CAP = 0.25
 
 
@@ -47,6 +48,8 @@ class Plan:
 def check_options(options: ModelOptions, items: int) -> None:
     if min(options.head or 0, items) > LARGEST_HEAD:
         raise SettingsError(f"the spectral trainer takes a --head of at most {LARGEST_HEAD:,} items")
+    if (options.rounds or 0) > MOST_ROUNDS:
+        raise SettingsError(f"the spectral trainer takes at most {MOST_ROUNDS} --rounds")
 
 
 def is_forced(options: ModelOptions) -> bool:
@@ -89,6 +92,8 @@ def _learnable(expected: np.ndarray, lengths: np.ndarray, counts: Counts, noise:
     """
     sizes = np.arange(1, len(expected) + 1)
     concentration = np.cumsum(expected**2) / np.cumsum(expected) ** 2
-    top_eigenvalue = counts.users * lengths**2 / (1 + lengths) * concentration
-    is_clear = top_eigenvalue >= LEAST_SIGNAL * noise * np.sqrt(sizes / 2)
+    active = lengths / (1 + lengths)
+    top_eigenvalue = counts.users * active * lengths * concentration
+    # Only active users would be told apart, while everyone loses the counts that the budget could buy.
+    is_clear = active * top_eigenvalue >= LEAST_SIGNAL * noise * np.sqrt(sizes / 2)
     return int(sizes[is_clear & (expected >= max(noise, 2 * counts.vote))].max(initial=0))

@@ -54,6 +54,8 @@ class ItemPairs(Query):
 
     def contribute(self, users: Users) -> Contribution:
         rows = unit_rows(users.histories[:, self.head])
+        if not self.boosts.any():
+            return [Term(rows)]
         stretched = (rows @ self.directions * self.boosts) @ self.directions.T + rows
         norms = np.linalg.norm(stretched, axis=1, keepdims=True)
         return [Term(stretched / np.where(norms > 0, norms, 1))]

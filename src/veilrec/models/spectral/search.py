@@ -15,7 +15,7 @@ from veilrec.models.spectral.stretch import centring, whitening
 # In units of the first round's threshold. Weak directions are kept alive while later rounds can test them.
 SEARCH_RIDGE, FINAL_RIDGE = 1.2, 1.8
 FIRST_DAMPING = 0.3
-LEAST_CLARITY = 4.0
+LEAST_CLARITY = 5.0
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Search:
     clarity: float = 0.0
     """The top eigenvalue, over the weakest that all the rounds together could detect."""
     is_hopeless: bool = False
-    """Whether the first round showed nothing but popularity, and little of that."""
+    """Whether the first round showed no more than a faint popularity."""
 
     @property
     def rounds_left(self) -> int:
@@ -69,4 +69,4 @@ class Search:
         clear = int(np.sum(eigenvalues > 2.1 * math.sqrt(first.threshold**2 + self.energy.max())))
         # The j-th eigenvalue of real data is near the first over j.
         self.loadings = loadings[:, : self.task.options.rank or max(int(1 + 0.8 * self.clarity), 3 * clear)]
-        self.is_hopeless = self.clarity < LEAST_CLARITY and clear < 2
+        self.is_hopeless = clear < (2 if self.clarity < LEAST_CLARITY else 1)

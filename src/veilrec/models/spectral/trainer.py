@@ -44,8 +44,10 @@ def train(task: Task) -> Trained:
         head=head,
         encoder=_encoder(loadings, energy, counts.users),
         factors=loadings,
-        # The less clear the tastes, the more popularity counts.
-        bias=max(LEAST_BIAS, 0.4 / max(search.clarity, 1)) * energy / np.linalg.norm(energy),
+        # The less clear the tastes and the shorter the histories, the more popularity counts.
+        bias=max(LEAST_BIAS, 0.4 / max(min(search.clarity, plan.history_length), 2))
+        * energy
+        / np.linalg.norm(energy),
     )
     choices = {"head": len(head), "rank": model.rank, "rounds": search.rounds}
     return Trained(model, choices, (), tuple(head[is_suspect].tolist()), tuple(search.rollbacks))
