@@ -39,15 +39,14 @@ def train(task: Task) -> Trained:
     loadings, is_suspect = search.loadings, np.zeros(len(head), bool)
     if task.defend:
         loadings, is_suspect = limit_rows(loadings, weights, counts.noise)
+    # The less clear the tastes and the shorter the histories, the more popularity counts.
+    bias_norm = max(LEAST_BIAS, 0.4 / max(min(search.clarity, plan.history_length), 2))
     model = FactorModel(
         popularity=counts.expected.astype(np.float32),
         head=head,
         encoder=_encoder(loadings, energy, counts.users),
         factors=loadings,
-        # The less clear the tastes and the shorter the histories, the more popularity counts.
-        bias=max(LEAST_BIAS, 0.4 / max(min(search.clarity, plan.history_length), 2))
-        * energy
-        / np.linalg.norm(energy),
+        bias=bias_norm * energy / np.linalg.norm(energy),
     )
     choices = {"head": len(head), "rank": model.rank, "rounds": search.rounds}
     return Trained(model, choices, (), tuple(head[is_suspect].tolist()), tuple(search.rollbacks))
