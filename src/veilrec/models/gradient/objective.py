@@ -13,6 +13,7 @@ from veilrec.errors import SettingsError
 from veilrec.models.base import Model
 from veilrec.models.factors import FactorModel
 from veilrec.models.gradient import losses
+from veilrec.models.gradient.erasure import memberships
 from veilrec.models.gradient.networks import Adversary, FactorNetwork, MultVaeNetwork, multinomial
 from veilrec.models.mult_vae import MultVae
 from veilrec.privacy.users import Users
@@ -20,21 +21,11 @@ from veilrec.privacy.users import Users
 Weights = dict[str, np.ndarray]
 """Parameters by their torch names. Those of `Objective.item_parameters` have one row an item."""
 
-ADVERSARY_LOSS = 1.0
-
 
 def torch_device(name: str) -> torch.device:
     if name == "cuda" and not torch.cuda.is_available():
         raise SettingsError("--device cuda needs a GPU and a CUDA build of torch, and there is none here")
     return torch.device(name)
-
-
-def memberships(users: Users, column: str, groups: Sequence[str]) -> np.ndarray:
-    """A one-hot row for each user, or zeros if they are in none of the groups."""
-    columns = {name.lower(): values for name, values in users.attributes.items()}
-    if column.lower() not in columns:
-        raise SettingsError(f"the users have no attribute {column!r}; see --adversary-column and --users")
-    return (columns[column.lower()][:, None] == np.array(groups, object)).astype(np.float32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +66,7 @@ class Objective:
 
     @property
     def item_parameters(self) -> tuple[str, ...]:
-        return self.input_matrix, "scores.weight", "scores.bias"
+        return "scores.weight", "scores.bias", self.input_matrix
 
     def turned(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
         """From torch's layout to that of `Weights`, or back."""
@@ -125,7 +116,7 @@ class Objective:
             if self.adversary_column:
                 groups = self._tensor(memberships(users, self.adversary_column, self.adversary_groups))
                 guesses = network.get_submodule("adversary")(encoding.mean, self.reversal)
-                values = values + ADVERSARY_LOSS * multinomial(guesses, groups)
+                values = values + multinomial(guesses, groups)
         elif isinstance(network, FactorNetwork):
             values = misfit(
                 self._scores(network, shown, lambda scores: misfit(scores, targets), own), targets

@@ -5,7 +5,9 @@ import torch
 
 from veilrec.models.gradient.objective import Weights
 
-MOMENTUM = 0.5
+_MOMENTUM = 0.5
+# An adversary that remembers old guesses and an encoder that dodges them would circle each other for ever.
+_ADVERSARY_MEMORY = 0.8
 
 
 class ServerOptimizer:
@@ -16,9 +18,9 @@ class ServerOptimizer:
         self._gains = gains
         groups = [{"params": [self._tensors[name]]} for name in gains]
         self._optimizer = (
-            torch.optim.Adam(groups, betas=(MOMENTUM, 0.99))
+            torch.optim.Adam(groups, betas=(_MOMENTUM, 0.99))
             if kind == "adam"
-            else torch.optim.SGD(groups, momentum=MOMENTUM, dampening=MOMENTUM)
+            else torch.optim.SGD(groups, momentum=_MOMENTUM, dampening=_MOMENTUM)
         )
 
     def step(self, gradients: Weights, step_size: float) -> Weights:
@@ -29,4 +31,6 @@ class ServerOptimizer:
             group["lr"] = step_size * gain
             self._tensors[name].grad = torch.tensor(gradients[name], dtype=torch.float32)
         self._optimizer.step()
+        if (guess := self._tensors.get("adversary.guess.weight")) is not None:
+            guess *= _ADVERSARY_MEMORY
         return {name: tensor.numpy().copy() for name, tensor in self._tensors.items()}

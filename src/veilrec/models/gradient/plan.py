@@ -1,4 +1,4 @@
-"""Rounds, budget shares and step sizes, from public values alone."""
+"""Rounds, sizes, budget shares and step sizes, from public values alone."""
 
 import math
 from dataclasses import dataclass
@@ -8,48 +8,69 @@ import numpy as np
 
 from veilrec.models.base import Task
 
-START = {"spectral": 0.85, "random": 0.1}
-ROUNDS = {"spectral": 8, "random": 40}
-OPEN_ROUNDS = {"spectral": 30, "random": 150}
-NOISE = {"spectral": 0.04, "random": 0.4}
-LARGEST = {"spectral": 6.0, "random": 30.0}
-BATCH = 600
-CHECKS, CHECK_SHARE = 2, 0.005
+CHECK_SHARE = 0.005
+GROUPS_SHARE, ERASURE_SHARE = 0.01, 0.1
+_CHECKS = 2
+# Without noise, small rounds learn more for their cost than full ones.
+_OPEN_BATCH = 600
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to train from one kind of start."""
+
+    start_share: float
+    private_rounds: int
+    open_rounds: int
+    """The rounds with no privacy."""
+    largest_step: float
+    score_noise: float
+    """About how far the noise of the whole run may move a score."""
+    encoder_gain: float
+    input_dropout: float
+
+
+# A spectral start is close to the best that the budget allows, so it is only adjusted.
+RECIPES = {
+    "spectral": Recipe(0.9, 8, 30, largest_step=6, score_noise=0.04, encoder_gain=0.2, input_dropout=0.2),
+    "random": Recipe(0.05, 30, 300, largest_step=40, score_noise=0.4, encoder_gain=0.5, input_dropout=0.4),
+}
 
 
 @dataclass(frozen=True)
 class Plan:
-    start: str
+    recipe: Recipe
     rounds: int
     fraction: float
-    checks: tuple[int, ...]
+    """Of the clients, in each round."""
+    checks: frozenset[int]
+    """The rounds, from 1, after which users vote on the model."""
     start_share: float
     gradient_share: float
 
     @classmethod
     def of(cls, task: Task) -> Self:
-        options, sums = task.options, task.sums
-        start = options.start
+        options, sums, recipe = task.options, task.sums, RECIPES[task.options.start]
         rounds = options.rounds
         if rounds is None:
-            rounds = (ROUNDS if sums.is_private else OPEN_ROUNDS)[start]
-        fraction = 1.0 if sums.is_private or sums.protocol.silos else min(1.0, BATCH / sums.users)
-        checks = (
-            tuple(sorted({math.ceil(rounds * k / CHECKS) for k in range(1, CHECKS + 1)}))
-            if task.defend and rounds
-            else ()
+            rounds = recipe.private_rounds if sums.is_private else recipe.open_rounds
+        fraction = 1.0 if sums.is_private or sums.protocol.silos else min(1.0, _OPEN_BATCH / sums.users)
+        checks = {math.ceil(rounds * part / _CHECKS) for part in range(1, _CHECKS + 1) if task.defend} - {0}
+        rest = (
+            1 - CHECK_SHARE * len(checks) - (GROUPS_SHARE + ERASURE_SHARE if options.adversary_column else 0)
         )
-        share = START[start] if rounds else 1.0
-        return cls(start, rounds, fraction, checks, share, 1 - share - CHECK_SHARE * len(checks))
+        start_share = rest * recipe.start_share if rounds else rest
+        return cls(recipe, rounds, fraction, frozenset(checks), start_share, rest - start_share)
 
-    def step_size(self, noise):
-        return min(
-            LARGEST[self.start], NOISE[self.start] / (noise * math.sqrt(self.rounds)) if noise else math.inf
-        )
+    def step_size(self, noise: float) -> float:
+        """For mean gradients with `noise` in each entry."""
+        affordable = self.recipe.score_noise / (noise * math.sqrt(self.rounds)) if noise else math.inf
+        return min(self.recipe.largest_step, affordable)
 
 
-def random_sizes(task, items):
-    sums = task.sums
-    reach = sums.users / max(sums.noise_std(1.0), 1e-9)
-    head = min(task.options.head or int(np.clip(reach / 10, 32, 1000)), items)
-    return head, task.options.rank or int(np.clip(head // 24, 2, 64))
+def random_sizes(task: Task) -> tuple[int, int]:
+    """The head and rank of a random start. Both grow with the users for each unit of noise."""
+    noise = task.sums.noise_std(1.0)
+    reach = task.sums.users / noise if noise else math.inf
+    head = min(task.options.head or int(np.clip(reach / 10, 32, 1500)), len(task.catalogue))
+    return head, task.options.rank or max(2, head // 24)

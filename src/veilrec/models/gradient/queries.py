@@ -1,7 +1,6 @@
 """What gradient training asks of users."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 from veilrec.crypto.randomness import Randomness
 from veilrec.errors import RefusedError
 from veilrec.models.gradient.ghost import GhostClipping
-from veilrec.models.gradient.objective import Objective, Weights, memberships
+from veilrec.models.gradient.objective import Objective, Weights
 from veilrec.models.gradient.private_sgd import PrivateSgd, poisson_batch
 from veilrec.privacy.contribution import Contribution, Shape, Term
 from veilrec.privacy.query import Query, SiloTraining
@@ -30,6 +29,11 @@ class _Broadcast(Query):
     gains: dict[str, float]
     """The parameters that are trained, in the order of the terms, and what multiplies each gradient."""
     clip: float
+
+    @property
+    def head(self) -> np.ndarray:
+        """The catalogue position of each row of an item parameter."""
+        return self.objective["head"]
 
 
 @dataclass(frozen=True, eq=False)

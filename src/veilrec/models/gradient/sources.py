@@ -61,7 +61,7 @@ class InSilos:
         self.noise = self._noise(task.sums.clients, task.sums.users)
 
     def __call__(self, objective: Objective, weights: Weights, step_size: float) -> Estimate:
-        # A report is cut to a norm of 1. This leaves room for the noise, and for a silo far above the mean size.
+        # A report is cut to a norm of 1. This leaves room for noise, and for a silo far above the mean size.
         entries = sum(weights[name].size for name in self._gains)
         unit = self._steps * self._rate * self._sums.users / math.sqrt(self._sums.clients)
         unit += 2 * self._multiplier * math.sqrt(self._steps * entries)

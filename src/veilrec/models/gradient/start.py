@@ -11,13 +11,17 @@ from veilrec.models.factors import FactorModel
 from veilrec.models.gradient.objective import Objective, Weights
 from veilrec.models.options import ModelOptions
 
-SPREAD = 2.0
-CAPTURED = 0.55
-LOG_VARIANCE = -4.0
-THROUGH = 0.4
-RANDOM = 0.1
-RANDOM_E = 1.0
-G_E, G_B, G_IN, G_MB, G_ADV = 0.3, 0.3, 0.3, 0.1, 1.0
+# What multiplies the spectral scores of a head of 400 items, so that they sit near each loss's minimum.
+_TEMPERATURES = {"multinomial": 42.0, "pointwise": 55.0, "bpr": 30.0}
+# The norm of the spectral scores of a typical history.
+_SCORE_NORM = 0.55
+_LOG_VARIANCE = -4.0
+# Hidden layers pass the factors through at this scale, where tanh is nearly linear.
+_THROUGH = 0.3
+_RANDOM_SCALE = 0.12
+_INNER_GAIN, _ITEM_BIAS_GAIN, _INNER_BIAS_GAIN = 0.1, 0.1, 0.03
+# The adversary must learn faster than the encoder that it chases.
+_ADVERSARY_SPEED = 80.0
 
 
 def spectral_start(task: Task, share: float) -> Trained:
@@ -32,7 +36,7 @@ def spectral_start(task: Task, share: float) -> Trained:
 
 
 def first_weights(objective: Objective, start: FactorModel | None, rng: np.random.Generator) -> Weights:
-    """A network that ranks as `start` does, or nearly by popularity. Latent entries have a variance near 1."""
+    """A network that ranks as `start` does, or else nearly by popularity."""
     shapes = objective.turned(objective.blank_network().state_dict())
     weights = {
         name: rng.normal(0, like.shape[1] ** -0.5, like.shape) if like.dim() == 2 else np.zeros(like.shape)
@@ -40,14 +44,13 @@ def first_weights(objective: Objective, start: FactorModel | None, rng: np.rando
     }
     items, rank = len(objective.head), objective.rank
     if start is None:
-        encoder = rng.normal(0, RANDOM_E, (items, rank))
-        factors, bias = rng.normal(0, RANDOM * rank**-0.5, (items, rank)), objective.log_popularity
+        encoder = rng.normal(0, _RANDOM_SCALE, (items, rank))
+        factors, bias = rng.normal(0, _RANDOM_SCALE * rank**-0.5, (items, rank)), objective.log_popularity
     else:
-        encoder, factors, bias = _as_logits(start, rank)
+        encoder, factors, bias = _as_logits(start, rank, _TEMPERATURES[objective.loss])
 
-    # Hidden layers pass the factors through their first units, at a scale where tanh is nearly linear.
-    # Their other units start with random inputs and no effect.
-    through = THROUGH if objective.hidden else 1.0
+    # A hidden layer's first units carry the factors. Its others start with random inputs and no effect.
+    through = _THROUGH if objective.hidden else 1.0
     weights[objective.input_matrix][:, :rank] = encoder * through
     for layer in objective.encoder_layers[1:] + objective.decoder_layers[:-1]:
         matrix = weights[f"{layer}.weight"]
@@ -58,35 +61,39 @@ def first_weights(objective: Objective, start: FactorModel | None, rng: np.rando
     weights["scores.bias"][:] = bias
     if objective.is_vae:
         weights["log_variance.weight"][:] = 0
-        weights["log_variance.bias"][:] = LOG_VARIANCE
+        weights["log_variance.bias"][:] = _LOG_VARIANCE
     if objective.adversary_column:
         weights["adversary.guess.weight"][:] = 0
     return {name: array.astype(np.float32) for name, array in weights.items()}
 
 
-def _as_logits(start: FactorModel, rank: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Spectral scores rebuild a history of norm 1. A softmax needs them far larger."""
+def _as_logits(start: FactorModel, rank: int, temperature: float) -> tuple[np.ndarray, ...]:
+    """The same ranking, with scores large enough for a softmax and latent entries of a variance near 1."""
     encoder, factors = start.encoder[:, :rank], start.factors[:, :rank]
     largest = np.linalg.norm(np.linalg.qr(encoder, "r") @ factors.T, 2)
-    temperature = SPREAD * math.sqrt(len(factors)) / largest
-    deviation = CAPTURED * largest / np.linalg.norm(factors)
-    return encoder / deviation, factors * deviation * temperature, start.bias * temperature
+    temperature *= (len(factors) / 400) ** 0.25 / largest
+    # The strongest factors would otherwise set the step size of the whole encoder.
+    norms = np.linalg.norm(factors, axis=0)
+    balance = np.sqrt(np.sqrt(np.mean(norms**2)) / np.maximum(norms, norms.max() / 100))
+    scales = balance * _SCORE_NORM * largest / np.linalg.norm(factors)
+    return encoder / scales, factors * scales * temperature, start.bias * temperature
 
 
-def gains(objective: Objective, weights: Weights) -> dict[str, float]:
+def gains(objective: Objective, weights: Weights, encoder_gain: float) -> dict[str, float]:
     """What multiplies each parameter's gradient, and then its step, so that all move scores about alike.
 
-    With no hidden layer the variance's matrix is left out, which keeps a report a third smaller.
+    The item parameters come first. With no hidden layer the variance's matrix is left out, which keeps a
+    report a third smaller.
     """
-    through = THROUGH if objective.hidden else 1.0
-    width = math.sqrt(objective.rank)
-    chosen = {}
-    for name, array in weights.items():
-        share = G_ADV if name.startswith("adversary") else G_IN
-        chosen[name] = share / math.sqrt(array[0].size) if array.ndim == 2 else share * G_MB / G_IN
-    chosen[objective.input_matrix] = G_E * width * through
-    chosen["scores.weight"] = 1 / (width * through)
-    chosen["scores.bias"] = G_B
+    width = math.sqrt(objective.rank) * (_THROUGH if objective.hidden else 1.0)
+    chosen = {
+        name: _INNER_GAIN / math.sqrt(array.shape[1]) if array.ndim == 2 else _INNER_BIAS_GAIN
+        for name, array in weights.items()
+    }
+    chosen |= {name: gain * _ADVERSARY_SPEED for name, gain in chosen.items() if name.startswith("adversary")}
     if not objective.hidden:
         chosen.pop("log_variance.weight", None)
-    return chosen
+    of_items = dict(
+        zip(objective.item_parameters, (1 / width, _ITEM_BIAS_GAIN, encoder_gain * width), strict=True)
+    )
+    return of_items | {name: gain for name, gain in chosen.items() if name not in of_items}
