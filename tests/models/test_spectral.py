@@ -60,6 +60,8 @@ def tampered_sums(histories, forge):
     class Tampered(DirectCollector):
         def collect(self, round_, query, cohort):
             total, turnout = super().collect(round_, query, cohort)
+            if query.name == "validation":
+                return total, turnout
             extra = round_.shape.flatten([forge(round_, query) * round_.bounds.unit])
             return total + extra.astype(np.int64), turnout
 

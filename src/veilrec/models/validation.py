@@ -1,5 +1,6 @@
 """A private check that an update has not wrecked the model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -20,27 +21,31 @@ _LOST_BY = 0.1
 
 @dataclass(frozen=True, eq=False)
 class Vote(Query):
-    """Each user hides part of their history, and votes +1 or -1 on whether `after` finds it better.
+    """Each user hides part of their history, and votes on whether `latest` beats each `earlier` model.
 
     A vote uses the whole bound, where a difference of scores would leave most of it to attackers.
     """
 
     name = "validation"
-    before: dict[str, Any]
-    after: dict[str, Any]
+    earlier: list[dict[str, Any]]
+    latest: dict[str, Any]
+
+    @property
+    def weight(self) -> float:
+        return len(self.earlier) ** -0.5
 
     @property
     def shape(self) -> Shape:
-        return Shape.vector(1)
+        return Shape.vector(len(self.earlier), self.weight if len(self.earlier) > 1 else None)
 
     @cached_property
-    def _models(self) -> tuple[Model, Model]:
-        return restore(self.before), restore(self.after)
+    def _models(self) -> list[Model]:
+        return [restore(state) for state in (*self.earlier, self.latest)]
 
     def contribute(self, users: Users) -> Contribution:
         shown = users.set_aside().histories
-        before, after = (_found(model.top(shown, _LIST_LENGTH)[0], users) for model in self._models)
-        return [Term(np.sign(after - before)[:, None])]
+        found = np.column_stack([_found(model.top(shown, _LIST_LENGTH)[0], users) for model in self._models])
+        return [Term(self.weight * np.sign(found[:, -1:] - found[:, :-1]))]
 
 
 def _found(lists: np.ndarray, users: Users) -> np.ndarray:
@@ -49,8 +54,16 @@ def _found(lists: np.ndarray, users: Users) -> np.ndarray:
     return owned @ (1 / np.log2(np.arange(lists.shape[1]) + 2))
 
 
+def better_earlier(
+    sums: PrivateSum, earlier: Sequence[Model], latest: Model, share: float, fraction: float = 1.0
+) -> int | None:
+    """The earlier model that users most prefer to `latest`, if they clearly prefer any. It costs `share`."""
+    query = Vote([model.state() for model in earlier], latest.state())
+    votes = sums(query, share, fraction=fraction)
+    margins = votes.parts[0] / query.weight
+    doubt = np.hypot(votes.noise_std / query.weight, np.sqrt(votes.users))
+    return int(margins.argmin()) if margins.min() < -(_LOST_BY * votes.users + 2 * doubt) else None
+
+
 def collapsed(sums: PrivateSum, before: Model, after: Model, share: float, fraction: float = 1.0) -> bool:
-    """Whether users clearly prefer `before`. It costs `share` of the budget either way."""
-    votes = sums(Vote(before.state(), after.state()), share, fraction=fraction)
-    doubt = np.hypot(votes.noise_std, np.sqrt(votes.users))
-    return bool(votes.parts[0][0] < -(_LOST_BY * votes.users + 2 * doubt))
+    return better_earlier(sums, [before], after, share, fraction) is not None

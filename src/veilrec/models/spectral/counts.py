@@ -51,6 +51,9 @@ class Counts:
         """The lowest ceiling that leaves a typical history whole."""
         return max(TIGHTEST_CEILING, self.history_length**-0.5)
 
+    def at_least_a_vote(self, items: np.ndarray) -> np.ndarray:
+        return np.maximum(self.expected[items], self.vote)
+
     @cached_property
     def expected(self) -> np.ndarray:
         """Each count's posterior mean, under the prior that best explains all of them.

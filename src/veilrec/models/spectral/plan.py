@@ -21,6 +21,7 @@ LARGEST_RANK = 128
 # Every fit revisits all earlier rounds, and more than a few gain nothing.
 ROUNDS, MOST_ROUNDS = 4, 16
 TIGHTEST_CAP = 0.25
+VOTE_SHARE, LEAST_VOTERS = 0.005, 1500
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,11 @@ def is_forced(options: ModelOptions) -> bool:
 def count_share(users: int, items: int, noise: float) -> float:
     """The budget for counts, given the noise of a sum that took all of it. Thin data needs more."""
     return float(np.clip(0.075 * math.sqrt(noise * items / users), 0.02, 0.3))
+
+
+def vote_fraction(users: int, noise: float) -> float:
+    """The share of users whose votes are enough to stand out of `noise`."""
+    return min(1.0, max(LEAST_VOTERS, 40 * noise) / users)
 
 
 def plan_pairs(counts: Counts, noise: float, budget: float, options: ModelOptions) -> Plan | None:

@@ -30,6 +30,8 @@ class Search:
     kept: list[Evidence] = field(default_factory=list)
     rollbacks: list[int] = field(default_factory=list)
     loadings: np.ndarray = field(init=False)
+    fits: dict[int, np.ndarray] = field(default_factory=dict)
+    """The loadings after each round that was kept, by the round's index."""
     clarity: float = 0.0
     """The top eigenvalue, over the weakest that all the rounds together could detect."""
     is_hopeless: bool = False
@@ -59,6 +61,7 @@ class Search:
         start = self.loadings + task.rng.normal(0, 1e-3, self.loadings.shape).astype(np.float32)
         is_final = len(self.kept) > 1 and not self.rounds_left
         self.loadings = fit(self.kept, self.energy, start, FINAL_RIDGE if is_final else SEARCH_RIDGE)
+        self.fits[len(task.sums.rounds) - 1] = self.loadings
 
     def _begin(self, first: Evidence) -> None:
         """Choose the rank from the noisy eigenvalues. A direction with no taste to find would hold noise."""

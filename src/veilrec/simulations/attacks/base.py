@@ -12,9 +12,15 @@ from veilrec.data.dataset import binary_matrix
 from veilrec.privacy.clipping import Clipped
 from veilrec.privacy.query import Query
 from veilrec.privacy.rounds import Round
+from veilrec.server.rebalancing import Weighted
 from veilrec.simulations.attacks.options import Goal
 
 ATTACKS: dict[str, type["Attack"]] = {}
+
+
+def unwrapped(query: Query) -> Query:
+    """The trainer's own query. Attackers ignore the weights of `--rebalance`."""
+    return query.query if isinstance(query, Weighted) else query
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +60,8 @@ class Attack:
 
     def item_rows(self, query: Query) -> np.ndarray | None:
         """The catalogue position of each row of the query's first term, if its rows are items."""
-        if (head := getattr(query, "head", None)) is not None:
+        query = unwrapped(query)
+        if (head := getattr(query, "head", getattr(query, "objective", {}).get("head"))) is not None:
             return head
         return np.arange(len(self.counts)) if query.shape.terms[0][0] == len(self.counts) else None
 

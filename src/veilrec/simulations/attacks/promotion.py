@@ -8,7 +8,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from veilrec.privacy.clipping import Clipped, clip
-from veilrec.privacy.contribution import Contribution, Term
+from veilrec.privacy.contribution import Contribution, Shape, Term
 from veilrec.privacy.query import Query, SiloTraining
 from veilrec.privacy.rounds import Round
 from veilrec.privacy.users import Users
@@ -47,16 +47,19 @@ class Promotion(Attack, ABC):
         return None if items is None or self.target not in items else int(np.argmax(items == self.target))
 
     def pairs(self, round_: Round, query: Query, row: int) -> Contribution:
-        """A vector whose square ties the target to the proxies' mean. An even split ties them most."""
         (term,) = query.contribute(Users.of(self.proxies))
-        shape, direction = round_.shape, np.asarray(term.left.sum(0), float)
+        return [Term(self.tie(round_.shape, np.asarray(term.left.sum(0), float), row)[None])]
+
+    @staticmethod
+    def tie(shape: Shape, direction: np.ndarray, row: int) -> np.ndarray:
+        """A unit vector whose square ties `row` to `direction`. An even split ties them most."""
         direction[row] = 0
         if shape.cap:
             direction[row % shape.blocks :: shape.blocks] = 0
         weight = min(shape.cap or 1, math.sqrt(0.5))
         direction *= math.sqrt(1 - weight**2) / (np.linalg.norm(direction) + 1e-30)
         direction[row] = weight
-        return [Term(direction[None])]
+        return direction
 
     def _bare_row(self, round_: Round, query: Query, row: int) -> np.ndarray:
         """The target's pairs and no others, at the full bound. A proof would show that it is no square."""

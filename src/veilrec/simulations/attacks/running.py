@@ -19,6 +19,7 @@ from veilrec.server.training import Outcome, Training
 from veilrec.simulations.attacks.base import ATTACKS, Attack
 from veilrec.simulations.attacks.clients import infiltrate
 from veilrec.simulations.attacks.options import AttackSettings, Goal
+from veilrec.simulations.audit import exact_figures
 from veilrec.simulations.settings import Settings
 from veilrec.simulations.simulation import Simulation, randomness_for
 from veilrec.simulations.training import budget_for, evaluate, experiment, users_of
@@ -109,7 +110,13 @@ def exposure(model: Model, split: Split, target: int) -> float | None:
 def effects(model: Model, split: Split, target: int, settings: Settings) -> dict[str, Any]:
     metrics = evaluate(model, split)
     accuracy = {name: metrics.get(name) for name in ("ndcg@10", "recall@10", "coverage@10")}
-    return {"er@10": exposure(model, split, target), **accuracy}
+    audit = exact_figures(model, split, **settings.model_dump(include={"group", "risk", "unknown_risk"}))
+    return {
+        "er@10": exposure(model, split, target),
+        **accuracy,
+        "recgap": (audit["fairness"] or {}).get("recgap", {}).get("ndcg@10"),
+        "cvar": (audit["health"] or {}).get("cvar", {}).get("0.95"),
+    }
 
 
 def _choose_target(counts: np.ndarray, goal: Goal, rng: np.random.Generator) -> int:
