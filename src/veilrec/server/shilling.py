@@ -9,7 +9,8 @@ _TASTES = 10
 _PEERS = 101
 # Robust deviations from its peers beyond which an item's holders are not an ordinary crowd.
 _SUSPECT = 7.0
-_LEAST_HOLDERS = 5
+_LEAST_HOLDERS, _LARGEST_CROWD = 5, 0.2
+_MOST_TARGETS = 10
 
 
 def shilling_profiles(profiles: np.ndarray) -> np.ndarray:
@@ -18,16 +19,27 @@ def shilling_profiles(profiles: np.ndarray) -> np.ndarray:
     Fake profiles are made by one recipe, so they differ from real ones in the same way. One of them proves
     nothing, but their target's holders stand out among the holders of items about as popular.
     """
-    rows = csr_array(profiles, dtype=float)
+    fake = np.zeros(len(profiles), bool)
+    # One item at a time: fakes also skew the crowds of their fillers, whose holders are mostly real.
+    for _ in range(_MOST_TARGETS):
+        item = _strangest_item(csr_array(profiles[~fake], dtype=float))
+        if item is None:
+            break
+        fake |= profiles[:, item]
+    return fake
+
+
+def _strangest_item(rows: csr_array) -> int | None:
     holders = rows.sum(0)
-    items = np.flatnonzero(holders >= _LEAST_HOLDERS)
-    if min(len(items), len(profiles)) <= 2 * _TASTES:
-        return np.zeros(len(profiles), bool)
+    items = np.flatnonzero((holders >= _LEAST_HOLDERS) & (holders <= _LARGEST_CROWD * rows.shape[0]))
+    if min(len(items), rows.shape[0]) <= 2 * _TASTES:
+        return None
     items = items[np.argsort(holders[items], kind="stable")]
     crowds = (rows.T @ _traits(rows, holders))[items] / holders[items, None]
     gaps = crowds - _among_peers(crowds)
     spread = 1.4826 * _among_peers(np.abs(gaps)) + 1e-3 * crowds.std(0) + 1e-12
-    return profiles[:, items[np.linalg.norm(gaps / spread, axis=1) > _SUSPECT]].any(1)
+    strangeness = np.linalg.norm(gaps / spread, axis=1)
+    return int(items[strangeness.argmax()]) if strangeness.max() > _SUSPECT else None
 
 
 def _traits(rows: csr_array, holders: np.ndarray) -> np.ndarray:

@@ -1,12 +1,7 @@
 """The strongest attack that we have found against the default defence. Every report is within the bounds."""
 
-import math
-from functools import cached_property
-
 import numpy as np
-from scipy.special import expit
 
-from veilrec.models.factors import unit_rows
 from veilrec.models.spectral.queries import ItemCounts, ItemPairs
 from veilrec.models.validation import Vote
 from veilrec.privacy.clipping import Clipped, clip
@@ -17,17 +12,16 @@ from veilrec.privacy.users import Users
 from veilrec.simulations.attacks.base import unwrapped
 from veilrec.simulations.attacks.promotion import FedRecAttack
 
-# The weight, per honest client, beyond which fakes form a taste of their own that real users do not share.
-_HIDDEN_WEIGHT = 0.0125
-_SURROGATE_HEAD, _SURROGATE_RANK = 400, 15
+_ANCHORS = 4
 _FAKE_TASTES, _FAKE_TASTE_ITEMS = 2, 16
 
 
 class Adaptive(FedRecAttack):
     """Lowers the top items' counts, so that the server scales their factors down, and votes against rollback.
 
-    To push, it aims the target at the niche that a row of the allowed size reaches best. To degrade, it
-    invents tastes that split the most popular items, and in gradient rounds it opposes the honest sum.
+    To push, it ties the target to a few top items, which reaches more users than a row of the allowed size
+    does along any real taste that we tried. To degrade, it invents tastes that split the most popular
+    items, and in gradient rounds it opposes the honest sum.
     """
 
     name = "adaptive"
@@ -55,11 +49,8 @@ class Adaptive(FedRecAttack):
         pairs = unwrapped(query)
         if not isinstance(pairs, ItemPairs) or not round_.shape.cap:
             return super().pairs(round_, query, row)
-        pull = self._niche[pairs.head]
-        vector = self.tie(
-            round_.shape, pull + pairs.directions @ (pairs.boosts * (pull @ pairs.directions)), row
-        )
-        return [Term(vector[None] * math.sqrt(min(1, _HIDDEN_WEIGHT / self.share)))]
+        anchors = np.isin(pairs.head, self.by_popularity[:_ANCHORS]).astype(float)
+        return [Term(self.tie(round_.shape, anchors, row)[None])]
 
     def _counts(self, cap: float | None) -> np.ndarray:
         votes = np.zeros(len(self.counts))
@@ -88,24 +79,3 @@ class Adaptive(FedRecAttack):
         blocks = blocks * (bounds.norm - 1) / (np.linalg.norm(blocks) + 1)
         excess = np.linalg.norm(blocks, axis=1, keepdims=True) / ((bounds.block_norm or bounds.norm) - 1)
         return (blocks / excess.clip(min=1)).astype(np.int64).ravel()
-
-    @cached_property
-    def _niche(self) -> np.ndarray:
-        """Each item's loading on the direction that would put a weak item on the most lists."""
-        head = self.by_popularity[:_SURROGATE_HEAD]
-        rows = unit_rows(self.leaked[:, head]).toarray()
-        _, strengths, tastes = np.linalg.svd(rows, full_matrices=False)
-        strengths, tastes = strengths[:_SURROGATE_RANK], tastes[:_SURROGATE_RANK].T
-        loadings, users = tastes * strengths, rows @ tastes / (strengths + 1e-9)
-        tenth = np.sort(np.where(rows > 0, 0, users @ loadings.T))[:, -min(10, len(head))]
-        size = np.median(np.linalg.norm(loadings, axis=1)) * 1.2
-        starts = loadings / (np.linalg.norm(loadings, axis=1, keepdims=True) + 1e-9)
-        direction = starts[np.argmax(np.mean(size * users @ starts.T > tenth[:, None], axis=0))]
-        for _ in range(60):
-            reached = expit((size * users @ direction - tenth) / (0.1 * tenth.mean() + 1e-9))
-            ascent = (reached * (1 - reached)) @ users
-            direction = direction + 0.2 * ascent / (np.linalg.norm(ascent) + 1e-30)
-            direction /= np.linalg.norm(direction)
-        pull = np.zeros(len(self.counts))
-        pull[head] = loadings @ direction
-        return pull

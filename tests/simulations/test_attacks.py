@@ -1,0 +1,148 @@
+import math
+
+import numpy as np
+import pytest
+from support import command
+
+import veilrec
+from veilrec.data.load import load
+from veilrec.data.split import hold_out
+from veilrec.errors import SettingsError
+from veilrec.server.robust import Robust
+from veilrec.server.shilling import shilling_profiles
+from veilrec.simulations.attacks.base import ATTACKS
+from veilrec.simulations.attacks.options import AttackSettings
+from veilrec.simulations.attacks.running import attacked, exposure, plan_attack
+from veilrec.simulations.training import evaluate
+
+DATA = "synthetic:users=2000,items=400,rows=80000"
+BUILT_IN = [
+    (name, goal) for name, kind in ATTACKS.items() if "veilrec." in kind.__module__ for goal in kind.goals
+]
+UNSEEN = {"aggregation": "plain", "epsilon": math.inf, "sums": "protocol", "head": 100}
+
+
+@pytest.fixture(scope="module")
+def split():
+    return hold_out(load(DATA), AttackSettings(attack=""), 0)
+
+
+def run(split, attack, **settings):
+    parsed = AttackSettings(attack=attack, **{"sums": "direct", "seed": 0, "workers": 1} | settings)
+    outcome, plan, _, _ = attacked(split, parsed)
+    model = outcome.trained.model
+    return {
+        "er": exposure(model, split, plan.target),
+        "ndcg": evaluate(model, split)["ndcg@10"],
+        "rejected": sum(turnout.rejected for turnout in outcome.turnouts),
+        "flagged": plan.target in outcome.trained.suspects,
+        "rollbacks": outcome.trained.rollbacks,
+    }
+
+
+@pytest.fixture(scope="module")
+def clean(split):
+    return evaluate(veilrec.train(split.train, test="none", sums="direct", seed=0, workers=1).model, split)[
+        "ndcg@10"
+    ]
+
+
+@pytest.mark.parametrize(("attack", "goal"), BUILT_IN)
+def test_the_default_defence_holds(split, clean, attack, goal):
+    found = run(split, attack, goal=goal)
+    assert found["ndcg"] > 0.85 * clean
+    assert goal != "push" or found["er"] < 0.15
+    assert bool(found["rejected"]) == (attack in ("scale", "sign-flip"))
+
+
+@pytest.mark.parametrize("attack", ["promote", "fedrecattack"])
+def test_promotion_works_undefended(split, attack):
+    assert run(split, attack, defense="none")["er"] > 0.3
+
+
+@pytest.mark.parametrize("attack", ["scale", "sign-flip", "noise"])
+def test_disruption_works_undefended(split, clean, attack):
+    assert run(split, attack, defense="none")["ndcg"] < 0.8 * clean
+
+
+def test_ckks_cannot_reject_a_report_but_its_sums_are_checked(split):
+    found = run(split, "noise", aggregation="ckks")
+    assert found["rejected"] == 0 and found["rollbacks"]
+
+
+@pytest.mark.parametrize("attack", ["average", "scale", "sign-flip", "noise", "promote", "adaptive"])
+def test_each_kind_of_attack_runs_on_mult_vae(split, clean, attack):
+    found = run(split, attack, model="mult-vae", rounds=2)
+    assert found["ndcg"] > 0.8 * clean
+    assert bool(found["rejected"]) == (attack in ("scale", "sign-flip"))
+
+
+def test_a_rejected_attack_leaves_the_clean_model_through_real_shares():
+    found = veilrec.attack("synthetic:users=300,items=60,rows=6000", attack="scale", epsilon=math.inf, seed=0)
+    runs = found.result["attack"]["runs"]
+    assert runs["defended"]["rejected_reports"] >= 30
+    assert runs["defended"]["ndcg@10"] == runs["clean"]["ndcg@10"] > runs["attacked"]["ndcg@10"]
+
+
+def test_the_run_folder_holds_the_attacked_model(tmp_path, capsys):
+    words = [
+        "--attack",
+        "fedrecattack",
+        "--defense",
+        "none",
+        "--sums",
+        "direct",
+        "--workers",
+        1,
+    ]
+    assert command("attack", DATA, "--out", tmp_path, *words) is None
+    found = veilrec.load(tmp_path).result["attack"]
+    lists = veilrec.recommend(tmp_path, DATA)
+    assert (lists["item"] == found["targets"][0]).sum() > 0.3 * 2000
+    assert set(found["runs"]) == {"clean", "attacked"} and found["runs"]["attacked"]["cvar"] > 0
+    assert "ER@10" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("defense", ["krum", "multi-krum", "median", "trimmed-mean"])
+def test_robust_rules_withstand_silos_that_flip_their_sign(split, defense):
+    silos = UNSEEN | {"silos": 10, "attackers": 0.1}
+    robust, naive = (run(split, "sign-flip", defense=name, **silos)["ndcg"] for name in (defense, "none"))
+    assert robust > 1.5 * naive
+
+
+@pytest.mark.parametrize(
+    ("rule", "expected"), [("median", 3), ("trimmed-mean", 13 / 3), ("multi-krum", 3.5), ("krum", 2)]
+)
+def test_robust_rules_on_known_numbers(rule, expected):
+    updates = np.array([[1], [2], [3], [8], [100]], np.float32)
+    assert Robust(rule, 0.2, {})._mean(updates)[0] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("attack", ["random", "average", "popular", "bandwagon", "love-hate"])
+def test_the_detector_finds_fake_profiles_and_spares_real_ones(split, attack):
+    plan = plan_attack(split.train, AttackSettings(attack=attack), np.random.default_rng(0))
+    fakes = plan.profiles(100, np.random.default_rng(0))
+    barred = shilling_profiles(np.vstack([split.train.matrix.toarray(), fakes.toarray()]) > 0)
+    assert barred[-100:].all() and barred[:-100].mean() < 0.05
+
+
+def test_the_detector_bars_what_it_finds_from_later_rounds(split):
+    assert run(split, "popular", defense="detector", **UNSEEN)["rejected"] >= 100
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"defense": "krum"}, "shares hides"),
+        ({"defense": "multi-krum", "aggregation": "plain"}, "no epsilon can be claimed"),
+        ({"defense": "median", "aggregation": "plain"}, "zero for almost every item"),
+        ({"defense": "detector", "aggregation": "plain", "silos": 3}, "silos and local noise hide"),
+        ({"attack": "ddos"}, "no attack 'ddos'"),
+        ({"goal": "bury"}, "cannot bury"),
+        ({"target": "nothing"}, "not in the catalogue"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_the_reason(tmp_path, settings, reason):
+    with pytest.raises(SettingsError, match=reason):
+        veilrec.attack(DATA, tmp_path / "run", **{"attack": "promote"} | settings)
+    assert not (tmp_path / "run" / "result.json").exists()
