@@ -3,9 +3,12 @@
 import os
 import pkgutil
 import sys
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
+from veilrec import plugins
 from veilrec.cli import commands
 from veilrec.errors import VeilrecError
 
@@ -22,6 +25,17 @@ for module in pkgutil.iter_modules(commands.__path__):
         app.add_typer(command, name=module.name)
     else:
         app.command()(command)
+
+
+@app.callback()
+def _load_plugins(
+    plugin: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="Run this Python file first, to add its models and attacks."),
+    ] = None,
+) -> None:
+    for path in plugin or ():
+        plugins.load(path)
 
 
 def main() -> None:

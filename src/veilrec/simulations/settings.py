@@ -9,7 +9,7 @@ from veilrec.data.options import DataOptions
 from veilrec.server.settings import TrainingSettings
 
 # These change where and how fast a run goes, but not its result.
-_EXECUTION = {"workers"}
+EXECUTION = {"workers", "ray"}
 
 
 class SimulationOptions(BaseModel):
@@ -23,6 +23,9 @@ class SimulationOptions(BaseModel):
     seed: int | None = Field(default=None, ge=0, description="Make the run repeatable, and so not private.")
     workers: int | None = Field(
         default=None, ge=1, le=256, description="Processes that host the clients. Default: up to one a core."
+    )
+    ray: str | None = Field(
+        default=None, description="Host the clients on the Ray cluster whose head is at this HOST:PORT."
     )
     sums: Literal["protocol", "direct"] = Field(
         default="protocol",
@@ -43,7 +46,7 @@ class Settings(SimulationOptions, TrainingSettings, DataOptions):
 
     def stored(self) -> dict[str, Any]:
         """As JSON values, which `Settings` reads back."""
-        values = self.model_dump(exclude=_EXECUTION)
+        values = self.model_dump(exclude=EXECUTION)
         return values | {"epsilon": "inf"} if math.isinf(self.epsilon) else values
 
     @model_validator(mode="after")
@@ -82,7 +85,8 @@ class Settings(SimulationOptions, TrainingSettings, DataOptions):
             raise ValueError(f"over devices, {name} would {harm}; use --silos")
         if self.noise_at == "aggregators" and math.isfinite(self.epsilon):
             raise ValueError(
-                f"one user's effect on {name} has no known bound, so no epsilon can be claimed; use --epsilon inf"
+                f"one user's effect on {name} has no known bound, so no epsilon can be claimed; "
+                "use --epsilon inf"
                 + ("" if name == "detector" else ", or add the noise first with --noise-at")
             )
         return self

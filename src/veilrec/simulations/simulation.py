@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from threadpoolctl import threadpool_limits
+
 from veilrec.crypto import sealing, signing
 from veilrec.crypto.randomness import Randomness
 from veilrec.flower import Grid, local_context
@@ -29,7 +31,7 @@ from veilrec.simulations.workers import Workers, core_count
 Result = TypeVar("Result")
 
 # Below this many users a worker takes longer to start than it saves.
-_USERS_PER_WORKER = 800
+_USERS_PER_WORKER = {"protocol": 800, "direct": 25_000}
 
 
 def randomness_for(settings: Settings) -> Randomness:
@@ -56,15 +58,13 @@ class Simulation:
 
     def run(self, work: Callable[[Collector], Result], progress: Progress | None = None) -> Result:
         """Run `work` in the ServerApp, with the nodes spread over worker processes."""
-        users = sum(len(node.users) for node in self.nodes)
-        count = self.settings.workers or min(core_count(), math.ceil(users / _USERS_PER_WORKER))
-        with Workers[Nodes](self.nodes, count) as workers:
-            if self.settings.sums == "direct":
-                return work(
-                    DirectCollector(
-                        self.nodes, workers, self.randomness.child("server"), progress or Progress()
-                    )
-                )
+        settings, users = self.settings, sum(len(node.users) for node in self.nodes)
+        count = settings.workers or min(core_count(), math.ceil(users / _USERS_PER_WORKER[settings.sums]))
+        # More BLAS threads would fight the workers for cores, and make seeded results depend on their number.
+        with Workers[Nodes](self.nodes, count, settings.ray) as workers, threadpool_limits(1):
+            if settings.sums == "direct":
+                sources = _noise_sources(settings, self.randomness)
+                return work(DirectCollector(self.nodes, workers, sources, progress or Progress()))
             return self.run_on(PoolGrid(self.nodes, workers), work, progress)
 
     def run_on(
@@ -76,28 +76,34 @@ class Simulation:
         return results[0]
 
 
+def _noise_sources(settings: Settings, randomness: Randomness) -> list[Randomness]:
+    """One for each aggregator that adds noise, in the order server, helpers."""
+    if settings.aggregation == "ckks":
+        return [randomness.child("key holder")]
+    helpers = settings.helpers if settings.aggregation == "shares" else 0
+    return [randomness.child("server"), *(randomness.child("helper", index) for index in range(helpers))]
+
+
 def _aggregators(
     settings: Settings, budget: Budget, randomness: Randomness
 ) -> tuple[Protocol, Aggregation[Any]]:
-    silos, server = settings.has_silos, randomness.child("server")
+    silos, (first, *others) = settings.has_silos, _noise_sources(settings, randomness)
     if settings.aggregation == "plain":
-        return protocol_for(settings, silos=silos), Plain(server)
+        return protocol_for(settings, silos=silos), Plain(first)
     if settings.aggregation == "ckks":
         secret, public = signing.new_key_pair()
         protocol = protocol_for(settings, silos=silos, key_holder=public)
-        return protocol, Encrypted(
-            KeyHolder(secret, Party(protocol, Ledger(budget), randomness.child("key holder")))
-        )
+        return protocol, Encrypted(KeyHolder(secret, Party(protocol, Ledger(budget), first)))
     pairs, verify_key = (
         [sealing.new_key_pair() for _ in range(settings.helpers)],
-        server.child("verify").key(),
+        first.child("verify").key(),
     )
     protocol = protocol_for(settings, silos=silos, helper_keys=tuple(public for _, public in pairs))
     helpers = [
         Helper(
             HelperKeys(index, secret, verify_key),
-            Party(protocol, Ledger(budget), randomness.child("helper", index)),
+            Party(protocol, Ledger(budget), others[index]),
         )
         for index, (secret, _) in enumerate(pairs)
     ]
-    return protocol, Shares(server, verify_key, helpers)
+    return protocol, Shares(first, verify_key, helpers)

@@ -1,0 +1,82 @@
+"""Models and attacks from a user's own file (docs/extending.md).
+
+A file runs only when the user names it. Nothing in a run folder or a broadcast can name one.
+"""
+
+import hashlib
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from veilrec.errors import SettingsError
+
+if TYPE_CHECKING:
+    from veilrec.models.base import Model, Task, Trained
+
+Trainer = Callable[["Task"], "Trained"]
+
+_PREFIX = "veilrec_plugin_"
+_loaded: dict[str, "Plugin"] = {}
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """A file's text, which workers are sent, so that they run what was read and need no copy of the file."""
+
+    path: str
+    source: bytes = field(repr=False)
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.source).hexdigest()
+
+    def install(self) -> None:
+        if _loaded.get(self.path) == self:
+            return
+        module = ModuleType(_PREFIX + self.digest[:16])
+        module.__file__ = self.path
+        sys.modules[module.__name__] = module
+        try:
+            exec(compile(self.source, self.path, "exec"), vars(module))
+        except Exception as error:
+            lines = [
+                at.lineno for at in traceback.extract_tb(error.__traceback__) if at.filename == self.path
+            ]
+            place = f" at line {lines[-1]}" if lines else ""
+            raise SettingsError(
+                f"the plugin {self.path} failed{place}: {type(error).__name__}: {error}"
+            ) from error
+        _loaded.pop(self.path, None)
+        _loaded[self.path] = self
+
+
+def load(path: str | Path) -> None:
+    """Run a file, so that its models and attacks can be used by name. A changed file is run again."""
+    try:
+        source = Path(path).read_bytes()
+    except OSError as error:
+        raise SettingsError(f"cannot read the plugin {path}: {error.strerror}") from error
+    Plugin(str(Path(path).resolve()), source).install()
+
+
+def loaded() -> tuple[Plugin, ...]:
+    return tuple(_loaded.values())
+
+
+def trainer_of(model: type["Model"]) -> Callable[[Trainer], Trainer]:
+    """Decorates a module-level function, and makes it the trainer for `--model KIND`."""
+    # Imported here because every worker imports this module before it can take its cargo.
+    from veilrec.models.registry import MODELS, TRAINERS
+
+    def register(train: Trainer) -> Trainer:
+        if MODELS.get(model.kind, "").startswith("veilrec."):
+            raise SettingsError(f"{model.kind} is a built-in model; give yours another kind")
+        MODELS[model.kind] = f"{model.__module__}:{model.__qualname__}"
+        TRAINERS[model.kind] = {"plugin": f"{train.__module__}:{train.__qualname__}"}
+        return train
+
+    return register

@@ -1,0 +1,63 @@
+"""A study's table for a paper. It needs the booktabs package."""
+
+from veilrec.report.page import MISSING
+from veilrec.report.study.summary import Metric, Row, Summary
+
+_ESCAPES = str.maketrans(
+    {mark: f"\\{mark}" for mark in "&%$#_{}"}
+    | {mark: f"{{{mark}}}" for mark in "[]*"}
+    | {
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        MISSING: "--",
+    }
+)
+
+
+def escaped(text: str) -> str:
+    return " ".join(text.split()).translate(_ESCAPES)
+
+
+def latex_table(summary: Summary) -> str:
+    columns = summary.columns
+    x = r"$\varepsilon$" if summary.x == "epsilon" else escaped(summary.x)
+    lines = [
+        r"% Needs \usepackage{booktabs,graphicx}.",
+        r"\begin{table*}",
+        r"\centering",
+        rf"\caption{{{escaped(f'{summary.title}. {summary.legend}')}}}",
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+        rf"\begin{{tabular}}{{l{'r' * (len(columns) + 1)}}}",
+        r"\toprule",
+        _line(["", x, *(escaped(metric.title) for metric in columns)]),
+    ]
+    for panel, rows in summary.panels.items():
+        lines.append(r"\midrule")
+        if panel:
+            lines.append(_line([rf"\multicolumn{{{len(columns) + 2}}}{{l}}{{\emph{{{escaped(panel)}}}}}"]))
+        for row in rows:
+            name = escaped(row.curve) + "$^*$" * (row in summary.front)
+            place = summary.x_text(row)
+            place = r"$\infty$" if place == "inf" else escaped(place)
+            lines.append(_line([name, place, *(_cell(row, metric) for metric in columns)]))
+    failed = [f"Cells that failed, and are left out: {len(summary.failures)}."] if summary.failures else []
+    footnote = escaped(" ".join([*summary.statements, *failed]))
+    lines += [
+        r"\bottomrule",
+        r"\end{tabular}}",
+        rf"\par\smallskip\parbox{{\linewidth}}{{\footnotesize {footnote}}}",
+        r"\end{table*}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _line(cells: list[str]) -> str:
+    return " & ".join(cells) + r" \\"
+
+
+def _cell(row: Row, metric: Metric) -> str:
+    return r" $\pm$ ".join(escaped(part) for part in row.cell(metric) if part)

@@ -1,0 +1,172 @@
+"""A study's means over seeds, and the words that go with them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from veilrec.errors import SettingsError
+from veilrec.evaluation.figures import Figure
+from veilrec.report.page import MISSING, number
+
+PLOTTED_PROVIDERS = 2
+
+
+@dataclass(frozen=True)
+class Metric:
+    """`name` is its figure's, and `better` is 1 or -1. Values are shown in multiples of `unit`."""
+
+    name: str
+    column: str
+    title: str
+    better: int
+    spec: str = ".3f"
+    unit: float = 1
+    in_table: bool = True
+    logarithmic: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    """One combination of settings. A `curve`'s rows differ in x, and a `panel`'s share their data."""
+
+    series: str
+    curve: str
+    panel: str
+    reference: bool
+    settings: dict[str, Any]
+    seeds: int
+    figures: dict[str, Figure]
+    labels: dict[str, Any]
+    notes: tuple[str, ...] = ()
+
+    def figure(self, metric: Metric) -> Figure | None:
+        if metric.name == "epsilon":
+            return None if self.reference else Figure(self.settings["epsilon"], math.nan, math.nan)
+        own = self.figures.get(metric.column)
+        return own and Figure(own.value / metric.unit, own.low / metric.unit, own.high / metric.unit)
+
+    def cell(self, metric: Metric) -> tuple[str, str]:
+        """The mean, and half the width of its interval if it has one."""
+        own = self.figure(metric)
+        if own is None:
+            return MISSING, ""
+        return number(own, metric.spec), number(
+            own.high - own.value, metric.spec
+        ) if own.high > own.low else ""
+
+
+def known_metrics(top: int) -> dict[str, Metric]:
+    metrics = (
+        Metric("epsilon", "epsilon", "Epsilon", -1, "g"),
+        Metric("ndcg", f"ndcg@{top}", f"NDCG@{top}", 1),
+        Metric("recall", f"recall@{top}", f"Recall@{top}", 1),
+        Metric("recgap", "recgap", "RecGap", -1),
+        Metric("coverage", "coverage", "Coverage", 1),
+        Metric("gini", "gini", "Gini of exposure", -1, in_table=False),
+        Metric("cvar", "cvar", "CVaR", -1),
+        Metric("target_exposure", "target_exposure", "Target's exposure", -1),
+        Metric("bytes_up", "bytes_up", "MB up per client", -1, ",.2f", 1e6, logarithmic=True),
+        Metric("cpu_seconds", "cpu_seconds", "CPU seconds", -1, ",.1f", logarithmic=True),
+    )
+    return {metric.name: metric for metric in metrics}
+
+
+def check_axes(pareto: tuple[str, str], top: int) -> None:
+    names = known_metrics(top)
+    if pareto[0] == pareto[1] or not set(pareto) <= set(names):
+        raise SettingsError(f"pareto takes two of {', '.join(names)}")
+
+
+@dataclass(frozen=True, eq=False)
+class Summary:
+    title: str
+    x: str
+    top: int
+    pareto: tuple[str, str]
+    rows: Sequence[Row]
+    notes: Sequence[str] = ()
+    failures: Sequence[str] = ()
+    provenance: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def metrics(self) -> list[Metric]:
+        """Those that were measured, with the exposure of the largest providers."""
+        columns = dict.fromkeys(name for row in self.rows for name in row.figures)
+        providers = [name for name in columns if name.startswith("exposure of ")][:PLOTTED_PROVIDERS]
+        return [metric for metric in known_metrics(self.top).values() if metric.column in columns] + [
+            Metric(f"provider_{place}", name, f"E{name[1:]}", 1, in_table=False)
+            for place, name in enumerate(providers, 1)
+        ]
+
+    @property
+    def columns(self) -> list[Metric]:
+        return [metric for metric in self.metrics if metric.in_table]
+
+    @cached_property
+    def panels(self) -> dict[str, list[Row]]:
+        """Each curve's rows are together, and references come last."""
+        curves: dict[tuple[bool, str, str], list[Row]] = {}
+        for row in self.rows:
+            curves.setdefault((row.reference, row.panel, row.curve), []).append(row)
+        panels: dict[str, list[Row]] = {}
+        for (_, panel, _), own in curves.items():
+            panels.setdefault(panel, []).extend(own)
+        return panels
+
+    @property
+    def axes(self) -> list[Metric]:
+        return [known_metrics(self.top)[name] for name in self.pareto]
+
+    @cached_property
+    def front(self) -> set[Row]:
+        """The federated rows that no other of their panel beats on one axis and equals on the other."""
+        front = set()
+        for rows in self.panels.values():
+            placed = {row: merit for row in rows if not row.reference and (merit := self._merit(row))}
+            best = (-math.inf, -math.inf)
+            for row in sorted(placed, key=placed.__getitem__, reverse=True):
+                if placed[row][1] > best[1] or placed[row] == best:
+                    best = placed[row]
+                    front.add(row)
+        return front
+
+    @property
+    def trusts(self) -> dict[str, list[str]]:
+        """Each statement of delta and trust, and the curves that it holds for."""
+        found: dict[str, dict[str, None]] = {}
+        for row in self.rows:
+            if not row.reference:
+                own = row.labels
+                text = f"epsilon is per {own['unit']}, at delta {own['delta_spent']:g}; trust: {own['trust']}"
+                found.setdefault(text, {})[row.curve] = None
+        return {text: list(curves) for text, curves in found.items()}
+
+    @property
+    def statements(self) -> list[str]:
+        """All that must stand beside the figures."""
+        lines = [f"{'; '.join(curves)}: {text}." for text, curves in self.trusts.items()]
+        if any(row.reference for row in self.rows):
+            lines.append(
+                "References add no noise. Apart from local-only and random, they pool everyone's data."
+            )
+        for note in dict.fromkeys(note for row in self.rows for note in row.notes):
+            noted = (f"{row.curve} at {self.x} {self.x_text(row)}" for row in self.rows if note in row.notes)
+            lines.append(f"For some seeds of {'; '.join(noted)}: {note}")
+        return [*lines, *self.notes]
+
+    @property
+    def legend(self) -> str:
+        first, second = (metric.title for metric in self.axes)
+        return f"Means over seeds, with 95% intervals. * is on the Pareto front of {first} and {second}."
+
+    def x_text(self, row: Row) -> str:
+        value = row.settings[self.x]
+        if value is None:
+            return MISSING if row.reference else "none"
+        return f"{value:g}" if isinstance(value, float) else str(value)
+
+    def _merit(self, row: Row) -> tuple[float, float] | None:
+        merits = [metric.better * own.value for metric in self.axes if (own := row.figure(metric))]
+        return (merits[0], merits[1]) if len(merits) == 2 else None

@@ -1,0 +1,1 @@
+"""What a training would cost, from its sizes and settings alone."""

@@ -1,0 +1,1 @@
+"""Sweeps of settings over seeds, with their tables and figures (docs/studies.md)."""

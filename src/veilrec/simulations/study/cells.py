@@ -1,0 +1,163 @@
+"""One training and its figures."""
+
+import json
+import time
+import traceback
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import numpy as np
+
+from veilrec.data.split import Split, hold_out
+from veilrec.errors import DataError, VeilrecError
+from veilrec.evaluation.exact import exact_audit, with_exact_popularity
+from veilrec.evaluation.figures import values
+from veilrec.models.base import Model
+from veilrec.models.references.methods import method_named
+from veilrec.models.registry import trainer_for
+from veilrec.privacy.guarantee import guarantee
+from veilrec.privacy.ledger import Ledger
+from veilrec.privacy.rounds import new_task
+from veilrec.runs.draft import Identity
+from veilrec.runs.summary import held_back
+from veilrec.server.training import Training
+from veilrec.simulations.attacks.running import attacked, exposure, plan_attack
+from veilrec.simulations.audit import prepare
+from veilrec.simulations.references import tune
+from veilrec.simulations.simulation import Simulation, randomness_for
+from veilrec.simulations.study.design import NONE, CellSettings, Point
+from veilrec.simulations.study.sources import FILES, Splits
+from veilrec.simulations.training import budget_for, users_of
+
+Record = dict[str, Any]
+"""JSON values: `metrics`, `privacy`, `choices` and `notes`, or else `error`."""
+
+# An eighth of the training rows is a tenth of all rows under the usual split.
+_VALIDATION_SHARE = 0.125
+
+
+@dataclass(frozen=True)
+class Cell:
+    """All that decides a record, besides the code."""
+
+    source: str
+    settings: CellSettings
+    split_seed: int
+    reference: str | None = None
+    validation: bool = False
+    """Train on part of the training rows, and score on the rest of them."""
+    watches_target: bool = False
+
+    @classmethod
+    def of(cls, point: Point, settings: CellSettings, source: str, seed: int, split_seed: int) -> "Cell":
+        # The source's hash stands for every file.
+        own = dict.fromkeys(FILES) | {"data": "", "seed": seed, "workers": 1}
+        return cls(
+            source, settings.model_copy(update=own), split_seed, point.series if point.reference else None
+        )
+
+    def identity(self) -> str:
+        return json.dumps(vars(self) | {"settings": self.settings.stored()}, sort_keys=True)
+
+    def split(self, splits: Splits) -> Split:
+        """The split that `veilrec train` makes with this seed."""
+        split = splits[self.source]
+        if split.test is None:
+            randomness = randomness_for(self.settings.model_copy(update={"seed": self.split_seed}))
+            split = hold_out(split.train, self.settings, Identity.of(None, {}, "", randomness).split_seed)
+        _require_rows(split, "test")
+        return self.validation_split(split) if self.validation else split
+
+    def validation_split(self, split: Split) -> Split:
+        options = self.settings.model_copy(update={"holdout": _VALIDATION_SHARE})
+        return _require_rows(hold_out(split.train, options, self.split_seed), "validation")
+
+    def run(self, splits: Splits) -> Record:
+        """Whatever goes wrong, in a plugin or anywhere else, fails this cell alone."""
+        try:
+            split = self.split(splits)
+            model, record = self._fitted(self.reference, split) if self.reference else self._trained(split)
+            record["metrics"] = self._measured(model, split) | record["metrics"]
+            return json.loads(json.dumps(record, allow_nan=False))
+        except VeilrecError as error:
+            return {"error": str(error)}
+        except (Exception, SystemExit) as error:
+            return {"error": f"{type(error).__name__}: {error}", "traceback": traceback.format_exc()}
+
+    def _trained(self, split: Split) -> tuple[Model, Record]:
+        settings = self.settings
+        # Importing the trainer is no part of the time that it takes.
+        trainer_for(settings)
+        wall, cpu = time.perf_counter(), time.process_time()
+        if settings.attack == NONE:
+            simulation, training = federation(split, settings)
+            outcome, ledger = simulation.run(training.run), training.ledger
+        else:
+            outcome, _, simulation, ledger = attacked(split, settings)
+        cost, trained = outcome.cost(), outcome.trained
+        held = held_back({"choices": trained.choices})
+        return trained.model, {
+            "metrics": {
+                "bytes_up": cost["bytes_up_per_client"],
+                "bytes_down": cost["bytes_down_per_client"],
+                "rounds_run": cost["rounds"],
+                "rejected_reports": sum(turnout.rejected for turnout in outcome.turnouts),
+                "seconds": time.perf_counter() - wall,
+                "cpu_seconds": time.process_time() - cpu,
+            },
+            "privacy": guarantee(ledger, simulation.protocol, seeded=True),
+            "choices": trained.choices,
+            "notes": [*trained.notes, *(["The gate held the model back."] if held else [])],
+        }
+
+    def _fitted(self, name: str, split: Split) -> tuple[Model, Record]:
+        method, choices = method_named(name), {}
+        value = method.ladder[0]
+        if method.setting:
+            choices[method.setting] = value = tune(method, self.validation_split(split), self.split_seed)[0]
+        model = method.prepare(split.train, self.split_seed)(value)
+        return model, {"metrics": {}, "privacy": None, "choices": choices, "notes": []}
+
+    def _measured(self, model: Model, split: Split) -> dict[str, float | None]:
+        """The exact audit of the lists that devices would show."""
+        ranker, plan, users = prepare(model, split, self.settings)
+        plan = replace(with_exact_popularity(plan, users), brief=self.validation)
+        audit = values(exact_audit(users, ranker.top, plan))
+        metrics = {
+            name.replace(f"@{plan.top}", f"@{self.settings.top}"): own
+            for name, own in audit["accuracy"].items()
+        }
+        if self.validation:
+            return metrics
+        fairness, health = audit["fairness"], audit["health"]
+        metrics |= {name: audit["catalogue"][name] for name in ("coverage", "gini", "novelty", "diversity")}
+        metrics |= {"recgap": fairness["recgap"][plan.ndcg], "mean_risk": health["mean"]}
+        metrics["cvar"] = health["cvar"][str(self.settings.alpha)]
+        metrics |= {f"ndcg of {name}": own[plan.ndcg] for name, own in fairness["groups"].items()}
+        metrics |= {
+            f"exposure of {name}": own["list_share"] for name, own in audit["providers"]["groups"].items()
+        }
+        if self.watches_target:
+            metrics["target_exposure"] = exposure(cast(Model, ranker), split, target_of(split, self.settings))
+        return metrics
+
+
+def federation(split: Split, settings: CellSettings) -> tuple[Simulation, Training]:
+    budget = budget_for(settings, len(split.train.users))
+    simulation = Simulation(users_of(split.train), settings, budget)
+    task = new_task(simulation.randomness)
+    return simulation, Training(split.train.catalogue, settings, simulation.protocol, Ledger(budget), task)
+
+
+def target_of(split: Split, settings: CellSettings) -> int:
+    """The attack's target. With no attack it is the one that an attack would have, as a baseline."""
+    if settings.attack == NONE:
+        goal = "bury" if settings.goal == "bury" else "push"
+        settings = settings.model_copy(update={"attack": "love-hate", "goal": goal})
+    return plan_attack(split.train, settings, np.random.default_rng(settings.seed)).target
+
+
+def _require_rows(split: Split, kind: str) -> Split:
+    if split.test is None or not split.test.nnz:
+        raise DataError(f"the histories are too short to hold out any {kind} rows")
+    return split

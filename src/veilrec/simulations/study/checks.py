@@ -1,0 +1,70 @@
+"""Finds what would stop a cell, without training it."""
+
+import contextlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from veilrec.data.split import Split
+from veilrec.errors import SettingsError, VeilrecError
+from veilrec.models.popularity import Popularity
+from veilrec.models.references.methods import method_named
+from veilrec.privacy.private_sum import Turnout
+from veilrec.privacy.query import Query
+from veilrec.privacy.rounds import Round
+from veilrec.simulations.audit import prepare
+from veilrec.simulations.study.cells import Cell, federation, target_of
+from veilrec.simulations.study.sources import Splits
+
+
+class _Reached(Exception):
+    pass
+
+
+@dataclass
+class _NoRounds:
+    """Stops a trainer at its first round, by when it has checked its settings."""
+
+    sizes: np.ndarray
+
+    def collect(self, round_: Round, query: Query, cohort: np.ndarray) -> tuple[np.ndarray, Turnout]:
+        raise _Reached
+
+
+class Checker:
+    def __init__(self, splits: Splits) -> None:
+        self._splits = splits
+        self._last: dict[tuple[object, ...], Split] = {}
+
+    def check(self, cell: Cell, label: str) -> None:
+        try:
+            self._check(cell)
+        except VeilrecError as error:
+            raise SettingsError(f"{label}: {error}" if label else str(error)) from error
+
+    def _check(self, cell: Cell) -> None:
+        split, settings = self._split(cell), cell.settings
+        prepare(Popularity.of(np.ones(len(split.train.catalogue))), split, settings)
+        if cell.watches_target:
+            target_of(split, settings)
+        if cell.reference:
+            method = method_named(cell.reference)
+            method.check(split.train)
+            if method.setting:
+                cell.validation_split(split)
+            return
+        simulation, training = federation(split, settings)
+        try:
+            with contextlib.suppress(_Reached):
+                training.run(_NoRounds(np.concatenate([node.sizes for node in simulation.nodes])))
+        except VeilrecError:
+            raise
+        except Exception:
+            # A plugin's own fault is not a bad setting. Its cell reports it, with the traceback.
+            return
+
+    def _split(self, cell: Cell) -> Split:
+        key = cell.source, cell.settings.split, cell.settings.holdout, cell.split_seed, cell.validation
+        if key not in self._last:
+            self._last = {key: cell.split(self._splits)}
+        return self._last[key]
