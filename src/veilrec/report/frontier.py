@@ -106,7 +106,8 @@ def _finding(result: dict[str, Any]) -> str:
     change, (low, *_, high) = found["mean_reduction"], found["rewards"]
     return (
         f"At equal reward, from {low:.2f} to {high:.2f}, the CVaR "
-        f"agent's CVaR is on average {abs(change):.1%} {'below' if change > 0 else 'above'} the average-health agent's."
+        f"agent's CVaR is on average {abs(change):.1%} {'below' if change > 0 else 'above'} "
+        "the average-health agent's."
     )
 
 

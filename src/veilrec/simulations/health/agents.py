@@ -1,8 +1,8 @@
 """The three agents, and REINFORCE on a whole episode's return."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from veilrec.simulations.health.policy import Episodes, Policy
 Kind = Literal["reward", "average", "cvar"]
 
 _WARM_UP_SHARE = 0.25
+_FIRST_ALPHA, _NARROWED_AT = 0.5, 0.4
 _MOMENTUM, _VARIANCE_DECAY = 0.8, 0.98
 _CENTRAL_USERS, _CENTRAL_EPISODES = 128, 4
 
@@ -30,11 +31,18 @@ class Agent:
             return reward - self.weight * excess(risk, var) / (1 - self.alpha)
         return reward - self.weight * risk if self.kind == "average" else reward
 
+    def widened(self, left: float) -> Self:
+        """The agent when a share `left` of training remains. Its tail starts wide, and narrows to its own.
+
+        Once a whole tail ties with VaR, no episode exceeds it, and the penalty has no gradient.
+        """
+        start = min(self.alpha, _FIRST_ALPHA)
+        return replace(self, alpha=float(np.interp(left, [_NARROWED_AT, 1], [self.alpha, start])))
+
     def advantages(self, episodes: Episodes, users: int, var: float, temperature: float) -> np.ndarray:
         """One row a user. The baseline is the user's own episodes, so nobody's gradient depends on another.
 
-        Without the entropy bonus a policy soon turns certain. Its worst episodes then tie with VaR, and the
-        CVaR agent has nothing left to learn from.
+        The entropy bonus keeps a policy from turning certain before it is good.
         """
         bonus = -temperature * episodes.log_probability / STEPS
         returns = (self.returns(episodes.reward, episodes.risk, var) + bonus).reshape(users, -1)
@@ -96,6 +104,8 @@ def train(
     learners = [Learner(agent, first.policy, first.var) for agent in agents]
     for update in range(warm_up, schedule.updates):
         left = (schedule.updates - update) / (schedule.updates - warm_up)
+        for learner, agent in zip(learners, agents, strict=True):
+            learner.agent = agent.widened(left)
         for learner, gradient in zip(learners, gradients(learners, schedule.temperature * left), strict=True):
             learner.ascend(gradient, schedule.rate * min(1, 2 * left))
         progress.show("Training the agents", update + 1, schedule.updates)
