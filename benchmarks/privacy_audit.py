@@ -1,0 +1,45 @@
+"""The empirical lower bound on epsilon for each trainer, sound and deliberately broken, on MovieLens-1M."""
+
+from contextlib import nullcontext
+from unittest import mock
+
+import numpy as np
+from common import data_folder
+
+import veilrec
+from veilrec.client import clients
+from veilrec.data.load import load
+from veilrec.privacy.clipping import Clipped
+from veilrec.privacy.rounds import Round
+
+TRAINERS = {"spectral": {}, "mf by dp-sgd": {"trainer": "dp-sgd"}, "mult-vae": {"model": "mult-vae"}}
+NOISE = Round.noise
+
+
+def unclipped(contribution, bounds, weights=None):
+    lefts = [(term.left * bounds.norm).astype(np.int64).astype(float) for term in contribution]
+    rights = [np.ones((lefts[0].shape[0], 1)) if term.right is None else term.right for term in contribution]
+    return Clipped(bounds, lefts, rights)
+
+
+# Verification would reject unclipped reports, so that fault also turns the defence off.
+FAULTS = {
+    "sound": (nullcontext(), {}),
+    "noise at a tenth": (mock.patch.object(Round, "noise", lambda *args: NOISE(*args) // 10), {}),
+    "clipping off": (mock.patch.object(clients, "clip", unclipped), {"defense": "none"}),
+}
+
+
+def main():
+    data = load(data_folder() / "ml-1m")
+    for trainer, choice in TRAINERS.items():
+        for fault, (patch, extra) in FAULTS.items():
+            with patch:
+                found = veilrec.privacy_audit(data, sums="direct", workers=1, quiet=True, **choice, **extra)
+            print(
+                f"{trainer:<14}{fault:<18}claimed 4, at least {found['epsilon_lower_bound']:.2f}", flush=True
+            )
+
+
+if __name__ == "__main__":
+    main()
