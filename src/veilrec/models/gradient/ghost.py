@@ -52,7 +52,6 @@ class GhostClipping(GradSampleHooksFastGradientClipping):
 
     def gradients(self, losses: Tensor, clip: float) -> Gradients:
         """Each user's gradient over `clip`, held to a norm of 1. One that is not finite counts as zero."""
-        self._factors = {}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Full backward hook is firing")
             # Asking only for the biases reaches every layer, and skips the unclipped weight gradients.
@@ -61,6 +60,7 @@ class GhostClipping(GradSampleHooksFastGradientClipping):
         scales = _SAFETY / norms.clamp(min=max(LEAST_CLIP, clip))
         broken = ~norms.isfinite()
         factors = {name: self._factors[name] for name in self._gains}
+        self._factors.clear()
         if broken.any():
             scales = scales.masked_fill(broken, 0)
             factors = {

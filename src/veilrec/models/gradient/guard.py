@@ -31,6 +31,7 @@ class ItemGuard:
 
     def checked(self, gradients: Weights, noise: float) -> Weights:
         """`gradients`, whose entries have noise of deviation `noise`, with the items' rows held back."""
+        gradients = _possible(gradients, noise)
         parts = [gradients[name].reshape(len(self._order), -1) for name in self._names]
         total = self._total + np.hstack(parts)
         self._variance += noise**2
@@ -51,3 +52,11 @@ class ItemGuard:
         signal = np.sqrt(np.maximum(typical**2 - self._variance * columns, 0))
         noise = math.sqrt(self._variance)
         return np.hypot(_LEEWAY * signal, noise * math.sqrt(columns)) + _NOISE_DEVIATIONS * noise
+
+
+def _possible(gradients: Weights, noise: float) -> Weights:
+    """A mean of clipped gradients has a norm of at most 1. Unverified reports can forge a longer one."""
+    flat = np.concatenate([gradient.ravel() for gradient in gradients.values()], dtype=float)
+    limit = 1 + noise * (math.sqrt(len(flat)) + _NOISE_DEVIATIONS)
+    scale = limit / max(limit, float(np.linalg.norm(flat)))
+    return {name: gradient * scale for name, gradient in gradients.items()}

@@ -2,17 +2,22 @@
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
 
+from veilrec.errors import SettingsError
 from veilrec.models.base import Task
+from veilrec.privacy.contribution import BLOCKS, MAX_ENTRIES
 
 CHECK_SHARE = 0.005
 GROUPS_SHARE, ERASURE_SHARE = 0.01, 0.1
 _CHECKS = 2
 # Without noise, small rounds learn more for their cost than full ones.
 _OPEN_BATCH = 600
+# Neither start goes past these unless it is asked to.
+_LARGEST_HEAD, _LARGEST_RANK = 1500, 128
 
 
 @dataclass(frozen=True)
@@ -72,5 +77,19 @@ def random_sizes(task: Task) -> tuple[int, int]:
     """The head and rank of a random start. Both grow with the users for each unit of noise."""
     noise = task.sums.noise_std(1.0)
     reach = task.sums.users / noise if noise else math.inf
-    head = min(task.options.head or int(np.clip(reach / 10, 32, 1500)), len(task.catalogue))
+    head = min(task.options.head or int(np.clip(reach / 10, 32, _LARGEST_HEAD)), len(task.catalogue))
     return head, task.options.rank or max(2, head // 24)
+
+
+def check_size(task: Task) -> None:
+    """Refuse a network whose gradient might not fit in a report, before the head and rank are known."""
+    options = task.options
+    head = min(options.head or _LARGEST_HEAD, len(task.catalogue))
+    widths = [head, *options.hidden, options.rank or _LARGEST_RANK]
+    # Each layer has a twin in the decoder and the last one in the variance. Blocks pad the rows.
+    sizes = [(inputs + BLOCKS) * (outputs + BLOCKS) for inputs, outputs in pairwise(widths)]
+    if (entries := 2 * sum(sizes) + (sizes[-1] if options.hidden else 0)) > MAX_ENTRIES:
+        raise SettingsError(
+            f"this network could have {entries:,} parameters, and a report holds {MAX_ENTRIES:,}; "
+            "lower --hidden, --head or --rank"
+        )

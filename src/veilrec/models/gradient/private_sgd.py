@@ -24,12 +24,13 @@ def add_gaussian(values: Tensor, deviation: float, randomness: Randomness) -> No
     stream = Stream(randomness.key(), b"dp-sgd")
     for part in values.view(-1).split(2 * _PAIRS_AT_ONCE):
         pairs = math.ceil(len(part) / 2)
-        radius = torch.from_numpy(stream.words(pairs)).float().abs_().add_(0.5).mul_(2.0**-63)
-        radius = radius.log_().mul_(-2).sqrt_().to(part.device)
-        angle = torch.from_numpy(stream.fill(np.empty(pairs, np.int32))).float().mul_(math.pi * 2.0**-31)
-        angle, rest = angle.to(part.device), len(part) - pairs
-        part[:pairs].addcmul_(radius, angle.cos(), value=deviation)
-        part[pairs:].addcmul_(radius[:rest], angle[:rest].sin_(), value=deviation)
+        uniform = (np.abs(stream.words(pairs).astype(np.float32)) + 0.5) * 2.0**-63
+        angle = stream.fill(np.empty(pairs, np.int32)).astype(np.float32) * (math.pi * 2.0**-31)
+        noise = np.empty((2, pairs), np.float32)
+        np.cos(angle, out=noise[0])
+        np.sin(angle, out=noise[1])
+        noise *= np.sqrt(-2 * np.log(uniform))
+        part.add_(torch.from_numpy(noise.ravel()[: len(part)]).to(part.device), alpha=deviation)
 
 
 class PrivateSgd(DPOptimizerFastGradientClipping):

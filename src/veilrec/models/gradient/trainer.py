@@ -11,7 +11,14 @@ from veilrec.models.gradient.erasure import erased, present_groups
 from veilrec.models.gradient.guard import ItemGuard
 from veilrec.models.gradient.objective import Objective, Weights, torch_device
 from veilrec.models.gradient.optimizer import ServerOptimizer
-from veilrec.models.gradient.plan import CHECK_SHARE, ERASURE_SHARE, GROUPS_SHARE, Plan, random_sizes
+from veilrec.models.gradient.plan import (
+    CHECK_SHARE,
+    ERASURE_SHARE,
+    GROUPS_SHARE,
+    Plan,
+    check_size,
+    random_sizes,
+)
 from veilrec.models.gradient.sources import InSilos, OneStep
 from veilrec.models.gradient.start import first_weights, gains, spectral_start
 from veilrec.models.mult_vae import MultVae
@@ -55,6 +62,7 @@ def _check(task: Task) -> None:
     """Refuse what cannot work before any budget is spent."""
     options = task.options
     torch_device(options.device)
+    check_size(task)
     in_silos = task.sums.protocol.noise_at == "silo"
     if not in_silos and (unused := options.changed(["local_steps", "sampling_rate"])):
         raise SettingsError(f"{unused[0]} needs --noise-at silo: otherwise a round is a single step")
