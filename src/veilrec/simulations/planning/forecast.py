@@ -60,12 +60,24 @@ def forecast(population: Population, settings: Settings) -> dict[str, Any]:
         "steps": [vars(step) | {"rounds": times} for step, times in sums.steps.items()],
         "bytes_up_per_client": per_client("bytes_up"),
         "bytes_down_per_client": per_client("bytes_down"),
+        "refusal": _refusal(sums),
         "estimate": (
             "Head, rank, rounds and bytes are estimates: training chooses them from private counts. "
             f"This plan assumes {population.history_length:g} items a user (--history-length) and a "
             "long-tailed popularity. The noise is exact for these rounds."
         ),
     }
+
+
+def _refusal(sums: Rehearsal) -> str | None:
+    """What the ledger would say partway through training."""
+    leak, budget = sum(step.leak * times for step, times in sums.steps.items()), sums.budget
+    if not sums.is_private or leak <= budget.leak_delta:
+        return None
+    return (
+        f"verified shares would add {leak:.2g} to delta, of which {budget.leak_delta:.2g} is set aside for "
+        "them; raise --delta, or ask for fewer --rounds or a smaller --head"
+    )
 
 
 def forecast_text(plan: dict[str, Any]) -> str:
@@ -96,5 +108,6 @@ def forecast_text(plan: dict[str, Any]) -> str:
             f"Cost: {plan['rounds']} rounds, {decimal(up)} up and {decimal(down)} down per client; "
             f"{decimal(up * clients)} into the server from {clients:,} clients",
             f"Note: {plan['estimate']}",
+            *([f"TRAINING WOULD BE REFUSED: {plan['refusal']}"] if plan["refusal"] else []),
         ]
     )

@@ -32,6 +32,7 @@ class Step:
     clients: int
     bytes_up: int
     bytes_down: int
+    leak: float
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,7 @@ class Rehearsal(PrivateSum):
             clients=cohort,
             bytes_up=upload_bytes(round_),
             bytes_down=download_bytes(round_, broadcast),
+            leak=round_.charge.leak,
         )
         self.steps[step] += times
         return noise

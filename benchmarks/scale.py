@@ -1,0 +1,167 @@
+"""Time and memory of whole commands, and what one report costs. Linux only.
+
+python benchmarks/scale.py [large] [million] [growth] [workers] [reports]
+"""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from common import cpu_seconds, data_folder
+from threadpoolctl import threadpool_limits
+
+import veilrec
+from veilrec.data.synthetic import generate
+from veilrec.models.spectral.queries import ItemCounts, ItemPairs
+from veilrec.privacy.accounting import Budget
+from veilrec.privacy.ledger import Ledger
+from veilrec.privacy.private_sum import PrivateSum
+from veilrec.privacy.users import Users
+from veilrec.simulations.settings import Settings
+from veilrec.simulations.simulation import Simulation
+
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS"), "1")
+DEVICES, CATALOGUE = 10_000_000, 100_000
+
+
+@dataclass
+class Usage:
+    wall: float
+    cpu: float
+    gigabytes: float
+
+    def __str__(self):
+        return f"{self.wall:7.1f} s {self.cpu:7.1f} CPU s {self.gigabytes:6.2f} GB"
+
+
+def usage_of(*words):
+    """Memory is the peak of the resident sets of the command and its workers, added up."""
+    started, peak = time.perf_counter(), 0
+    command = [sys.executable, "-m", "veilrec", *map(str, words), "--quiet"]
+    process = subprocess.Popen(command, env=os.environ | ONE_THREAD, stdout=subprocess.DEVNULL)
+    while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+        peak = max(peak, resident_bytes(process.pid))
+        time.sleep(0.05)
+    process.returncode = os.waitstatus_to_exitcode(ended[1])
+    if process.returncode:
+        sys.exit(f"{' '.join(command)} failed")
+    return Usage(time.perf_counter() - started, ended[2].ru_utime + ended[2].ru_stime, peak / 1e9)
+
+
+def resident_bytes(pid):
+    try:
+        pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
+        children = " ".join(path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children"))
+    except OSError:
+        return 0
+    return pages * os.sysconf("SC_PAGE_SIZE") + sum(map(resident_bytes, children.split()))
+
+
+def train(label, data, *options):
+    with tempfile.TemporaryDirectory() as out:
+        usage = usage_of("train", data, "--out", out, "--seed", 0, *options)
+        result = veilrec.load(out).result
+    figures = f"NDCG@10 {result['metrics']['ndcg@10']:.3f}, head {result['choices'].get('head')}"
+    print(f"{label:<44}{usage}  {figures}, {result['cost']['rounds']} rounds", flush=True)
+    return usage
+
+
+def synthetic(users, items, rows):
+    return f"synthetic:users={users},items={items},rows={rows}"
+
+
+def tenfold(label, users, items, *options):
+    small, big = (
+        train(f"{label}, {count:,} users", synthetic(count, items, 50 * count), *options)
+        for count in (users, 10 * users)
+    )
+    ratios = (f"{name} {getattr(big, name) / getattr(small, name):.1f}x" for name in vars(big))
+    print(f"  ten times the users: {', '.join(ratios)}")
+
+
+def large():
+    train("direct, shaped like MovieLens-20M", synthetic(138_000, 27_000, 20_000_000), "--sums", "direct")
+
+
+def million():
+    tenfold("direct", 100_000, 100_000, "--sums", "direct")
+
+
+def growth():
+    """By default a larger population affords a larger head, and so sends larger reports."""
+    tenfold("shares, head 300", 2000, 1000, "--head", 300, "--rounds", 4, "--workers", 2)
+    tenfold("shares, default head", 2000, 1000, "--workers", 2)
+
+
+def workers():
+    one, two = (
+        train(f"MovieLens-1M, shares, {n} of 2 cores", data_folder() / "ml-1m", "--workers", n)
+        for n in (1, 2)
+    )
+    print(f"  two workers against one: {one.wall / two.wall:.2f}x")
+
+
+class ReportTimer:
+    """A collector that times a few devices' reports, and their checking and adding by all aggregators."""
+
+    def __init__(self, simulation):
+        self.simulation, self.sizes = simulation, np.ones(len(simulation.nodes[0].ids), int)
+
+    def collect(self, round_, query, cohort):
+        node, aggregation, asked = self.simulation.nodes[0], self.simulation.aggregation, cohort.tolist()
+        key, reports = aggregation.round_key(round_), {}
+
+        def make():
+            reports.update({client: node.reports(round_, query, key, [client])[0] for client in asked})
+
+        def add():
+            tally = aggregation.open(round_)
+            tally.add(list(reports.values()), asked)
+            if tally.rejected:
+                raise RuntimeError("some reports were rejected")
+
+        self.device, self.aggregators = cpu_seconds(make) / len(asked), cpu_seconds(add) / len(asked)
+        self.bytes = len(reports[0].body) + len(reports[0].envelopes)
+        raise StopIteration
+
+
+def reports():
+    """The two rounds that ten million devices would take part in, measured on 40 of them."""
+    planned = veilrec.plan(DEVICES, CATALOGUE)
+    users, head = Users.of(generate(40, CATALOGUE, 2000).matrix), planned["head"]
+    popular = np.argsort(-users.histories.sum(0))[:head]
+    direction = np.full((head, 1), head**-0.5, np.float32)
+    queries = ItemCounts(CATALOGUE, 0.125, True), ItemPairs(popular, direction, np.zeros(1, np.float32), 0.3)
+    budget, totals = Budget(4, 1e-5), np.zeros(2)
+    simulation = Simulation(users, Settings(), budget)
+    for query in queries:
+        timer, times = (
+            ReportTimer(simulation),
+            sum(s["rounds"] for s in planned["steps"] if s["name"] == query.name),
+        )
+        with threadpool_limits(1), contextlib.suppress(StopIteration):
+            PrivateSum(timer, simulation.protocol, Ledger(budget))(query, 0.5)
+        print(
+            f"{query.name:<12} x{times}  {timer.bytes / 1e6:5.2f} MB  device {timer.device * 1e3:6.2f} ms  "
+            f"server and helper together {timer.aggregators * 1e3:6.2f} ms"
+        )
+        totals += times * DEVICES * np.array([timer.bytes, timer.aggregators])
+    upload, core_hours = totals / (1e12, 3600)
+    download = DEVICES * planned["bytes_down_per_client"] / 1e12
+    print(f"{DEVICES:,} devices: {upload:.0f} TB up, {download:.2f} TB down, {core_hours:.0f} core-hours")
+    for hours in (1, 24):
+        print(
+            f"  in {hours:2} h: {8000 * upload / 3600 / hours:6.1f} Gbit/s, {core_hours / hours:5.1f} cores"
+        )
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (large, million, growth, workers, reports)}
+    for name in sys.argv[1:] or parts:
+        parts[name]()

@@ -1,0 +1,47 @@
+"""Runs the shipped studies from nothing, and times them.
+
+python benchmarks/study.py           the trade-off study, on two workers and on one
+python benchmarks/study.py figures   every figure under docs/figures, or just those named after it
+"""
+
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from common import data_folder
+from scale import usage_of
+
+ROOT = Path(__file__).parents[1]
+# Each study, the figure of it that the docs show, and whether it runs on MovieLens-1M.
+FIGURES = {
+    "tradeoff": ("ndcg", True),
+    "trust": ("ndcg", True),
+    "trainers": ("ndcg", True),
+    "risk-cap": ("pareto", False),
+}
+
+
+def run(name, out, *options):
+    data = ("--data", data_folder() / "ml-1m") if FIGURES[name][1] else ()
+    return usage_of("study", ROOT / "examples" / "studies" / f"{name}.toml", "--out", out, *data, *options)
+
+
+def figures(names):
+    for name in names or FIGURES:
+        out = Path(tempfile.mkdtemp(prefix=f"veilrec-{name}-"))
+        print(f"{name:<10}{run(name, out)}  {out}", flush=True)
+        shutil.copy(out / "figures" / f"{FIGURES[name][0]}.svg", ROOT / "docs" / "figures" / f"{name}.svg")
+
+
+def timing():
+    usages = {}
+    for workers in (2, 1):
+        with tempfile.TemporaryDirectory() as out:
+            usages[workers] = run("tradeoff", out, "--workers", workers)
+        print(f"6 epsilons x 5 seeds and 3 references, {workers} of 2 cores {usages[workers]}", flush=True)
+    print(f"two workers against one: {usages[1].wall / usages[2].wall:.2f}x")
+
+
+if __name__ == "__main__":
+    figures(sys.argv[2:]) if sys.argv[1:2] == ["figures"] else timing()
