@@ -10,7 +10,7 @@ from veilrec.privacy.contribution import BLOCKS, Shape, Term
 from veilrec.privacy.factors import factor_bytes, pack_factors, unpack_factors
 from veilrec.privacy.rounds import PRECISION
 
-caps = st.sampled_from([None, 0.125, 0.3, 1.0])
+caps = st.sampled_from([None, 0.125, 0.3, 1.0, 1e-9]) | st.floats(0, 1, exclude_min=True)
 numbers = st.floats(-2, 2) | st.floats()
 
 
@@ -24,7 +24,9 @@ def contributions(draw):
         left = draw(arrays(float, (3, rows), elements=numbers))
         right = None if square else draw(arrays(float, (3, columns), elements=numbers))
         made.append(Term(csr_array(left) if draw(st.booleans()) else left, right))
-    return made, Bounds(Shape(terms=terms, cap=draw(caps), square=square), PRECISION)
+    return made, Bounds(
+        Shape(terms=terms, cap=draw(caps), square=square), draw(st.sampled_from([1 << 12, 12345, PRECISION]))
+    )
 
 
 def vectors(clipped):

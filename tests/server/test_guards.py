@@ -131,6 +131,13 @@ def test_a_small_matrix_that_is_no_square_is_rejected(aggregation):
     assert bench.tally([bench.forge(-np.ones(bench.round.shape.size, np.int64))]).rejected == 1
 
 
+@given(st.floats(0, 1, exclude_min=True), st.sampled_from([1 << 12, 1 << 22]), st.booleans())
+def test_no_round_makes_an_honest_client_prove_something_false(cap, limit, square):
+    bench = Bench(Pairs(90, cap) if square else sketch(cap=cap))
+    round_ = bench.plan(limit=limit)
+    assert bench.tally(bench.reports(round_), round_).rejected == 0
+
+
 def test_a_helper_answers_a_round_once_even_after_a_restart(tmp_path):
     bench = Bench()
     (helper,), reports = bench.aggregation.helpers, bench.reports()
@@ -142,6 +149,19 @@ def test_a_helper_answers_a_round_once_even_after_a_restart(tmp_path):
     assert all(np.array_equal(answer, helper.release(everyone)) for answer in answers)
     with pytest.raises(RefusedError, match="already released"):
         helper.release(fewer)
+
+
+def test_a_helper_that_has_moved_on_never_releases_an_old_round_again():
+    bench = Bench()
+    (helper,), rounds = (
+        bench.aggregation.helpers,
+        [bench.plan(2 * bench.multiplier, index=n) for n in range(3)],
+    )
+    first, second, third = (bench.tally(bench.reports(own), own).helpers[0] for own in rounds)
+    answers = [helper.release(part) for part in (first, third, second, third)]
+    assert np.array_equal(helper.release(second), answers[2])
+    with pytest.raises(RefusedError, match="answer is gone"):
+        helper.release(first)
 
 
 def test_a_helper_keeps_its_own_budget_and_minimum():

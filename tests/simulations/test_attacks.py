@@ -100,7 +100,8 @@ def test_the_run_folder_holds_the_attacked_model(tmp_path, capsys):
     lists = veilrec.recommend(tmp_path, DATA)
     assert (lists["item"] == found["targets"][0]).sum() > 0.3 * 2000
     assert set(found["runs"]) == {"clean", "attacked"} and found["runs"]["attacked"]["cvar"] > 0
-    assert "ER@10" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "ER@10" in printed and "NOT PRIVATE, as the simulated attackers" in printed
 
 
 @pytest.mark.parametrize("defense", ["krum", "multi-krum", "median", "trimmed-mean"])

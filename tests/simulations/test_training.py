@@ -123,6 +123,21 @@ def test_a_bad_setting_is_named_before_anything_is_written(tmp_path, settings, m
     assert not (tmp_path / "run").exists()
 
 
+def test_the_smallest_delta_leaves_room_for_what_shares_leak():
+    run = train(delta=1e-10, epsilon=16, helpers=3, workers=1)
+    assert run.result["choices"]["rounds"] > 1
+    assert 0 < sum(charge.leak for charge in run.ledger.charges.values()) < 5e-11
+
+
+def test_the_catalogue_can_be_held_to_a_public_list(tmp_path):
+    table = rows()
+    table[["item"]].drop_duplicates().assign(title="x").to_csv(tmp_path / "items.csv", index=False)
+    table.loc[len(table)] = [table.user[0], "only mine"]
+    settings = {"items": tmp_path / "items.csv", "test": "none", "aggregation": "plain"}
+    assert "only mine" in train(table, **settings).catalogue.ids
+    assert "only mine" not in train(table, listed_only=True, **settings).catalogue.ids
+
+
 def test_silos_come_from_a_column():
     groups = set(load(DATA).user_attributes["group"])
     assert train(silo_column="group").result["cost"]["clients"] == len(groups)

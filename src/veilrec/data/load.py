@@ -39,6 +39,8 @@ def load(source: Any, options: DataOptions = DEFAULTS) -> Dataset:
     dataset = dataset.keep_users(np.diff(dataset.matrix.indptr) > 0).keep_items(dataset.known_items())
     if item_table := options.items or item_table:
         dataset = _with_items(dataset, item_table, options)
+    elif options.listed_only:
+        raise DataError("--listed-only needs a table of the items; give one with --items")
     if options.k_core > 1:
         dataset = filters.k_core(dataset, options.k_core)
     if not dataset.matrix.nnz:
@@ -135,7 +137,7 @@ def _with_users(dataset: Dataset, source: Any, options: DataOptions) -> Dataset:
 def _with_items(dataset: Dataset, source: Any, options: DataOptions) -> Dataset:
     table, own = read_attributes(source, "item", options), dataset.catalogue
     description = dataset.description.noting(*table.gaps(own.ids, "items"))
-    ids = canonical_order([*own.ids, *table.rows])
+    ids = canonical_order([*(() if options.listed_only else own.ids), *table.rows])
     check_size(table.source, items=len(ids))
     places = [own.positions.get(item) for item in ids]
     earlier = {
@@ -144,7 +146,7 @@ def _with_items(dataset: Dataset, source: Any, options: DataOptions) -> Dataset:
     }
     listed = np.array([item in table.rows for item in ids])
     catalogue = Catalogue(ids, earlier | table.aligned(ids))
-    if dataset.listed is not None:
+    if dataset.listed is not None and not options.listed_only:
         listed[[catalogue.positions[item] for item in compress(own.ids, dataset.listed)]] = True
     return replace(_on_catalogue(dataset, catalogue), listed=listed, description=description)
 

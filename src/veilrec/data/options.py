@@ -26,6 +26,10 @@ class DataOptions(BaseModel):
     )
     users: str | None = Field(default=None, description="Table of user attributes, one row per user.")
     items: str | None = Field(default=None, description="Table of item attributes, one row per item.")
+    listed_only: bool = Field(
+        default=False,
+        description="Drop rows whose item is not in the item table, so the catalogue is only that.",
+    )
     encoding: str | None = Field(
         default=None, description="Encoding of text files that are not UTF-8, such as cp1252."
     )

@@ -12,8 +12,8 @@ from scipy.optimize import brentq
 
 from veilrec.privacy.release import Mechanism, Release
 
-# The part of delta set aside for what verified shares leak (docs/proofs.md).
-LEAK_SHARE = 0.01
+# Delta set aside for what verified shares leak (docs/proofs.md): a share of it, or enough for a long run.
+_LEAK_SHARE, _AMPLE_LEAK = 0.01, 5e-8
 # Shares of a budget that add up to 1 must not overshoot it through rounding.
 _MARGIN = 1 + 1e-6
 
@@ -25,11 +25,11 @@ class Budget:
 
     @property
     def noise_delta(self) -> float:
-        return self.delta * (1 - LEAK_SHARE)
+        return self.delta - self.leak_delta
 
     @property
     def leak_delta(self) -> float:
-        return self.delta * LEAK_SHARE
+        return min(self.delta / 2, max(self.delta * _LEAK_SHARE, _AMPLE_LEAK))
 
     def noise_multiplier(self, share: float, mechanism: Mechanism = "gaussian") -> float:
         """The noise for one release that takes `share` of the budget.

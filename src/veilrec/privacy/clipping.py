@@ -29,7 +29,11 @@ class Bounds:
 
     @property
     def block_norm(self) -> int | None:
-        return None if self.shape.cap is None else int(self.shape.cap * self.norm)
+        return None if self.shape.cap is None else max(1, int(self.shape.cap * self.norm))
+
+    @property
+    def largest_block(self) -> int:
+        return self.norm if self.block_norm is None else self.block_norm
 
     @property
     def unit(self) -> int:
@@ -44,7 +48,7 @@ class Bounds:
 
     def hold(self, energy: np.ndarray) -> np.ndarray:
         """For each row of squared block norms, whether it is within the bounds."""
-        return (energy.sum(1) <= self.norm**2) & (energy.max(1) <= (self.block_norm or self.norm) ** 2)
+        return (energy.sum(1) <= self.norm**2) & (energy.max(1) <= self.largest_block**2)
 
 
 @dataclass(frozen=True)
@@ -112,7 +116,7 @@ def clip(contribution: Contribution, bounds: Bounds, weights: np.ndarray | None 
     with np.errstate(all="ignore"):
         right_norms = [np.linalg.norm(right, axis=1) for right in rights]
         energy = _energy(shape, lefts, [norms**2 for norms in right_norms])
-        cap = (bounds.block_norm or bounds.norm) / bounds.norm
+        cap = bounds.largest_block / bounds.norm
         scale = np.minimum(1, cap / np.sqrt(energy))
         scale /= np.sqrt(np.maximum(1, (energy * scale**2).sum(1, keepdims=True)))
         scale *= _SAFETY * bounds.norm
@@ -128,7 +132,12 @@ def clip(contribution: Contribution, bounds: Bounds, weights: np.ndarray | None 
             gain = _finite(norms / np.linalg.norm(whole_right, axis=1))
             whole_lefts.append(_truncated(left, _finite(scale * gain[:, None])))
             whole_rights.append(whole_right)
-    return Clipped(bounds, whole_lefts, whole_rights)
+    clipped = Clipped(bounds, whole_lefts, whole_rights)
+    # The proof of a false statement would reveal by how much it is false, so no slip above may get through.
+    if (valid := clipped.within_bounds()).all():
+        return clipped
+    scale = valid[:, None].astype(float)
+    return Clipped(bounds, [_truncated(left, scale) for left in whole_lefts], whole_rights)
 
 
 def _finite(values: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ OUTSIDE = "computed exactly from users' data by the simulation, and so outside t
 
 _AGGREGATORS = {
     "shares": "any one of the server and its {helpers} is honest",
-    "ckks": "the key holder is honest, and the server follows the protocol and does not collude with it",
+    "ckks": "the key holder is honest, and the server and all clients follow the protocol without colluding",
     "plain": "the server is honest: it sees every update, and the guarantee covers only what it publishes",
 }
 _CLIENTS = {
@@ -48,7 +48,7 @@ def guarantee(ledger: Ledger, protocol: Protocol, *, seeded: bool) -> dict[str, 
         "unit": "user",
         "adjacency": "a user's whole history, against contributing nothing",
         "trust": trust(protocol),
-        "public": "the catalogue, item attributes, and who takes part",
+        "public": "the catalogue, even items known only from the data; item attributes; who takes part",
         "noise_source": "none" if not noised else "seeded" if seeded else "secure",
         "private": noised and not seeded,
     }
@@ -62,4 +62,6 @@ def sentence(privacy: dict[str, Any]) -> str:
         f"epsilon {privacy['epsilon']:.3g}, delta {privacy['delta']:g} per {privacy['unit']}; "
         f"trust: {privacy['trust']}"
     )
-    return claim if privacy["private"] else f"NOT PRIVATE, as the noise is seeded; unseeded, {claim}"
+    if privacy["private"]:
+        return claim
+    return f"NOT PRIVATE, as {privacy.get('void', 'the noise is seeded')}; otherwise {claim}"

@@ -23,7 +23,7 @@ class PrivacyOptions(BaseModel):
     )
     delta: float | None = Field(
         default=None,
-        gt=0,
+        ge=1e-10,
         lt=1,
         description="Chance that the guarantee fails. Default: 1e-5, or less than 1/users.",
     )

@@ -188,7 +188,7 @@ class PrivateSum:
                 raise SettingsError(
                     f"a ckks sum of {cohort:,} reports this large could overflow; use --aggregation shares"
                 )
-        return Round(
+        planned = Round(
             protocol=self.protocol,
             task=self._task,
             index=len(self.rounds),
@@ -198,6 +198,16 @@ class PrivateSum:
             cohort=cohort,
             reach=reach,
         )
+        return self._within_leak(planned)
+
+    def _within_leak(self, round_: Round) -> Round:
+        """Coarser integers leak less. A round takes half as much of the leak's delta as of the budget."""
+        budget, multiplier = self.ledger.budget, round_.release.noise_multiplier
+        if not (multiplier and round_.charge.leak and math.isfinite(budget.epsilon)):
+            return round_
+        allowed = budget.leak_delta * (budget.noise_multiplier(1) / multiplier) ** 2 / 2
+        limit = max(_LEAST_PRECISION, int(round_.limit * min(1.0, allowed / round_.charge.leak)))
+        return Round.model_validate(round_.model_dump() | {"limit": limit})
 
 
 def require_cohort(protocol: Protocol, reports: int) -> None:

@@ -1,5 +1,6 @@
 """A run in the making. Killed at any point, it resumes with the same command and pays for nothing twice."""
 
+import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -40,7 +41,7 @@ class Identity(BaseModel):
     def of(cls, out: Path | None, settings: dict[str, Any], data: str, randomness: Randomness) -> Self:
         """That of the unfinished run in `out` if it has these settings and this data, or else a new one."""
         new = cls(
-            settings=settings,
+            settings=json.loads(json.dumps(settings)),
             data=data,
             task=new_task(randomness),
             split_seed=int.from_bytes(randomness.child("split").key()[:6]),

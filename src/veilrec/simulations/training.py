@@ -51,10 +51,10 @@ class Experiment:
             None if self.settings.defense == "detector" else self.draft.journal,
         )
 
-    def finish(self, outcome: Outcome, **more: Any) -> Run:
-        """Evaluate and store the run. `more` goes into its result."""
+    def finish(self, outcome: Outcome, void: str | None = None, **more: Any) -> Run:
+        """Evaluate and store the run. `void` says why it is not private, and `more` goes into its result."""
         data, trained, protocol = self.split.train, outcome.trained, self.simulation.protocol
-        result = {
+        result: dict[str, Any] = {
             "veilrec": version("veilrec"),
             "settings": self.settings.stored(),
             "data": data.description.to_dict() | {"synthetic": data.synthetic, "guarantee": OUTSIDE},
@@ -65,6 +65,8 @@ class Experiment:
             "defence": outcome.defence(data.catalogue, protocol),
             "cost": outcome.cost() | {"seconds": round(time.perf_counter() - self.started, 2)},
         }
+        if void:
+            result["privacy"] |= {"private": False, "void": void}
         return self.draft.finish(Run(trained.model, data.catalogue, self.draft.ledger, result | more))
 
     def _labels(self) -> Iterator[str]:

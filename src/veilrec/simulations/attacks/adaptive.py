@@ -77,5 +77,5 @@ class Adaptive(FedRecAttack):
             -clip(query.contribute(Users.of(self.leaked)), bounds).total().reshape(round_.shape.blocks, -1)
         )
         blocks = blocks * (bounds.norm - 1) / (np.linalg.norm(blocks) + 1)
-        excess = np.linalg.norm(blocks, axis=1, keepdims=True) / ((bounds.block_norm or bounds.norm) - 1)
+        excess = np.linalg.norm(blocks, axis=1, keepdims=True) / (bounds.largest_block - 1)
         return (blocks / excess.clip(min=1)).astype(np.int64).ravel()

@@ -64,7 +64,7 @@ def simulate_attack(
             "runs": runs,
             "guarantee": OUTSIDE,
         }
-        return run.finish(outcome, attack=summary)
+        return run.finish(outcome, "the simulated attackers are built from real histories", attack=summary)
 
 
 def attacked(split: Split, settings: AttackSettings) -> tuple[Outcome, Attack, Simulation, Ledger]:
