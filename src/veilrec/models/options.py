@@ -20,7 +20,7 @@ class GradientOptions(BaseModel):
     hidden: tuple[int, ...] = Field(
         default=(), max_length=4, description="Width of a hidden layer of mult-vae. Repeat it for more."
     )
-    beta: float = Field(default=0.2, ge=0, le=100, description="The KL weight that mult-vae anneals to.")
+    beta: float = Field(default=0.1, ge=0, le=100, description="The KL weight that mult-vae anneals to.")
     input_dropout: float | None = Field(
         default=None, gt=0, lt=1, description="Share of a history hidden and predicted. Default: 0.2 or 0.4."
     )

@@ -36,7 +36,8 @@ def trainer_name(options: ModelOptions) -> str:
     if options.model not in TRAINERS:
         raise SettingsError(f"there is no model {options.model!r}; choose {' or '.join(TRAINERS)}")
     trainers = TRAINERS[options.model]
-    name = options.trainer or next(iter(trainers))
+    default = next(iter(trainers))
+    name = options.trainer or default
     if name not in trainers:
         raise SettingsError(f"the {name} trainer cannot train {options.model}; use {' or '.join(trainers)}")
     if name != "dp-sgd" and (unused := options.changed(GradientOptions.model_fields)):

@@ -46,7 +46,7 @@ class GhostClipping(GradSampleHooksFastGradientClipping):
         super().__init__(network, loss_reduction="sum")
         self.NORM_SAMPLERS = {nn.Linear: self._keep}
         self._gains = gains
-        self._names = {parameter: name for name, parameter in network.named_parameters()}
+        self._names: dict[Tensor, str] = {parameter: name for name, parameter in network.named_parameters()}
         self._biases = [parameter for parameter, name in self._names.items() if name.endswith("bias")]
         self._factors: dict[str, tuple[Tensor, Tensor]] = {}
 

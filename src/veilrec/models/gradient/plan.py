@@ -14,6 +14,8 @@ from veilrec.privacy.contribution import BLOCKS, MAX_ENTRIES
 CHECK_SHARE = 0.005
 GROUPS_SHARE, ERASURE_SHARE = 0.01, 0.1
 _CHECKS = 2
+# Item counts with more noise than this for each user pick the wrong head, so they get more of the budget.
+_COUNT_NOISE = 0.007
 # Without noise, small rounds learn more for their cost than full ones.
 _OPEN_BATCH = 600
 # Neither start goes past these unless it is asked to.
@@ -64,13 +66,20 @@ class Plan:
         rest = (
             1 - CHECK_SHARE * len(checks) - (GROUPS_SHARE + ERASURE_SHARE if options.adversary_column else 0)
         )
-        start_share = rest * recipe.start_share if rounds else rest
+        for_counts = min(
+            (sums.noise_std(1.0) / sums.users / _COUNT_NOISE) ** 2, RECIPES["spectral"].start_share
+        )
+        start_share = rest * max(recipe.start_share, for_counts) if rounds else rest
         return cls(recipe, rounds, fraction, frozenset(checks), start_share, rest - start_share)
 
     def step_size(self, noise: float) -> float:
         """For mean gradients with `noise` in each entry."""
         affordable = self.recipe.score_noise / (noise * math.sqrt(self.rounds)) if noise else math.inf
         return min(self.recipe.largest_step, affordable)
+
+    def cooling(self, done: int) -> float:
+        """Steps shrink over the last quarter of the rounds, so that the last batches do not set the model."""
+        return min(1.0, 4 * (self.rounds - done + 1) / self.rounds)
 
 
 def random_sizes(task: Task) -> tuple[int, int]:

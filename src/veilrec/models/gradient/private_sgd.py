@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -57,17 +58,21 @@ class PrivateSgd(DPOptimizerFastGradientClipping):
             expected_batch_size=expected_batch,
         )
         self._ghost, self._clip, self._randomness = GhostClipping(network, gains), clip, randomness
-        self.trained = {name: network.get_parameter(name) for name in gains}
+        self._trained = {name: network.get_parameter(name) for name in gains}
 
-    def step_on(self, batch_losses: Iterable[Tensor]) -> None:
-        """One step on a batch whose per-user losses come in parts. An empty batch is noised all the same."""
+    def step_on(self, batch_losses: Iterable[Tensor]) -> dict[str, Any]:
+        """One step on a batch whose per-user losses come in parts. Returns the noisy mean gradients.
+
+        An empty batch is noised all the same.
+        """
         self.zero_grad(set_to_none=True)
         for losses in batch_losses:
             gradients = self._ghost.gradients(losses, self._clip)
-            for name, parameter in self.trained.items():
+            for name, parameter in self._trained.items():
                 total = gradients.total(name).view_as(parameter)
                 parameter.grad = total if parameter.grad is None else parameter.grad.add_(total)
         self.step()
+        return {name: parameter.grad for name, parameter in self._trained.items()}
 
     def accumulate(self) -> None:
         """`step_on` has summed the clipped gradients already."""

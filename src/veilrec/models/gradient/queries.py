@@ -98,15 +98,15 @@ class SiloSteps(SiloTraining, _Broadcast):
             expected_batch=expected_batch,
             randomness=randomness,
         )
-        totals = {name: torch.zeros_like(parameter) for name, parameter in optimizer.trained.items()}
+        totals = {name: torch.zeros_like(network.get_parameter(name)) for name in self.gains}
         for step in range(release.steps):
             batch = users[poisson_batch(len(users), release.sampling_rate, randomness)].reseeded(step)
-            optimizer.step_on(
+            taken = optimizer.step_on(
                 objective.losses(network, batch[first : first + _USERS_AT_ONCE])
                 for first in range(0, len(batch), _USERS_AT_ONCE)
             )
-            for name, parameter in optimizer.trained.items():
-                totals[name] += parameter.grad
+            for name, gradient in taken.items():
+                totals[name] += gradient
         scale = expected_batch / self.unit
         return [
             Term(scale * total.cpu().numpy().reshape(1, -1)) for total in objective.turned(totals).values()

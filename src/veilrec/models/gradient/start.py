@@ -17,7 +17,7 @@ _TEMPERATURES = {"multinomial": 42.0, "pointwise": 55.0, "bpr": 30.0}
 _SCORE_NORM = 0.55
 _LOG_VARIANCE = -4.0
 # Hidden layers pass the factors through at this scale, where tanh is nearly linear.
-_THROUGH = 0.3
+_THROUGH = 0.2
 _RANDOM_SCALE = 0.12
 _INNER_GAIN, _ITEM_BIAS_GAIN, _INNER_BIAS_GAIN = 0.1, 0.1, 0.03
 # The adversary must learn faster than the encoder that it chases.
@@ -55,6 +55,7 @@ def first_weights(objective: Objective, start: FactorModel | None, rng: np.rando
     for layer in objective.encoder_layers[1:] + objective.decoder_layers[:-1]:
         matrix = weights[f"{layer}.weight"]
         scale = {"mean": 1 / through, "decoder.0": through}.get(layer, 1.0)
+        matrix *= through * math.sqrt(rank / len(matrix))
         matrix[:rank] = scale * np.eye(rank, matrix.shape[1])
     weights["scores.weight"][:] = 0
     weights["scores.weight"][:, :rank] = factors / through

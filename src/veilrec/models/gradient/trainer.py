@@ -112,9 +112,10 @@ def _descend(task: Task, plan: Plan, objective: Objective, weights: Weights, beg
     for done in range(1, plan.rounds + 1):
         unchecked.append(len(sums.rounds))
         annealed = replace(objective, beta=objective.beta * min(1.0, 2 * done / plan.rounds))
-        estimate = source(annealed, weights, step_size)
+        size = step_size * plan.cooling(done)
+        estimate = source(annealed, weights, size)
         gradients = guard.checked(estimate.gradients, estimate.noise) if task.defend else estimate.gradients
-        weights = optimizer.step(gradients, step_size)
+        weights = optimizer.step(gradients, size)
         if done not in plan.checks:
             continue
         rival = Popularity.of(popularity) if trades_accuracy else objective.model(approved, popularity)
