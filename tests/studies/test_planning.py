@@ -6,8 +6,8 @@ import pytest
 from support import command
 
 import veilrec
-from veilrec.errors import BudgetError, SettingsError, VeilrecError
-from veilrec.privacy.accounting import epsilon_of
+from veilrec.errors import SettingsError, VeilrecError
+from veilrec.privacy.accounting import Budget, epsilon_of
 from veilrec.privacy.release import Release
 
 
@@ -38,7 +38,7 @@ def test_the_planned_rounds_spend_the_whole_budget(users, items):
         Release(name="", noise_multiplier=step["noise_multiplier"], steps=step["rounds"])
         for step in planned["steps"]
     ]
-    assert 1.99 < epsilon_of(releases, planned["privacy"]["delta"]) <= 2
+    assert 1.99 < epsilon_of(releases, Budget(2, planned["privacy"]["delta"]).noise_delta) <= 2
     assert planned["privacy"]["delta"] < 1 / users
     assert (planned["head"] is None) == (users == 50)
 
@@ -57,13 +57,6 @@ def test_the_planned_rounds_spend_the_whole_budget(users, items):
 def test_a_plan_that_cannot_work_is_refused(settings, message):
     with pytest.raises(VeilrecError, match=message):
         veilrec.plan(**{"users": 1000, "items": 100} | settings)
-
-
-def test_a_plan_foretells_the_ledgers_refusal():
-    assert veilrec.plan(3000, 400)["refusal"] is None
-    assert "raise --delta" in veilrec.plan(3000, 400, delta=1e-12)["refusal"]
-    with pytest.raises(BudgetError, match="delta"):
-        veilrec.train("synthetic", delta=1e-12, sums="direct", quiet=True)
 
 
 def test_a_cohort_too_large_for_ckks_is_refused():

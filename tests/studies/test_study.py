@@ -102,6 +102,7 @@ def test_series_sweep_attacks_defences_and_mitigations():
     assert table["rejected_reports"].gt(0).to_list()[:4] == [False, False, True, False]
     assert table["target_exposure"].null_count() == 0
     assert table["cvar"][6] <= 0.3 < table["cvar"][5]
+    assert "For robust, epsilon is 8 per user, at delta 1e-05; trust: the user's own silo" in str(result)
 
 
 def test_only_cells_that_changed_run_again(tmp_path, ran):

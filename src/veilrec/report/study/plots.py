@@ -74,7 +74,7 @@ def _footnote(summary: Summary) -> str:
     """A figure may travel without its page."""
     federated = [row for row in summary.rows if not row.reference]
     parts = ["Means over seeds, with 95% intervals."]
-    parts += [f"{'; '.join(curves[:4])}: {text}." for text, curves in list(summary.trusts.items())[:6]]
+    parts += summary.trusts
     parts.append("Simulated with seeded noise; each point is a separate release.")
     if any(row.labels["sums"] == "direct" for row in federated):
         parts.append("Direct sums, with the protocol's bounds and noise.")
@@ -103,7 +103,12 @@ def _against_x(summary: Summary, metric: Metric, axes: Axes, rows: list[Row]) ->
             points = sorted(
                 (places[summary.x_text(row)], own.value, own.high - own.value) for row, own in known
             )
-            handles[name] = _draw(axes, np.array(points), style if joined else style | {"linestyle": ""})
+            x, means, radii = np.array(points).T
+            if not joined:
+                # Side by side, so that the intervals of one category do not hide each other.
+                x += 0.4 * ((len(handles) + 0.5) / len({row.curve for row in placed}) - 0.5)
+                style["linestyle"] = ""
+            handles[name] = axes.errorbar(x, means, _errors(means, radii), elinewidth=0.8, **style)[0]
     if {summary.x, metric.name} == set(summary.pareto):
         front = [(places[summary.x_text(row)], row.figure(metric)) for row in rows if row in summary.front]
         if 0 < len(front) < len(placed):
@@ -114,16 +119,21 @@ def _against_x(summary: Summary, metric: Metric, axes: Axes, rows: list[Row]) ->
 
 def _pareto(summary: Summary, axes: Axes, rows: list[Row]) -> Handles:
     across, up = sorted(summary.axes, key=lambda metric: metric.name != "epsilon")
-    spots = {row: (x.value, y.value) for row in rows if (x := row.figure(across)) and (y := row.figure(up))}
+    pairs = {row: (a, b) for row in rows if (a := row.figure(across)) and (b := row.figure(up))}
+    spots = {row: (a.value, b.value) for row, (a, b) in pairs.items()}
     if across.name == "epsilon":
         places, _ = _scale(axes, {f"{x:g}": x for x, _ in spots.values()}, logarithmic=True)
         spots = {row: (places[f"{x:g}"], y) for row, (x, y) in spots.items()}
     axes.set(xlabel=across.title, ylabel=up.title)
     handles: Handles = {}
     for name, own, style in _curves(summary, rows):
-        if drawn := [spots[row] for row in own if row in spots]:
+        if drawn := [row for row in own if row in spots]:
+            x, y = np.array([spots[row] for row in drawn]).T
+            wide, tall = np.array([[own.high - own.value for own in pairs[row]] for row in drawn]).T
             style["linestyle"] = ""
-            (handles[name],) = axes.plot(*zip(*drawn, strict=True), **style)
+            handles[name] = axes.errorbar(x, y, _errors(y, tall), _errors(x, wide), elinewidth=0.8, **style)[
+                0
+            ]
     if front := sorted(spots[row] for row in spots if row in summary.front):
         steps = "steps-post" if across.better < 0 else "steps-pre"
         axes.plot(*zip(*front, strict=True), color="#1b2330", linewidth=0.7, drawstyle=steps, zorder=1)
@@ -164,10 +174,10 @@ def _curves(summary: Summary, rows: list[Row]) -> Iterator[tuple[str, list[Row],
         yield (f"{name} (central, not private)" if central else name), list(own), style
 
 
-def _draw(axes: Axes, points: np.ndarray, style: dict[str, Any]) -> Any:
-    x, mean, radius = points[:, 0], points[:, 1], np.nan_to_num(points[:, 2])
-    # No metric is negative, though Student's interval can be.
-    return axes.errorbar(x, mean, [np.minimum(radius, mean.clip(min=0)), radius], elinewidth=0.8, **style)[0]
+def _errors(means: np.ndarray, radii: np.ndarray) -> list[np.ndarray]:
+    """Lengths below and above. No metric is negative, though Student's interval can be."""
+    radii = np.nan_to_num(radii)
+    return [np.minimum(radii, means.clip(min=0)), radii]
 
 
 def _ring(axes: Axes, spots: list[tuple[float, float]]) -> Any:

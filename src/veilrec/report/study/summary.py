@@ -133,20 +133,27 @@ class Summary:
         return front
 
     @property
-    def trusts(self) -> dict[str, list[str]]:
-        """Each statement of delta and trust, and the curves that it holds for."""
+    def trusts(self) -> list[str]:
+        """Epsilon's unit, delta and trust, with the curves that each statement holds for if they differ."""
+        federated = [row for row in self.rows if not row.reference]
+        epsilons = {row.settings["epsilon"] for row in federated}
+        if epsilons == {math.inf}:
+            return ["NOT PRIVATE: epsilon is infinite."]
+        value = f"{min(epsilons):g} " if len(epsilons) == 1 else ""
         found: dict[str, dict[str, None]] = {}
-        for row in self.rows:
-            if not row.reference:
-                own = row.labels
-                text = f"epsilon is per {own['unit']}, at delta {own['delta_spent']:g}; trust: {own['trust']}"
-                found.setdefault(text, {})[row.curve] = None
-        return {text: list(curves) for text, curves in found.items()}
+        for row in federated:
+            own = row.labels
+            text = f"is {value}per {own['unit']}, at delta {own['delta_spent']:g}; trust: {own['trust']}."
+            found.setdefault(text, {})[row.curve] = None
+        return [
+            f"For {'; '.join(curves)}, epsilon {text}" if len(found) > 1 else f"Epsilon {text}"
+            for text, curves in found.items()
+        ]
 
     @property
     def statements(self) -> list[str]:
         """All that must stand beside the figures."""
-        lines = [f"{'; '.join(curves)}: {text}." for text, curves in self.trusts.items()]
+        lines = self.trusts
         if any(row.reference for row in self.rows):
             lines.append(
                 "References add no noise. Apart from local-only and random, they pool everyone's data."

@@ -36,7 +36,7 @@ def forecast(population: Population, settings: Settings) -> dict[str, Any]:
     budget = budget_for(settings, population.users)
     sums = Rehearsal(population, settings, protocol, budget)
     task = Task(Catalogue(("",) * population.items), sums, np.random.default_rng(0), settings)
-    sizes = REHEARSALS[trainer](task, sums)
+    head, rank = REHEARSALS[trainer](task, sums) or (None, None)
 
     def per_client(direction: str) -> int:
         return round(
@@ -54,30 +54,18 @@ def forecast(population: Population, settings: Settings) -> dict[str, Any]:
             "unit": "user",
             "trust": trust(protocol),
         },
-        "head": sizes.get("head"),
-        "rank": sizes.get("rank"),
+        "head": head,
+        "rank": rank,
         "rounds": sums.steps.total(),
         "steps": [vars(step) | {"rounds": times} for step, times in sums.steps.items()],
         "bytes_up_per_client": per_client("bytes_up"),
         "bytes_down_per_client": per_client("bytes_down"),
-        "refusal": _refusal(sums),
         "estimate": (
             "Head, rank, rounds and bytes are estimates: training chooses them from private counts. "
             f"This plan assumes {population.history_length:g} items a user (--history-length) and a "
             "long-tailed popularity. The noise is exact for these rounds."
         ),
     }
-
-
-def _refusal(sums: Rehearsal) -> str | None:
-    """What the ledger would say partway through training."""
-    leak, budget = sum(step.leak * times for step, times in sums.steps.items()), sums.budget
-    if not sums.is_private or leak <= budget.leak_delta:
-        return None
-    return (
-        f"verified shares would add {leak:.2g} to delta, of which {budget.leak_delta:.2g} is set aside for "
-        "them; raise --delta, or ask for fewer --rounds or a smaller --head"
-    )
 
 
 def forecast_text(plan: dict[str, Any]) -> str:
@@ -108,6 +96,5 @@ def forecast_text(plan: dict[str, Any]) -> str:
             f"Cost: {plan['rounds']} rounds, {decimal(up)} up and {decimal(down)} down per client; "
             f"{decimal(up * clients)} into the server from {clients:,} clients",
             f"Note: {plan['estimate']}",
-            *([f"TRAINING WOULD BE REFUSED: {plan['refusal']}"] if plan["refusal"] else []),
         ]
     )

@@ -32,7 +32,6 @@ class Step:
     clients: int
     bytes_up: int
     bytes_down: int
-    leak: float
 
 
 @dataclass(frozen=True)
@@ -79,7 +78,6 @@ class Rehearsal(PrivateSum):
             clients=cohort,
             bytes_up=upload_bytes(round_),
             bytes_down=download_bytes(round_, broadcast),
-            leak=round_.charge.leak,
         )
         self.steps[step] += times
         return noise

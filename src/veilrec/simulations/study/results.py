@@ -35,6 +35,10 @@ class Results:
         ]
         return list(dict.fromkeys([*(name for own in points for name in own.swept), "epsilon", *differing]))
 
+    @cached_property
+    def _epsilons(self) -> set[float]:
+        return {slot.point.settings.epsilon for slot in self.slots if not slot.point.reference}
+
     def cells(self) -> pl.DataFrame:
         rows = []
         for slot in self.slots:
@@ -82,7 +86,9 @@ class Results:
     def _row(self, point: Point, done: list[tuple[Slot, dict[str, Any]]], x: str) -> Row:
         settings, records = self._settings(point), [record for _, record in done]
         panel = {name: settings[name] for name in self.varied if name in CONTEXT and name != x}
-        curve = {name: settings[name] for name in point.swept if name != x and name not in CONTEXT}
+        # Epsilon is never left unsaid, even where it is fixed for each series.
+        named = [*point.swept, *(["epsilon"] if len(self._epsilons) > 1 and not point.reference else [])]
+        curve = {name: settings[name] for name in named if name != x and name not in CONTEXT}
         tuned = [_tuning(chosen[1]) for slot, _ in done if (chosen := slot.chosen(self.store))]
         names = dict.fromkeys(name for record in records for name in record["metrics"])
         figures = {name: over_seeds([own["metrics"].get(name) for own in records]) for name in names}
