@@ -7,7 +7,8 @@ from typing import TypeVar
 
 from veilrec.client.app import client_app
 from veilrec.client.clients import Clients
-from veilrec.flower import FlowerRun, Grid, Message, RecordDict, local_context, name_message, start_local_run
+from veilrec.flower import Message, local_context, name_message
+from veilrec.flower.grid import LocalGrid
 from veilrec.server.collector import add_reply
 from veilrec.server.tallies import Tally
 from veilrec.simulations.workers import Workers
@@ -24,31 +25,14 @@ def jobs_of(parts: Sequence[Part], workers: Workers[Nodes]) -> list[Sequence[Par
     return [parts[first::count] for first in range(count)]
 
 
-class PoolGrid(Grid):
+class PoolGrid(LocalGrid):
     """Node `k` hosts the clients `nodes[k]`."""
 
     def __init__(self, nodes: Nodes, workers: Workers[Nodes]) -> None:
+        super().__init__()
         self._node_count, self._workers = len(nodes), workers
-        self._run = start_local_run()
         self._pushed: dict[str, Message] = {}
         self._message_ids = map(str, itertools.count())
-
-    def set_run(self, run: FlowerRun) -> None:
-        self._run = run
-
-    @property
-    def run(self) -> FlowerRun:
-        return self._run
-
-    def create_message(
-        self,
-        content: RecordDict,
-        message_type: str,
-        dst_node_id: int,
-        group_id: str,
-        ttl: float | None = None,
-    ) -> Message:
-        return Message(content, dst_node_id, message_type, group_id=group_id, ttl=ttl)
 
     def get_node_ids(self) -> Iterable[int]:
         return range(self._node_count)
@@ -64,11 +48,6 @@ class PoolGrid(Grid):
         messages = [self._pushed.pop(message_id) for message_id in message_ids if message_id in self._pushed]
         jobs = (partial(_all_replies, part) for part in jobs_of(messages, self._workers))
         return [reply for replies in self._workers.map(jobs) for reply in replies]
-
-    def send_and_receive(
-        self, messages: Iterable[Message], *, timeout: float | None = None
-    ) -> Iterable[Message]:
-        return self.pull_messages(self.push_messages(messages))
 
     def tally(self, messages: Sequence[Message], open_tally: Callable[[], Tally]) -> Iterable[Tally]:
         return self._workers.map(

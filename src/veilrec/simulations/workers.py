@@ -83,6 +83,9 @@ class Workers(Generic[Resident]):
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         if self._pool:
             self._pool.close()
 

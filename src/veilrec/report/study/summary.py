@@ -40,6 +40,8 @@ class Row:
     figures: dict[str, Figure]
     labels: dict[str, Any]
     notes: tuple[str, ...] = ()
+    context: str = ""
+    """Within a panel, rows differ in this only if x is a setting of the data."""
 
     def figure(self, metric: Metric) -> Figure | None:
         if metric.name == "epsilon":
@@ -121,10 +123,13 @@ class Summary:
 
     @cached_property
     def front(self) -> set[Row]:
-        """The federated rows that no other of their panel beats on one axis and equals on the other."""
+        """The federated rows that no other on the same data beats on one axis and matches on the other."""
+        rivals: dict[tuple[str, str], dict[Row, tuple[float, float]]] = {}
+        for row in self.rows:
+            if not row.reference and (merit := self._merit(row)):
+                rivals.setdefault((row.panel, row.context), {})[row] = merit
         front = set()
-        for rows in self.panels.values():
-            placed = {row: merit for row in rows if not row.reference and (merit := self._merit(row))}
+        for placed in rivals.values():
             best = (-math.inf, -math.inf)
             for row in sorted(placed, key=placed.__getitem__, reverse=True):
                 if placed[row][1] > best[1] or placed[row] == best:
@@ -158,9 +163,15 @@ class Summary:
             lines.append(
                 "References add no noise. Apart from local-only and random, they pool everyone's data."
             )
-        for note in dict.fromkeys(note for row in self.rows for note in row.notes):
-            noted = (f"{row.curve} at {self.x} {self.x_text(row)}" for row in self.rows if note in row.notes)
-            lines.append(f"For some seeds of {'; '.join(noted)}: {note}")
+        noted: dict[tuple[str, str], list[str]] = {}
+        for row in self.rows:
+            for note in row.notes:
+                curve = ", ".join(filter(None, [row.panel, row.curve]))
+                noted.setdefault((curve, note), []).append(self.x_text(row))
+        lines += [
+            f"{curve}, at {self.x} {', '.join(places)}, for one seed or more: {note}"
+            for (curve, note), places in noted.items()
+        ]
         return [*lines, *self.notes]
 
     @property

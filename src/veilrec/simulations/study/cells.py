@@ -1,5 +1,6 @@
 """One training and its figures."""
 
+import functools
 import json
 import time
 import traceback
@@ -9,6 +10,7 @@ from typing import Any, cast
 import numpy as np
 
 from veilrec.data.split import Split, hold_out
+from veilrec.data.synthetic import generate
 from veilrec.errors import DataError, VeilrecError
 from veilrec.evaluation.exact import exact_audit, with_exact_popularity
 from veilrec.evaluation.figures import values
@@ -86,8 +88,9 @@ class Cell:
 
     def _trained(self, split: Split) -> tuple[Model, Record]:
         settings = self.settings
-        # Importing the trainer is no part of the time that it takes.
+        # Imports and compiled code are no part of the time that a cell takes.
         trainer_for(settings)
+        _warm_up()
         wall, cpu = time.perf_counter(), time.process_time()
         if settings.attack == NONE:
             simulation, training = federation(split, settings)
@@ -155,6 +158,13 @@ def target_of(split: Split, settings: CellSettings) -> int:
         goal = "bury" if settings.goal == "bury" else "push"
         settings = settings.model_copy(update={"attack": "love-hate", "goal": goal})
     return plan_attack(split.train, settings, np.random.default_rng(settings.seed)).target
+
+
+@functools.cache
+def _warm_up() -> None:
+    settings = CellSettings(data="", sums="direct", rounds=2, seed=0, workers=1)
+    simulation, training = federation(Split(generate(100, 40), None), settings)
+    simulation.run(training.run)
 
 
 def _require_rows(split: Split, kind: str) -> Split:

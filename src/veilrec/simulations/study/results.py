@@ -97,6 +97,7 @@ class Results:
             series=point.series,
             curve=describe(point.series or default, curve),
             panel=describe("", panel),
+            context=spelt(settings[x]) if x in CONTEXT else "",
             reference=point.reference,
             settings=settings,
             seeds=len(records),

@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from functools import partial
-from typing import Self
 
 from veilrec.progress import Progress
 from veilrec.simulations.study.cells import Cell, Record
@@ -26,12 +25,9 @@ class Runner:
         self._wanted, self._ray = workers, ray
         self._workers: Workers[Splits] | None = None
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         if self._workers:
-            self._workers.__exit__()
+            self._workers.close()
         self._workers = None
 
     def run(self, stage: str, labelled: Sequence[tuple[Cell, str]]) -> None:
@@ -60,7 +56,7 @@ class Runner:
             try:
                 yield from self._through_workers(waiting, out)
             except WorkerDied:
-                self.__exit__()
+                self.close()
                 yield from map(self._alone, out.values())
 
     def _alone(self, cell: Cell) -> Done:
@@ -68,7 +64,7 @@ class Runner:
         try:
             (done,) = self._through_workers(deque([cell]), {})
         except WorkerDied as error:
-            self.__exit__()
+            self.close()
             return cell, {"error": str(error)}
         return done
 
@@ -81,8 +77,10 @@ class Runner:
                 out[key := self._store.key(cell)] = cell
                 yield partial(_run, key, cell)
 
+        count = min(self._wanted or core_count(), len(waiting))
+        if self._workers and self._workers.count < count and not self._ray:
+            self.close()
         if self._workers is None:
-            count = min(self._wanted or core_count(), len(waiting))
             self._workers = Workers(self._splits, count, self._ray, apart=self._wanted != 1)
         for key, record in self._workers.map(jobs()):
             yield out.pop(key), record

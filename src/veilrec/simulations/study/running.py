@@ -1,6 +1,7 @@
 """A study from its file to its folder."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from veilrec.progress import Progress
 from veilrec.report.study.output import study_text, write_report
 from veilrec.report.study.summary import Summary, check_axes
 from veilrec.simulations.settings import SimulationOptions
-from veilrec.simulations.study.design import CellSettings, Point, StudyFile, points_of
+from veilrec.simulations.study.design import NONE, CellSettings, Point, StudyFile, points_of
 from veilrec.simulations.study.results import Results, cell_entries, summary_frame
 from veilrec.simulations.study.runner import Runner
 from veilrec.simulations.study.schedule import Slot, schedule
@@ -64,7 +65,7 @@ def run_study(
     if dry_run:
         return _listing(slots, store, skipped)
     with store.writing():
-        with Runner(sources.splits, store, execution.workers, execution.ray, progress) as runner:
+        with closing(Runner(sources.splits, store, execution.workers, execution.ray, progress)) as runner:
             runner.run("Tuning", [trial for slot in slots for trial in slot.trials()])
             runner.run("Cells", [(own[0], str(slot)) for slot in slots if (own := slot.chosen(store))])
         results = Results(slots, store)
@@ -126,6 +127,8 @@ def _notes(study: StudyFile, points: list[Point], sources: Sources) -> Iterator[
             "Direct sums have the bounds and noise of the named aggregation, but skip its cryptography. "
             "Their bytes are the protocol's; their times are not."
         )
+    if any(point.settings.attack != NONE for point in points):
+        yield "Simulated attackers are built from real histories, which epsilon does not cover."
     if study.same_split and len(study.seeds) > 1:
         yield "All seeds share one split, so intervals cover the noise of training alone."
     if any(split.train.synthetic for split in sources.splits.values()):
