@@ -31,6 +31,7 @@ _STYLE: Any = {
     "legend.frameon": False,
 }
 _PANELS_ACROSS = 5
+_LABEL_SPACING = 0.02
 
 
 def frontier_text(result: dict[str, Any]) -> str:
@@ -51,9 +52,8 @@ def frontier_svg(result: dict[str, Any]) -> bytes:
         for kind, points in _by_kind(result).items():
             places = [(point["reward"], point["cvar"]) for point in points]
             axes.plot(*zip(*places, strict=True), label=f"{_NAMES[kind]} agent", **_LINES[kind])
-            for point, place in zip(points, places, strict=True):
-                if point["lambda"]:
-                    _label(axes, f"{point['lambda']:g}", place, kind)
+            if kind != "reward":
+                _label(axes, points, kind)
         axes.set(xlabel="Reward: the share of items liked", ylabel=_cvar_title(result), ylim=(0, None))
         axes.set_title(textwrap.fill(_finding(result), 95), loc="left", fontsize=9.5)
         axes.legend(title="Points are labelled with λ", alignment="left")
@@ -80,7 +80,7 @@ def user_types_svg(result: dict[str, Any]) -> bytes:
                 figure.legend(loc="outside upper right", ncols=len(_LINES))
         body.supxlabel(f"{_cvar_title(result)}, over all users", fontsize=10)
         body.supylabel("Reward of this type of user", fontsize=10)
-        figure.suptitle("Who pays for a lower CVaR, by favourite genre", fontweight="bold")
+        figure.suptitle("Who pays for a lower CVaR, by favourite genre", x=0.01, ha="left", fontweight="bold")
         return _svg(figure, result)
 
 
@@ -88,11 +88,17 @@ def _by_kind(result: dict[str, Any]) -> dict[str, list[dict[str, Any]]]:
     return {kind: [point for point in result["agents"] if point["agent"] == kind] for kind in _NAMES}
 
 
-def _label(axes: Axes, text: str, place: tuple[float, float], kind: str) -> None:
+def _label(axes: Axes, points: list[dict[str, Any]], kind: str) -> None:
+    """Points that nearly coincide share a label."""
+    labels: dict[tuple[float, float], list[str]] = {}
+    for point in points:
+        place = point["reward"], point["cvar"]
+        near = next((other for other in labels if math.dist(place, other) < _LABEL_SPACING), place)
+        labels.setdefault(near, []).append(f"{point['lambda']:g}")
     offset, side = ((-4, 5), "right") if kind == "average" else ((5, -9), "left")
-    axes.annotate(
-        text, place, offset, textcoords="offset points", ha=side, size=8, color=_LINES[kind]["color"]
-    )
+    style = {"textcoords": "offset points", "ha": side, "size": 8, "color": _LINES[kind]["color"]}
+    for place, weights in labels.items():
+        axes.annotate(", ".join(weights), place, offset, **style)
 
 
 def _cvar_title(result: dict[str, Any]) -> str:
