@@ -68,7 +68,7 @@ def user_types_svg(result: dict[str, Any]) -> bytes:
     rows, columns = max(1, math.ceil(len(genres) / _PANELS_ACROSS)), _PANELS_ACROSS
     with matplotlib.rc_context(_STYLE):
         figure = Figure((12, 1.6 + 2.4 * rows), layout="constrained")
-        body = figure.subfigures()
+        body = figure.add_subfigure(figure.add_gridspec()[0])
         for place, genre in enumerate(genres):
             axes = body.add_subplot(rows, columns, place + 1, xlim=(0, 1), ylim=(-0.03, 1.03))
             for kind, points in _by_kind(result).items():

@@ -69,7 +69,8 @@ def comparison(data: Any, names: Sequence[str], settings: Settings, progress: Pr
     progress.say(f"Read {split.train.description}")
     for method in methods if names else ():
         method.check(split.train)
-    rows, skipped = {}, {}
+    rows: dict[str, dict[str, Any]] = {}
+    skipped: dict[str, str] = {}
     for method in methods:
         progress.show(f"Fitting {method.name}", len(rows) + len(skipped), len(methods))
         try:
