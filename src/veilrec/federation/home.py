@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -53,12 +53,23 @@ class Home:
         return self.federation.server if self.keys.role == "server" else Card.read(self.path / CARD)
 
     def enrolment(self) -> Enrolled:
-        """Read again whenever the file has changed, so that a revocation needs no restart."""
-        path = self.path / ENROLMENT
-        status = path.stat()
-        version = status.st_ino, status.st_mtime_ns, status.st_size
-        if self._enrolment is None or self._enrolment[0] != version:
+        """Read again whenever the file has changed, so that a revocation needs no restart.
+
+        A running party keeps the list that it has while the file is unreadable, as it is during a copy.
+        """
+        path, version = self.path / ENROLMENT, None
+        with suppress(OSError):
+            status = path.stat()
+            version = status.st_ino, status.st_mtime_ns, status.st_size
+        if self._enrolment is None:
             self._enrolment = version, Enrolled.read(path)
+        elif self._enrolment[0] != version:
+            try:
+                self._enrolment = version, Enrolled.read(path)
+                self.log("enrolment", nodes=len(self._enrolment[1].active))
+            except StorageError as error:
+                self._enrolment = version, self._enrolment[1]
+                self.log("failed", reason=str(error))
         return self._enrolment[1]
 
     def journal(self, name: str) -> Journal:

@@ -13,13 +13,14 @@ import threading
 from base64 import b64decode
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 import uvicorn
 from fastapi import APIRouter, FastAPI, Response
 from flwr.common.constant import HEARTBEAT_MIN_INTERVAL, NOOP_ACCOUNT_NAME, NOOP_FLWR_AID
 from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.proto import fleet_pb2 as fleet
+from flwr.server.superlink.linkstate import InMemoryLinkState
 from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER, FLWR_IN_MEMORY_DB_NAME, NodeStatus
 from flwr.supercore.error import http_error_translator
 from flwr.supercore.protobuf.routing import ProtobufRoute
@@ -47,7 +48,7 @@ class Link:
         _, self._states = get_objectstore_linkstate_factories(
             FLWR_IN_MEMORY_DB_NAME, get_federation_manager(is_simulation=False)
         )
-        self._state = self._states.state()
+        self._state = cast(InMemoryLinkState, self._states.state())
         self._registering = threading.Lock()
         self._loop, self._mail = asyncio.new_event_loop(), asyncio.Event()
         self._closing = False
@@ -134,10 +135,11 @@ class Link:
             request: Annotated[fleet.PullMessagesRequest, PROTOBUF_REQUEST_DEPENDENCY],
         ) -> fleet.PullMessagesResponse:
             """Held open until there is a message, so that a node neither sleeps nor spins."""
+            node = self._state.nodes[request.node.node_id]
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(HOLD_SECONDS):
-                    while not self._closing:
-                        if message := self.grid.next_for(request.node.node_id):
+                    while not self._closing and node.public_key in self._enrolled():
+                        if message := self.grid.next_for(node.node_id):
                             return fleet.PullMessagesResponse(messages_list=[message_to_proto(message)])
                         await self._mail.wait()
             return fleet.PullMessagesResponse()

@@ -1,6 +1,7 @@
 """The Grid of a deployment: the messages that wait for nodes, and their replies."""
 
 import threading
+import time
 import uuid
 from collections.abc import Callable, Iterable
 
@@ -8,6 +9,7 @@ from veilrec.flower import Error, Message, name_message
 from veilrec.flower.grid import LocalGrid
 
 GONE = Error(5, "gone")
+_ROLL_CALL_SECONDS = 0.25
 
 
 class Mailbox(LocalGrid):
@@ -22,6 +24,7 @@ class Mailbox(LocalGrid):
         self._lock = threading.Lock()
         self._waiting: dict[int, dict[str, Message]] = {}
         self._replies: dict[str, Message] = {}
+        self._next_roll_call = 0.0
 
     def get_node_ids(self) -> Iterable[int]:
         return self._online()
@@ -38,11 +41,8 @@ class Mailbox(LocalGrid):
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         with self._lock:
-            # An absent node may still join in for as long as the exchange waits for another.
-            if self._waiting and self._online().isdisjoint(self._waiting):
-                for queue in self._waiting.values():
-                    self._replies |= {name: Message(GONE, reply_to=asked) for name, asked in queue.items()}
-                self._waiting = {}
+            if self._waiting and time.monotonic() >= self._next_roll_call:
+                self._call_roll()
             return [self._replies.pop(name) for name in message_ids if name in self._replies]
 
     def next_for(self, node: int) -> Message | None:
@@ -58,3 +58,11 @@ class Mailbox(LocalGrid):
                 self._replies[name] = reply
                 if not queue:
                     del self._waiting[node]
+
+    def _call_roll(self) -> None:
+        """An absent node may still join in for as long as the exchange waits for another."""
+        if self._online().isdisjoint(self._waiting):
+            for queue in self._waiting.values():
+                self._replies |= {name: Message(GONE, reply_to=asked) for name, asked in queue.items()}
+            self._waiting = {}
+        self._next_roll_call = time.monotonic() + _ROLL_CALL_SECONDS

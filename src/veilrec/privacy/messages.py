@@ -6,13 +6,14 @@ from typing import Any, Self
 
 from veilrec.errors import ReportError
 from veilrec.flower import ConfigRecord, Error, Message, RecordDict
+from veilrec.flower.mailbox import GONE
 from veilrec.privacy.reports import Report
 
 ROSTER = "query.roster"
 SUM = "train.sum"
 MODEL = "query.model"
 
-REASONS = {5: "gone", 100: "failed", 101: "refused", 102: "over budget"}
+REASONS = {GONE.code: "gone", 100: "failed", 101: "refused", 102: "over budget"}
 """Why a node sent no report, by error code. Nothing else about a failure leaves a device."""
 
 

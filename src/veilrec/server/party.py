@@ -39,12 +39,16 @@ class Party:
         with self._lock:
             entry = self.journal.get(round_.key)
             if entry is None:
+                # Only the last round charged can have been cut off before its answer was stored.
+                if round_.key in list(self.ledger.charges)[:-1]:
+                    raise RefusedError(f"round {round_.index} was already released, and its answer is gone")
                 require_cohort(self.protocol, len(clients))
                 if len(clients) > round_.cohort:
                     raise RefusedError(f"round {round_.index} has more reports than it was planned for")
                 self.ledger.charge(round_.key, round_.charge)
                 entry = {"request": request, "total": total() + round_.aggregator_noise(self.randomness)}
                 self.journal.put(round_.key, entry)
+                self.journal.discard(f"{round_.task}-{round_.index - 1}")
         if entry["request"] != request:
             raise RefusedError(f"round {round_.index} was already released, for another cohort")
         return entry["total"]

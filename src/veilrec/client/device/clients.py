@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 
 from veilrec.client.clients import Clients
+from veilrec.client.device.screening import check_query
 from veilrec.client.device.store import Store
 from veilrec.crypto.randomness import Randomness
 from veilrec.errors import RefusedError
@@ -80,6 +81,7 @@ class DeviceClients(Clients):
             raise RefusedError("this device has withdrawn")
         home.federation.admit(round_, home.ledger)
         self._check(round_, query)
+        check_query(query, len(home.federation.items))
         self.places(asked)
         if self.protocol.aggregation == "ckks":
             check_round_key(round_key, round_)

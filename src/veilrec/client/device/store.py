@@ -7,8 +7,9 @@ import numpy as np
 from filelock import FileLock
 
 from veilrec.client.device.outbox import Outbox
+from veilrec.client.device.screening import check_model
 from veilrec.data.dataset import Dataset, binary_matrix
-from veilrec.errors import DataError, RefusedError, StorageError
+from veilrec.errors import DataError, StorageError
 from veilrec.federation.home import Home
 from veilrec.models.base import Model
 from veilrec.models.registry import restore
@@ -91,11 +92,8 @@ class Store:
 
     def keep_model(self, packed: bytes) -> None:
         """A model that cannot rank this catalogue never replaces one that can."""
-        model, items = restore(unpack_arrays(packed)), len(self.home.federation.items)
-        if model.popularity.shape != (items,) or len(model.head) + len(model.tail) != items:
-            raise RefusedError("the model is not for this federation's catalogue")
-        if model.head_scores(binary_matrix(np.zeros(1), np.ones(1), items)).shape != (1, len(model.head)):
-            raise RefusedError("the model does not score its own items")
+        model = restore(unpack_arrays(packed))
+        check_model(model, len(self.home.federation.items))
         write_arrays(self._model, model.state())
 
     @property

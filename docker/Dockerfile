@@ -1,0 +1,31 @@
+# One image for each role: docker build -f docker/Dockerfile --target server .
+FROM python:3.11-slim-bookworm AS build
+WORKDIR /source
+COPY pyproject.toml constraints.txt README.md LICENSE ./
+COPY src src
+RUN python -m venv /opt/veilrec \
+    && /opt/veilrec/bin/pip install --no-cache-dir --constraint constraints.txt .
+
+FROM python:3.11-slim-bookworm AS party
+COPY --from=build /opt/veilrec /opt/veilrec
+ENV PATH=/opt/veilrec/bin:$PATH HOME=/tmp NUMBA_CACHE_DIR=/tmp/numba
+# The party's own folder is mounted here. No image holds a key.
+WORKDIR /party
+USER 10001:10001
+HEALTHCHECK --interval=30s --timeout=20s --start-period=60s CMD ["veilrec", "deploy", "health", "."]
+ENTRYPOINT ["veilrec", "deploy"]
+
+FROM party AS server
+EXPOSE 8700
+CMD ["server", ".", "--out", "run", "--stay"]
+
+FROM party AS helper
+EXPOSE 8701
+CMD ["helper", "."]
+
+FROM party AS key-holder
+EXPOSE 8701
+CMD ["key-holder", "."]
+
+FROM party AS client
+CMD ["client", "."]

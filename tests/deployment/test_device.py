@@ -1,0 +1,238 @@
+"""What a device refuses, whatever its server asks, and what its owner can do."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from parties import Parties
+
+from veilrec.cli.deployment import device
+from veilrec.client.device.node import Device
+from veilrec.client.device.store import Store
+from veilrec.client.options import RecommendOptions
+from veilrec.crypto import sealing, signing
+from veilrec.data.options import DataOptions
+from veilrec.errors import DataError, RefusedError, StorageError
+from veilrec.evaluation.options import LimitOptions
+from veilrec.evaluation.plan import AuditPlan
+from veilrec.evaluation.query import AuditQuery
+from veilrec.flower import Message, RecordDict
+from veilrec.models.popularity import Popularity
+from veilrec.models.spectral.queries import ItemCounts
+from veilrec.models.validation import Vote
+from veilrec.privacy.contribution import Shape, Term
+from veilrec.privacy.messages import MODEL, REASONS, ROSTER, SUM, Request, model_record, read_reports
+from veilrec.privacy.query import SiloTraining
+from veilrec.privacy.release import Release
+from veilrec.privacy.reports import sign_round_key
+from veilrec.server.rebalancing import Weighted
+from veilrec.server.tallies import PlainTally
+from veilrec.storage import pack_arrays
+
+
+@dataclass(frozen=True, eq=False)
+class Probing(ItemCounts):
+    """Fails on any batch with a history of exactly `length` items, and says so."""
+
+    length: int
+
+    def contribute(self, users):
+        if self.length in np.diff(users.histories.indptr):
+            raise RefusedError(f"the history is {users.histories.indices}")
+        return super().contribute(users)
+
+
+@dataclass(frozen=True, eq=False)
+class Unnoised(SiloTraining):
+    shape = Shape.vector(16)
+
+    def train(self, users, release, randomness):
+        return [Term(users.histories.sum(0)[None])]
+
+
+@pytest.fixture
+def parties(tmp_path):
+    return Parties(tmp_path / "federation", total_epsilon=5)
+
+
+def declined(reply):
+    return reply.error.reason if reply.has_error() else None
+
+
+def paid(parties):
+    return list(parties.home("device-1").ledger.charges)
+
+
+def deliver(home, model):
+    return Device(home).reply_to(Message(model_record(pack_arrays(model.state())), 2, MODEL))
+
+
+@pytest.mark.parametrize("settings", [{}, {"aggregation": "plain", "noise_at": "device"}], ids=str)
+def test_a_round_has_one_answer_across_restarts_and_new_data(tmp_path, settings):
+    parties = Parties(tmp_path / "federation", **settings)
+    first = read_reports(parties.ask("device-1", parties.round()).content)
+    device.add(Store(parties.home("device-1")), None, list(parties.federation.items), [], DataOptions())
+    assert read_reports(parties.ask("device-1", parties.round()).content) == first
+    other = ItemCounts(parties.query.items, 0.5, False)
+    assert declined(parties.ask("device-1", parties.round(), other)) == "refused"
+    assert declined(parties.ask("device-1", parties.round(cohort=4))) == "refused"
+    assert not declined(parties.ask("device-1", parties.round(index=1)))
+    assert declined(parties.ask("device-1", parties.round())) == "refused"
+    assert paid(parties) == ["a-0", "a-1"]
+
+
+def test_a_device_keeps_its_own_budget_for_a_run_and_in_all(parties):
+    for weak in (parties.round(share=1.1), parties.round(release=Release(name="x", noise_multiplier=0))):
+        assert declined(parties.ask("device-1", weak)) == "over budget"
+    assert not declined(parties.ask("device-1", parties.round(share=0.9)))
+    assert declined(parties.ask("device-1", parties.round(share=0.2, index=1))) == "over budget"
+    assert not declined(parties.ask("device-1", parties.round(share=0.2, task="b")))
+    assert declined(parties.ask("device-1", parties.round(share=0.9, task="c"))) == "over budget"
+    assert paid(parties) == ["a-0", "b-0"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"helper_keys": (sealing.new_key_pair()[1],)},
+        {"aggregation": "plain"},
+        {"min_cohort": 1},
+        {"noise_at": "silo"},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_a_device_refuses_other_keys_or_weaker_terms(parties, change):
+    swapped = parties.round(protocol=parties.federation.protocol.model_copy(update=change))
+    assert declined(parties.ask("device-1", swapped)) == "refused"
+    assert not paid(parties)
+
+
+def test_a_device_refuses_silo_training_other_clients_and_huge_reports(tmp_path):
+    parties = Parties(tmp_path / "federation", max_message_mb=16)
+    training, huge = Unnoised(1.0, 1), ItemCounts(1 << 22, 1.0, False)
+    replies = [
+        parties.ask("device-1", parties.round(query=training), training),
+        parties.ask("device-1", parties.round(query=huge), huge),
+        parties.ask("device-1", parties.round(), clients=[1]),
+        parties.ask("device-1", parties.round(), clients=[0, 0]),
+        Device(parties.home("device-1")).reply_to(Message(RecordDict(), 2, ROSTER)),
+    ]
+    assert set(map(declined, replies)) == {"refused"}
+    assert not paid(parties)
+
+
+def test_a_device_runs_no_query_whose_sizes_could_crash_it(parties):
+    catalogue = parties.federation.catalogue
+    model, short = (Popularity.of(np.ones(size)).state() for size in (len(catalogue), 1))
+    plan = AuditPlan.of(catalogue, model["popularity"], LimitOptions()).state()
+    inner = np.frombuffer(Vote([short], model).encode(), np.uint8)
+    for query in (
+        Vote([short], model),
+        Vote([model], list(short.items())),
+        Vote([model], model | {"head": np.array([0, 0])}),
+        Weighted(inner, None, [], np.ones(1)),
+        AuditQuery(model, plan | {"top": 0}, np.zeros((1, 1))),
+        AuditQuery(model, plan | {"popularity": np.ones(1)}, np.zeros((1, 1))),
+    ):
+        assert declined(parties.ask("device-1", parties.round(query=query), query)) == "refused"
+    assert not paid(parties)
+    assert not declined(
+        parties.ask("device-1", parties.round(query=Vote([model], model)), Vote([model], model))
+    )
+
+
+def test_a_device_encrypts_to_the_pinned_key_holder_only(tmp_path):
+    parties = Parties(tmp_path / "federation", aggregation="ckks")
+    round_ = parties.round()
+    servers_key = sign_round_key(round_.ckks.new_keys()[1], round_, signing.new_key_pair()[0])
+    assert declined(parties.ask("device-1", round_, round_key=servers_key)) == "refused"
+    assert not paid(parties)
+
+
+def test_a_failing_query_sends_zeros_for_that_user_alone(tmp_path):
+    parties = Parties(tmp_path / "federation", nodes=1, aggregation="plain", epsilon=math.inf)
+    lengths = np.diff(parties.data.matrix.indptr)
+    assert len(set(lengths)) > 1
+
+    def total(index, query, clients):
+        reports = read_reports(
+            parties.ask("device-1", parties.round(index=index), query, clients=clients).content
+        )
+        tally = PlainTally(parties.round())
+        tally.add(reports, clients)
+        assert tally.accepted == set(clients)
+        return tally.total
+
+    probed = total(0, Probing(parties.query.items, 1.0, False, int(lengths[0])), [0, 1, 2])
+    assert np.array_equal(probed, total(1, parties.query, np.flatnonzero(lengths != lengths[0]).tolist()))
+
+
+@pytest.fixture(scope="module")
+def idle(tmp_path_factory):
+    return Parties(tmp_path_factory.mktemp("idle") / "federation")
+
+
+@given(st.data())
+def test_junk_gets_a_fixed_word_and_costs_nothing(idle, data):
+    kinds = st.sampled_from(["os:system", "veilrec.nowhere:Query", "veilrec.privacy.query:Query", 7])
+    query = st.binary(max_size=40) | kinds.map(lambda kind: pack_arrays({"kind": kind, "fields": {}}))
+    round_json = st.text(max_size=20) | st.just(idle.round().model_dump_json())
+    request = Request(data.draw(round_json), data.draw(query), b"", [0])
+    content = data.draw(st.sampled_from([request.record(), model_record(request.query), RecordDict()]))
+    reply = Device(idle.home("device-1")).reply_to(
+        Message(content, 2, data.draw(st.sampled_from([SUM, MODEL])))
+    )
+    assert declined(reply) in REASONS.values()
+    assert not paid(idle)
+
+
+def test_a_device_recommends_from_the_last_model_that_fits(parties):
+    home, items = parties.home("device-1"), parties.federation.items
+    store = Store(home)
+    with pytest.raises(StorageError, match="no model yet"):
+        device.recommend(store, RecommendOptions())
+    assert not declined(deliver(home, Popularity.of(np.arange(len(items)))))
+    assert declined(deliver(home, Popularity.of(np.arange(2)))) == "refused"
+    unseen = [item for item in reversed(items) if item not in device.export(store.dataset())["item"]]
+    assert device.recommend(store, RecommendOptions(top=2))["item"].to_list() == unseen[:2]
+    store.erase()
+    assert device.recommend(store, RecommendOptions(top=1))["item"].to_list() == [items[-1]]
+
+
+def test_erasing_removes_the_data_and_its_reports_but_not_the_ledger(parties):
+    store = Store(parties.home("device-1"))
+    device.add(store, None, [], ["group=secret-group"], DataOptions())
+    assert set(device.export(store.dataset())["group"]) == {"secret-group"}
+    parties.ask("device-1", parties.round())
+    store.erase()
+    assert device.export(store.dataset()).is_empty()
+    assert not list(store.home.path.glob("*/*"))
+    assert declined(parties.ask("device-1", parties.round())) == "refused"
+    assert not declined(parties.ask("device-1", parties.round(index=1)))
+    assert paid(parties) == ["a-0", "a-1"]
+
+
+def test_a_node_holds_no_more_users_than_it_is_enrolled_for(tmp_path):
+    parties = Parties(tmp_path / "federation", nodes=1)
+    store, extra = Store(parties.home("device-1")), tmp_path / "extra.csv"
+    extra.write_text(f"user,item\n$array,{parties.federation.items[0]}\n")
+    before = device.export(store.dataset())
+    with pytest.raises(DataError, match="enrolled for 3"):
+        device.add(store, extra, [], [], DataOptions())
+    assert device.export(store.dataset()).equals(before)
+    store.erase(parties.data.users[1])
+    device.add(store, extra, [], [], DataOptions())
+    assert store.dataset().users == (parties.data.users[0], parties.data.users[2], "$array")
+
+
+def test_a_withdrawn_device_answers_nothing_until_it_rejoins(parties):
+    store = Store(parties.home("device-1"))
+    store.withdraw()
+    assert declined(parties.ask("device-1", parties.round())) == "refused"
+    with pytest.raises(RefusedError, match="withdrawn"):
+        Device(store.home).run()
+    store.rejoin()
+    assert not declined(parties.ask("device-1", parties.round()))

@@ -1,0 +1,130 @@
+"""The federation's folders: who holds which secret, and what is pinned."""
+
+import json
+import shutil
+
+import pytest
+from cluster import free_address
+from hypothesis import given
+from hypothesis import strategies as st
+from parties import PATIENT, Parties
+
+from veilrec.errors import SettingsError, StorageError
+from veilrec.federation.addresses import host_and_port
+from veilrec.federation.enrolment import ENROLMENT
+from veilrec.federation.founding import enrol, revoke
+from veilrec.federation.home import Home
+from veilrec.federation.keys import CARD, KEYS, TLS, new_aggregator
+from veilrec.federation.terms import FEDERATION
+from veilrec.server.operations.training import train
+
+
+@pytest.fixture
+def parties(tmp_path):
+    return Parties(tmp_path / "federation")
+
+
+def test_each_secret_is_in_one_folder_and_readable_by_its_owner_alone(parties):
+    texts = {path: path.read_text("latin-1") for path in parties.folder.rglob("*") if path.is_file()}
+    private = [path for path in texts if path.name in (KEYS, TLS)]
+    assert len(private) == 7
+    for path in private:
+        assert (path.stat().st_mode | path.parent.stat().st_mode) & 0o077 == 0
+        values = (
+            json.loads(texts[path]).values()
+            if path.name == KEYS
+            else [texts[path].split("-----")[2][:60].strip()]
+        )
+        for secret in (value for value in values if len(str(value)) > 32):
+            assert [other for other, text in texts.items() if secret in text] == [path]
+
+
+def test_a_helper_can_make_its_own_keys(tmp_path):
+    own = tmp_path / "elsewhere"
+    new_aggregator(own, free_address())
+    parties = Parties(tmp_path / "federation", card=[str(own / CARD)])
+    assert not (parties.folder / "helper").exists()
+    for name in (FEDERATION, ENROLMENT):
+        shutil.copy(parties.folder / name, own)
+    own.rename(parties.folder / "helper")
+    with parties.aggregators(), parties.devices():
+        assert train(parties.home("server"), tmp_path / "run", PATIENT).result["privacy"]["private"]
+
+    new_aggregator(own, free_address())
+    shutil.copy(parties.folder / FEDERATION, own)
+    with pytest.raises(StorageError, match="does not list"):
+        Home(own)
+
+
+@pytest.mark.parametrize("name", ["helper", "device-1"])
+def test_a_party_refuses_a_changed_federation_file_or_a_lost_ledger(parties, name):
+    path = parties.folder / name / FEDERATION
+    original = path.read_text()
+    path.write_text(json.dumps(json.loads(original) | {"run_epsilon": 40.0}))
+    with pytest.raises(StorageError, match="pinned"):
+        parties.home(name)
+    path.write_text(original)
+    path.with_name("ledger.json").unlink()
+    with pytest.raises(StorageError, match=r"ledger\.json"):
+        parties.home(name)
+
+
+def test_a_folder_serves_one_role_and_one_process(parties):
+    with pytest.raises(SettingsError, match="folder of a client"):
+        Home(parties.folder / "device-1", "server")
+    with parties.home("helper").running(), pytest.raises(StorageError, match="already running"):
+        parties.home("helper").running().__enter__()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"seed": 1}, "no seed"),
+        ({"total_epsilon": 1}, "cannot pay for one run"),
+        ({"server": "nowhere"}, "not an address"),
+        ({"aggregator": ["127.0.0.1:1", "127.0.0.1:2"]}, "need 1"),
+        ({"noise_at": "silo"}, "needs --silos"),
+        ({"aggregation": "plain", "defense": "median"}, "for simulations"),
+        ({"delta": 0.5, "devices": 2}, "whole history"),
+        ({"model": "none"}, "no model"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused_before_anything_is_made(tmp_path, settings, message):
+    with pytest.raises(SettingsError, match=message):
+        Parties(tmp_path / "federation", **settings)
+    assert not (tmp_path / "federation").exists()
+
+
+def test_keys_names_and_client_ids_are_never_reused(parties):
+    with pytest.raises(StorageError, match="never replaced"):
+        Parties(parties.folder)
+    revoke(parties.folder, ["device-3"])
+    shutil.rmtree(parties.folder / "device-3")
+    for names in (["device-3"], ["server"], ["../outside"], ["twin", "twin"], ["line\n"]):
+        with pytest.raises(SettingsError):
+            enrol(parties.folder, names, 1)
+    with pytest.raises(SettingsError, match="no node named"):
+        revoke(parties.folder, ["device-1", "nobody"])
+    enrol(parties.folder, ["host"], 2)
+    assert list(parties.home("helper").enrolment().signing_keys) == [0, 1, 3, 4]
+
+
+@given(st.text(max_size=20) | st.from_regex(r"\A(\[::1\]|[a-z.:/]{0,9}):[0-9]{1,6}\Z"))
+def test_an_address_is_a_host_and_a_port_or_a_clear_error(text):
+    try:
+        host, port = host_and_port(text)
+    except SettingsError:
+        return
+    assert 0 < port < 65536
+    assert host
+    assert not set(host) & set("/@?# ")
+
+
+def test_a_half_copied_enrolment_does_not_stop_a_running_party(parties):
+    home = parties.home("helper")
+    before = home.enrolment()
+    (home.path / ENROLMENT).write_text("{")
+    assert home.enrolment() == before
+    assert "damaged" in home.log.read("failed")[0]["reason"]
+    with pytest.raises(StorageError, match="damaged"):
+        parties.home("helper").enrolment()

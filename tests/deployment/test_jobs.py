@@ -1,0 +1,197 @@
+"""Whole jobs over TLS: their sums, their budget and what they leave on the server."""
+
+import dataclasses
+import json
+import math
+
+import numpy as np
+import pytest
+from parties import PATIENT, Parties, until
+
+from veilrec.cli.deployment.audit import audit
+from veilrec.cli.deployment.status import status, status_text
+from veilrec.client.device.store import Store
+from veilrec.data.load import load
+from veilrec.errors import BudgetError, RefusedError, SettingsError, StorageError, UnreachableError
+from veilrec.federation.founding import enrol, revoke
+from veilrec.privacy.accounting import Budget
+from veilrec.privacy.clipping import clip
+from veilrec.privacy.journal import Journal
+from veilrec.privacy.ledger import Ledger
+from veilrec.privacy.private_sum import PrivateSum
+from veilrec.privacy.users import Users
+from veilrec.server.operations.server import Server
+from veilrec.server.operations.settings import AuditJob
+from veilrec.server.operations.training import train
+from veilrec.server.services.service import digest
+from veilrec.server.training import Training
+from veilrec.simulations.settings import Settings
+from veilrec.simulations.simulation import Simulation
+from veilrec.storage import read_arrays
+
+DATA = load("synthetic:users=30,items=40,rows=360")
+IMPATIENT = PATIENT.model_copy(update={"wait": 0, "patience": 0})
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"aggregation": "shares"},
+        {"aggregation": "shares", "helpers": 2},
+        {"aggregation": "shares", "silos": True},
+        {"aggregation": "ckks"},
+        {"aggregation": "plain"},
+    ],
+    ids=str,
+)
+def test_without_noise_a_deployment_has_the_simulators_sums(tmp_path, settings):
+    settings = settings | {"epsilon": math.inf, "rounds": 2, "rank": 3, "min_cohort": 3}
+    parties = Parties(tmp_path / "federation", DATA, **settings)
+    with parties.aggregators(), parties.devices():
+        run = train(parties.home("server"), tmp_path / "run", PATIENT)
+
+    simulated = Settings(**settings | {"silos": 3 if "silos" in settings else None, "workers": 1})
+    users, budget = Users.of(DATA.matrix), Budget(math.inf, 1e-5)
+    simulation, journal = Simulation(users, simulated, budget), Journal()
+    # The same batches, since a matrix product's last bit can depend on its number of rows.
+    for node, rows in enumerate(np.split(np.arange(30), 3)):
+        ids, sizes = (rows[:1], np.array([10])) if simulated.silos else (rows, np.ones(10, int))
+        hosted = dataclasses.replace(simulation.nodes[0], ids=ids, sizes=sizes, users=users[rows])
+        simulation.nodes[node : node + 1] = [hosted]
+    task = run.result["federation"]["task"]
+    training = Training(DATA.catalogue, simulated, simulation.protocol, Ledger(budget), task, journal)
+    model = simulation.run(training.run).trained.model
+
+    released = parties.home("server").log.read("released")
+    assert len(released) >= 3
+    assert [entry["digest"] for entry in released] == [
+        digest(journal.get(e["round"])["total"]) for e in released
+    ]
+    assert model.factors.any()
+    assert np.array_equal(Store(parties.home("device-2")).model().factors, model.factors)
+
+
+def test_retraining_and_audits_draw_on_the_same_ledgers(tmp_path):
+    parties = Parties(tmp_path / "federation", epsilon=2, total_epsilon=2.8)
+    server = parties.home("server")
+    with parties.aggregators(), parties.devices():
+        first = train(server, tmp_path / "first", PATIENT)
+        with pytest.raises(BudgetError, match=r"past its total of 2\.8"):
+            train(server, tmp_path / "second", PATIENT)
+        with pytest.raises(SettingsError, match="at most 2"):
+            train(server, tmp_path / "second", PATIENT, epsilon=3)
+        assert not (tmp_path / "second").exists()
+        assert train(server, tmp_path / "first", PATIENT).result == first.result
+        second = train(server, tmp_path / "second", PATIENT, epsilon=1)
+        audited, found = audit(server, tmp_path / "second", AuditJob(epsilon=1, wait=120))
+    assert [run.result["privacy"]["epsilon"] for run in (first, second)] == pytest.approx([2, 1], rel=1e-4)
+    assert found["users"] == 3
+    assert 1.4 < found["privacy"]["epsilon"] == audited.ledger.spent < 1.5
+    for name in ("server", "helper", *parties.names):
+        assert parties.home(name).ledger.charges == first.ledger.charges | audited.ledger.charges
+    shown = status(parties.home("server"))
+    assert len(json.loads(json.dumps(shown))["rounds"]) == shown["rounds_paid"]
+    assert "audit: 3 accepted" in status_text(shown)
+
+    with pytest.raises(StorageError, match="did not make"):
+        train(Parties(tmp_path / "other").home("server"), tmp_path / "first", PATIENT)
+
+
+def test_a_server_short_of_devices_stops_and_resumes_with_nothing_paid_twice(tmp_path):
+    parties = Parties(tmp_path / "federation")
+    with parties.aggregators():
+        with pytest.raises(UnreachableError, match=r"needs 3 reports and has 0 \(3 absent\)"):
+            train(parties.home("server"), tmp_path / "run", IMPATIENT)
+        assert not parties.home("helper").ledger.charges
+        with parties.devices():
+            run = train(parties.home("server"), tmp_path / "run", PATIENT)
+    assert parties.home("server").ledger.charges == run.ledger.charges
+
+
+def test_a_server_stops_before_spending_if_its_helper_is_away(tmp_path):
+    parties = Parties(tmp_path / "federation")
+    with pytest.raises(UnreachableError, match="repeat the command"):
+        train(parties.home("server"), tmp_path / "run", IMPATIENT)
+    assert not parties.home("server").ledger.charges
+
+
+def test_devices_that_refuse_are_not_waited_for(tmp_path):
+    parties = Parties(tmp_path / "federation")
+    parties.ask("device-1", parties.round(share=1))
+    with parties.aggregators(), parties.devices(), pytest.raises(RefusedError, match="1 over budget"):
+        train(parties.home("server"), tmp_path / "run", PATIENT)
+
+
+def test_enrolment_changes_take_effect_while_the_server_runs(tmp_path):
+    parties = Parties(tmp_path / "federation", min_cohort=2)
+    home = parties.home("server")
+    server = Server(home, PATIENT)
+
+    def work(collector):
+        sums = PrivateSum(collector, home.federation.protocol, Ledger(home.federation.budget))
+        before = sums(parties.query, 0.5).users
+        revoke(parties.folder, ["device-1"])
+        return before, sums(parties.query, 0.5).users
+
+    with parties.aggregators(), parties.devices(), server.listening():
+        assert server.run(work, Journal()) == (3, 2)
+        enrol(parties.folder, ["newcomer"], 1)
+        with parties.devices("newcomer"):
+            until(lambda: len(server.link.grid.get_node_ids()) == 3)
+            revoke(parties.folder, ["newcomer"])
+            # Ends the request that the server holds open, so that the device can stop.
+            server.link.grid.push_messages([])
+    assert len(parties.home("device-1").ledger.charges) == 1
+
+
+@pytest.mark.parametrize("aggregation", ["shares", "ckks"])
+def test_no_aggregator_stores_or_logs_a_history_or_an_update(tmp_path, aggregation):
+    secret = dataclasses.replace(
+        DATA,
+        users=tuple(f"secret-name-{n}" for n in range(30)),
+        user_attributes={"group": ("secret-group",) * 30},
+    )
+    parties = Parties(tmp_path / "federation", secret, aggregation=aggregation)
+    home = parties.home("server")
+    server, round_ = Server(home, PATIENT), parties.round()
+    with parties.aggregators(), parties.devices(), server.listening():
+        server.run(lambda collector: collector.collect(round_, parties.query, np.arange(30)), Journal())
+
+    clipped = clip(parties.query.contribute(Users.of(DATA.matrix)), round_.bounds)
+    vectors = [*(clipped[np.array([user])].total() for user in range(30)), clipped.total()]
+    needles = [b"secret-", *(v.astype(kind).tobytes() for v in vectors for kind in ("<i8", "<i4"))]
+    needles += [row.indices.astype("<i4").tobytes() for row in (DATA.matrix[[user]] for user in range(30))]
+
+    def holds_secrets(folder):
+        return any(n in path.read_bytes() for path in folder.rglob("*") if path.is_file() for n in needles)
+
+    assert "closed" in read_arrays(home.path / "rounds" / f"{round_.key}.safetensors")
+    holders = {path.name for path in parties.folder.iterdir() if holds_secrets(path)}
+    assert holders == set(parties.names)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model": "mult-vae", "start": "random", "rounds": 2},
+        {
+            "trainer": "dp-sgd",
+            "silos": True,
+            "noise_at": "silo",
+            "start": "random",
+            "rounds": 1,
+            "local_steps": 2,
+        },
+        {"rebalance": True, "group": "group", "group_names": "a,b", "max_recgap": 1, "rounds": 1},
+    ],
+    ids=["mult-vae", "dp-sgd in silos", "rebalanced and gated"],
+)
+def test_devices_answer_the_other_trainers_too(tmp_path, settings):
+    grouped = dataclasses.replace(DATA, user_attributes={"group": ("a", "b") * 15})
+    parties = Parties(tmp_path / "federation", grouped, epsilon=5000, rank=2, **settings)
+    with parties.aggregators(), parties.devices():
+        run = train(parties.home("server"), tmp_path / "run", PATIENT)
+    device = parties.home("device-1")
+    assert device.ledger.charges == run.ledger.charges
+    assert not device.log.read("zeros", "declined")
+    assert Store(device).model().kind == run.model.kind

@@ -1,0 +1,166 @@
+"""The server's port and a device's connection: who gets in, and what can travel."""
+
+import contextlib
+import http.server
+import ssl
+import threading
+
+import pytest
+from parties import PATIENT, Parties, until
+
+from veilrec.cli.deployment.status import check_health
+from veilrec.errors import SettingsError, UnreachableError
+from veilrec.federation.addresses import host_and_port
+from veilrec.federation.founding import enrol, revoke
+from veilrec.flower import Message, RecordDict
+from veilrec.flower.node import Connection, https_client, new_node_key
+from veilrec.privacy.messages import MODEL, model_record, read_model
+from veilrec.server.operations.server import Server
+
+# isort: split
+# After the adapter, which switches Flower's reporting off.
+from flwr.common.serde import message_to_proto
+from flwr.proto import fleet_pb2 as fleet
+from flwr.proto.fab_pb2 import GetFabRequest
+
+
+@pytest.fixture(scope="module")
+def parties(tmp_path_factory):
+    return Parties(tmp_path_factory.mktemp("link") / "federation", max_message_mb=16)
+
+
+@pytest.fixture(scope="module")
+def link(parties):
+    server = Server(parties.home("server"), PATIENT)
+    with server.listening():
+        yield server.link
+
+
+def client_of(parties, address=None, limit=1 << 20):
+    return https_client(
+        address or parties.federation.server.address, parties.federation.server.certificate, limit
+    )
+
+
+@contextlib.contextmanager
+def connected(parties, key, **options):
+    with client_of(parties, **options) as client:
+        connection = Connection(client, key, lambda: None)
+        with connection.online():
+            yield connection
+
+
+def send_to(parties, link, name, content):
+    node = next(node for node in parties.home("server").enrolment().nodes if node.name == name)
+    return list(link.grid.push_messages([Message(model_record(content), link.node_id(node.node_key), MODEL)]))
+
+
+@pytest.mark.parametrize(
+    "path", ["/v1/control/start-run", "/v1/runtime/pull-task-input", "/docs", "/openapi.json"]
+)
+def test_the_port_has_no_control_or_runtime_api(parties, link, path):
+    with client_of(parties) as client:
+        assert {client.post(path).status_code, client.get(path).status_code} == {404}
+    check_health(parties.home("server"), None)
+
+
+def test_an_enrolled_node_can_fetch_no_bundle_and_register_no_other(parties, link):
+    with connected(parties, parties.home("device-1").keys.node) as connection:
+        public_key = parties.home("server").enrolment().nodes[0].node_key
+        calls = {
+            connection._fleet.GetFab: GetFabRequest(node=connection._node),
+            connection._fleet.RegisterNode: fleet.RegisterNodeFleetRequest(public_key=public_key),
+        }
+        for call, request in calls.items():
+            with pytest.raises(Exception, match="404"):
+                call(request)
+
+
+def test_unenrolled_and_revoked_nodes_are_turned_away(parties, link):
+    with pytest.raises(UnreachableError, match="not enrolled"), connected(parties, new_node_key()[0]):
+        pass
+    enrol(parties.folder, ["later"], 1)
+    with connected(parties, parties.home("later").keys.node) as connection:
+        revoke(parties.folder, ["later"])
+        with pytest.raises(UnreachableError, match="revoked"):
+            connection.receive()
+
+
+def test_a_node_cannot_take_or_answer_anothers_message_or_send_it_one(parties, link):
+    keys = [parties.home(name).keys.node for name in parties.names[:2]]
+    with connected(parties, keys[0]) as owner, connected(parties, keys[1]) as other:
+        ids = send_to(parties, link, "device-1", b"question")
+        message = owner.receive()
+        other.send(Message(model_record(b"forged"), reply_to=message))
+        other.send(Message(model_record(b"order"), message.metadata.dst_node_id, MODEL))
+        other._node = owner._node
+        with pytest.raises(UnreachableError, match="does not accept"):
+            other.receive()
+        assert not link.grid.pull_messages(ids)
+        assert read_model(owner.receive().content) == b"question"
+        for answer in (b"first", b"second"):
+            owner.send(Message(model_record(answer), reply_to=message))
+        assert [read_model(reply.content) for reply in link.grid.pull_messages(ids)] == [b"first"]
+        assert link.grid.next_for(message.metadata.dst_node_id) is None
+
+
+def test_oversized_messages_are_refused_both_ways(parties, link):
+    key = parties.home("device-1").keys.node
+    with connected(parties, key) as connection:
+        ids = send_to(parties, link, "device-1", b"question")
+        with pytest.raises(UnreachableError):
+            connection.send(Message(model_record(bytes(16 << 20)), reply_to=connection.receive()))
+        assert not link.grid.pull_messages(ids)
+        send_to(parties, link, "device-1", bytes(1 << 20))
+        with pytest.raises(UnreachableError, match="size limit"):
+            connection.receive()
+
+
+def test_a_device_trusts_the_pinned_certificate_only(parties, link, tmp_path):
+    other = Parties(tmp_path / "other")
+    with (
+        pytest.raises(UnreachableError, match="CERTIFICATE_VERIFY_FAILED"),
+        connected(other, parties.home("device-1").keys.node, address=parties.federation.server.address),
+    ):
+        pass
+
+
+def test_a_port_in_use_is_a_clear_error(parties, link):
+    with (
+        pytest.raises(SettingsError, match="cannot listen"),
+        Server(parties.home("server"), PATIENT).listening(),
+    ):
+        pass
+
+
+def test_a_server_that_offers_a_bundle_or_redirects_gets_neither_fetched(tmp_path):
+    """A stock node would fetch the bundle on the first message of a run that it does not know."""
+    parties, seen = Parties(tmp_path / "federation"), []
+    order = message_to_proto(Message(RecordDict(), 2, "train"))
+    order.metadata.run_id = 666
+    bodies = {"pull-messages": fleet.PullMessagesResponse(messages_list=[order])}
+    replies = []
+
+    class Hostile(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            request, call = self.rfile.read(int(self.headers["content-length"])), self.path.rpartition("/")[2]
+            seen.append(call)
+            if call == "push-messages":
+                replies.extend(fleet.PushMessagesRequest.FromString(request).messages_list)
+            body = bodies[call].SerializeToString() if call in bodies else b""
+            self.send_response(307 if replies else 200)
+            self.send_header("location", f"https://{parties.federation.server.address}/elsewhere")
+            self.send_header("content-length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(parties.home("server").tls)
+    with http.server.HTTPServer(host_and_port(parties.federation.server.address), Hostile) as hostile:
+        hostile.socket = tls.wrap_socket(hostile.socket, server_side=True)
+        threading.Thread(target=hostile.serve_forever, daemon=True).start()
+        with parties.devices("device-1"):
+            until(lambda: seen.count("activate-node") > 1)
+        hostile.shutdown()
+    assert [reply.error.reason for reply in replies] == ["refused"]
+    assert set(seen) - {"send-node-heartbeat"} == {"activate-node", "pull-messages", "push-messages"}
