@@ -181,6 +181,7 @@ def test_no_aggregator_stores_or_logs_a_history_or_an_update(tmp_path, aggregati
             "start": "random",
             "rounds": 1,
             "local_steps": 2,
+            "epsilon": 2,
         },
         {"rebalance": True, "group": "group", "group_names": "a,b", "max_recgap": 1, "rounds": 1},
     ],
@@ -188,7 +189,7 @@ def test_no_aggregator_stores_or_logs_a_history_or_an_update(tmp_path, aggregati
 )
 def test_devices_answer_the_other_trainers_too(tmp_path, settings):
     grouped = dataclasses.replace(DATA, user_attributes={"group": ("a", "b") * 15})
-    parties = Parties(tmp_path / "federation", grouped, epsilon=5000, rank=2, **settings)
+    parties = Parties(tmp_path / "federation", grouped, **{"epsilon": 5000, "rank": 2} | settings)
     with parties.aggregators(), parties.devices():
         run = train(parties.home("server"), tmp_path / "run", PATIENT)
     device = parties.home("device-1")
