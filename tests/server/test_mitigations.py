@@ -6,13 +6,19 @@ from audit_support import DATA
 from support import command, random_users, simulation, sketch, with_sums
 
 import veilrec
+from veilrec.crypto.randomness import Randomness
+from veilrec.data.load import load
+from veilrec.data.options import DataOptions
+from veilrec.data.split import hold_out
 from veilrec.errors import RefusedError, SettingsError
 from veilrec.evaluation.options import LimitOptions
 from veilrec.privacy.contribution import Shape, Term
 from veilrec.privacy.direct import direct_sums
 from veilrec.privacy.query import SiloTraining
 from veilrec.privacy.users import Users
+from veilrec.runs.draft import Identity
 from veilrec.server.rebalancing import Rebalanced, group_sizes
+from veilrec.simulations.audit import exact_figures
 
 GROUPS = LimitOptions(group="Sex", group_names="f, m")
 QUICK = {"quiet": True, "workers": 1, "aggregation": "plain", "seed": 0}
@@ -61,8 +67,25 @@ def test_the_gate_and_rebalancing_come_out_of_the_runs_own_budget():
     assert min(run.result["choices"]["group_weights"].values()) == pytest.approx(3 / 7, abs=0.1)
 
 
+def test_the_gate_measures_the_gap_that_the_test_items_show():
+    settings = QUICK | {"epsilon": np.inf, "group": "group", "group_names": "A,B"}
+    run = veilrec.train(DATA, max_recgap=0.5, **settings)
+    split = hold_out(load(DATA), DataOptions(), Identity.of(None, {}, "", Randomness.seeded(0)).split_seed)
+    exact = exact_figures(run.model, split, group="group")["fairness"]["recgap"]["ndcg@10"]
+    assert run.result["choices"]["gate"]["checks"][0]["value"] == pytest.approx(exact, abs=1e-3)
+
+
+def test_a_private_audit_neither_names_a_rare_group_nor_clears_an_attacked_run():
+    data = load(DATA)
+    data.user_attributes["group"] = ("only me", *data.user_attributes["group"][1:])
+    run = veilrec.attack(data, attack="random", sums="direct", workers=1, quiet=True)
+    audit = veilrec.audit(run, data, epsilon=1, workers=1)
+    assert "only me" not in str(audit) and len(audit["fairness"]["too_small"]) == 1
+    assert not audit["privacy"]["private"]
+
+
 def test_a_model_over_a_limit_is_not_stored_or_served(tmp_path, capsys):
-    command("train", DATA, "--out", tmp_path, "--max-cvar", 0.2, "--workers", 1, "--aggregation", "plain")
+    assert command("train", DATA, "--out", tmp_path, "--max-cvar", 0.2, "--aggregation", "plain") == 3
     assert "HELD BACK: CVaR at 0.95" in capsys.readouterr().out
     assert veilrec.load(tmp_path).model.kind == "popularity"
     with pytest.raises(RefusedError, match="held back"):

@@ -21,6 +21,9 @@ Config = Annotated[Path | None, typer.Option(help="A TOML file of settings. Opti
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the run in the folder.")]
 Quiet = Annotated[bool, typer.Option("--quiet", help="Show no progress.")]
 
+LIMIT_NOT_MET = 3
+"""The exit status when a model breaks a limit on CVaR or RecGap."""
+
 Command = Callable[..., None]
 
 

@@ -17,8 +17,8 @@ def held_back(result: dict[str, Any]) -> str | None:
 
 def summary(result: dict[str, Any]) -> str:
     cost, lines = result["cost"], _gate(result)
-    if "ndcg@10" in result["metrics"]:
-        lines += [*_accuracy(result), "These figures are exact, from test data, and outside the guarantee."]
+    if result["metrics"] or "attack" in result:
+        lines += [*_accuracy(result), "These figures are exact, from users' data, and outside the guarantee."]
     lines.append(f"Privacy: {sentence(result['privacy'])}")
     lines.append(
         f"Cost: {cost['rounds']} rounds, {cost['clients']:,} clients, "
@@ -40,10 +40,7 @@ def _gate(result: dict[str, Any]) -> list[str]:
         return [f"HELD BACK: {reason}. The run stores private item counts in place of the model."]
     if not (gate := result.get("choices", {}).get("gate")):
         return []
-    lines = [f"Gate passed: {'; '.join(check['sentence'] for check in gate['checks'])}."]
-    if result["settings"]["max_recgap"] is not None and "ndcg@10" in result["metrics"]:
-        lines.append("The gate saw no test items, so it understates RecGap; to rely on it, use --test none.")
-    return lines
+    return [f"Gate passed: {'; '.join(check['sentence'] for check in gate['checks'])}."]
 
 
 def _accuracy(result: dict[str, Any]) -> list[str]:
@@ -52,7 +49,7 @@ def _accuracy(result: dict[str, Any]) -> list[str]:
     rows, columns = {model: metrics}, _COLUMNS
     if attack := result.get("attack"):
         rows, columns = attack["runs"], _COLUMNS | {"er@10": "ER@10"}
-    rows = rows | {"popularity": metrics["popularity"]}
+    rows = rows | ({"popularity": metrics["popularity"]} if metrics else {})
     width = max(map(len, rows))
     lines = [" " * width + "".join(f"{title:>11}" for title in columns.values())]
     for name, row in rows.items():

@@ -98,6 +98,9 @@ def audit_split(run: Run, split: Split, settings: AuditSettings, progress: Progr
             tree, spent = exact_audit(users, ranker.top, with_exact_popularity(plan, users)), None
         else:
             tree, spent = _charged(run, ranker, plan, users, settings, settings.epsilon, progress)
+        if spent and not settings.named_groups:
+            # A value that few users have could tell that one of them is there.
+            tree["fairness"]["too_small"] = ["(name withheld)"] * len(tree["fairness"]["too_small"])
         audit = {
             "veilrec": version("veilrec"),
             "mode": "private" if spent else "exact",
@@ -183,7 +186,8 @@ def _charged(
         before, seeded = run.result["privacy"], seeded and len(ledger.charges) > charged
         total = guarantee(ledger, simulation.protocol, seeded=seeded or before["noise_source"] == "seeded")
         trusts = dict.fromkeys([*before["trust"].split("; "), *total["trust"].split("; ")])
-        run.result["privacy"] = before | total | {"trust": "; ".join(trusts)}
+        private = before["private"] and total["private"]
+        run.result["privacy"] = before | total | {"trust": "; ".join(trusts), "private": private}
         if run.path:
             write_json(run.path / RESULT, run.result)
     return tree, spent

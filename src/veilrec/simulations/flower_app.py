@@ -19,7 +19,7 @@ from veilrec.runs.draft import WORK, Identity
 from veilrec.simulations.population import populate
 from veilrec.simulations.settings import Settings
 from veilrec.simulations.simulation import randomness_for
-from veilrec.simulations.training import experiment, split_of, users_of
+from veilrec.simulations.training import experiment, split_of, users_for
 from veilrec.storage import read_json, write_json
 
 # How the nodes learn the helper's key without asking the server.
@@ -50,7 +50,7 @@ def _nodes(data: str, out: str, config: str) -> list[Clients]:
     settings = parse(Settings, {}, config)
     split = split_of(load(data, settings), settings, Identity.read(Path(out)).split_seed)
     protocol = Protocol.model_validate(read_json(Path(out, _PROTOCOL)))
-    return populate(users_of(split.train), settings, protocol, randomness_for(settings).child("clients"))
+    return populate(users_for(split, settings), settings, protocol, randomness_for(settings).child("clients"))
 
 
 client = client_app(lambda context: _nodes(*_paths(context))[int(context.node_config["partition-id"])])

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -96,7 +96,7 @@ def experiment(
     identity = Identity.of(out, settings.stored(), dataset.fingerprint(), randomness_for(settings))
     split = split_of(dataset, settings, identity.split_seed)
     progress.say(f"Read {split.train.description}")
-    simulation = Simulation(users_of(split.train), settings, budget)
+    simulation = Simulation(users_for(split, settings), settings, budget)
     with draft(out, identity, budget, overwrite=overwrite) as begun:
         if paid := len(begun.ledger.charges):
             progress.say(f"Resuming, with {paid} rounds already paid for")
@@ -125,6 +125,12 @@ def split_of(dataset: Dataset, settings: Settings, seed: int) -> Split:
 def users_of(dataset: Dataset) -> Users:
     """Clients are given their training rows only."""
     return Users.of(dataset.matrix, dataset.user_attributes)
+
+
+def users_for(split: Split, settings: Settings) -> Users:
+    """Only the RecGap gate reads test rows, after training. Without them it would count hits as misses."""
+    users = users_of(split.train)
+    return users if settings.max_recgap is None else replace(users, held_out=split.test)
 
 
 def evaluate(model: Model, split: Split) -> dict[str, Any]:

@@ -4,11 +4,10 @@ from typing import Annotated, Any
 import typer
 
 import veilrec
-from veilrec.cli.parameters import Config, Quiet, RunFolder, with_options
+from veilrec.cli.parameters import LIMIT_NOT_MET, Config, Quiet, RunFolder, with_options
 from veilrec.simulations.audit_settings import AuditSettings
 
 # Apart from 1 for an error and 2 for a wrong option, so that a pipeline can tell them apart.
-LIMIT_NOT_MET = 3
 
 
 @with_options(AuditSettings, without=("k_core", "split", "holdout"))

@@ -22,7 +22,7 @@ from veilrec.simulations.attacks.options import AttackSettings, Goal
 from veilrec.simulations.audit import exact_figures
 from veilrec.simulations.settings import Settings
 from veilrec.simulations.simulation import Simulation, randomness_for
-from veilrec.simulations.training import budget_for, evaluate, experiment, users_of
+from veilrec.simulations.training import budget_for, evaluate, experiment, users_for
 
 for _module in ("shilling", "optimized", "disruption", "promotion", "adaptive"):
     importlib.import_module(f"{__package__}.{_module}")
@@ -130,7 +130,7 @@ def _train(
     split: Split, settings: Settings, attack: Attack | None, progress: Progress
 ) -> tuple[Outcome, Simulation, Ledger]:
     budget = budget_for(settings, len(split.train.users))
-    simulation, ledger = Simulation(users_of(split.train), settings, budget), Ledger(budget)
+    simulation, ledger = Simulation(users_for(split, settings), settings, budget), Ledger(budget)
     if attack:
         infiltrate(simulation, attack, np.random.default_rng(0))
     training = Training(
