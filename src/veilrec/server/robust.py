@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from veilrec.errors import SettingsError
-from veilrec.flower_strategies import krum_choice, trim_mean
+from veilrec.flower.strategies import krum_choice, trim_mean
 from veilrec.privacy.clipping import Clipped
 from veilrec.privacy.reports import Report
 from veilrec.privacy.rounds import Round

@@ -1,11 +1,7 @@
 """The arithmetic of Flower's robust strategies, on plain arrays."""
 
 import numpy as np
-
-from veilrec.flower import RecordDict
-
-# isort: split
-from flwr.app import ArrayRecord
+from flwr.app import ArrayRecord, RecordDict
 from flwr.serverapp.strategy.fedtrimmedavg import trim_mean
 from flwr.serverapp.strategy.multikrum import select_multikrum
 
