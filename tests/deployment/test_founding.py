@@ -103,6 +103,8 @@ def test_keys_names_and_client_ids_are_never_reused(parties):
     for names in (["device-3"], ["server"], ["../outside"], ["twin", "twin"], ["line\n"]):
         with pytest.raises(SettingsError):
             enrol(parties.folder, names, 1)
+    with pytest.raises(SettingsError, match="one party's folder"):
+        enrol(parties.folder / "server", ["host"], 1)
     with pytest.raises(SettingsError, match="no node named"):
         revoke(parties.folder, ["device-1", "nobody"])
     enrol(parties.folder, ["host"], 2)

@@ -85,7 +85,7 @@ def test_retraining_and_audits_draw_on_the_same_ledgers(tmp_path):
         second = train(server, tmp_path / "second", PATIENT, epsilon=1)
         audited, found = audit(server, tmp_path / "second", AuditJob(epsilon=1, wait=120))
     assert [run.result["privacy"]["epsilon"] for run in (first, second)] == pytest.approx([2, 1], rel=1e-4)
-    assert found["users"] == 3
+    assert (found["users"], len(audited.result["audits"])) == (3, 1)
     assert 1.4 < found["privacy"]["epsilon"] == audited.ledger.spent < 1.5
     for name in ("server", "helper", *parties.names):
         assert parties.home(name).ledger.charges == first.ledger.charges | audited.ledger.charges
@@ -113,6 +113,7 @@ def test_a_server_stops_before_spending_if_its_helper_is_away(tmp_path):
     with pytest.raises(UnreachableError, match="repeat the command"):
         train(parties.home("server"), tmp_path / "run", IMPATIENT)
     assert not parties.home("server").ledger.charges
+    assert "Last event: stopped" in status_text(status(parties.home("server")))
 
 
 def test_devices_that_refuse_are_not_waited_for(tmp_path):

@@ -9,7 +9,7 @@ from typing import Any
 
 
 class Events:
-    """Fields must be public: ids, counts and budgets, and never anything computed from one user's data."""
+    """An aggregator logs only what is public: ids, counts and budgets. A device's log stays with it."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

@@ -74,7 +74,7 @@ def found(
 
 def enrol(folder: Path, names: list[str], users: int) -> None:
     """Make a folder for each new node, with room for `users` users."""
-    delta = Federation.read(folder / FEDERATION).delta
+    delta = _terms(folder).delta
     with FileLock(folder / "enrolment.lock"):
         enrolled = Enrolled.read(folder / ENROLMENT)
         nodes = list(enrolled.nodes)
@@ -92,13 +92,20 @@ def enrol(folder: Path, names: list[str], users: int) -> None:
 
 
 def revoke(folder: Path, names: list[str]) -> None:
-    Federation.read(folder / FEDERATION)
+    _terms(folder)
     with FileLock(folder / "enrolment.lock"):
         enrolled = Enrolled.read(folder / ENROLMENT)
         if unknown := set(names) - {node.name for node in enrolled.nodes}:
             raise SettingsError(f"no node named {min(unknown)!r} is enrolled in {folder}")
         nodes = [n.model_copy(update={"revoked": True}) if n.name in names else n for n in enrolled.nodes]
         _publish(folder, Enrolled(silos=enrolled.silos, nodes=tuple(nodes)))
+
+
+def _terms(folder: Path) -> Federation:
+    """A party's copy of the enrolment must not be edited alone, or two nodes could get the same ids."""
+    if (folder / KEYS).exists():
+        raise SettingsError(f"{folder} is one party's folder; give the folder that init made")
+    return Federation.read(folder / FEDERATION)
 
 
 def _aggregator_homes(

@@ -78,9 +78,15 @@ class Link:
         )
         server = uvicorn.Server(config)
         config.load()
-        thread = threading.Thread(
-            target=self._loop.run_until_complete, args=[server.serve([listener])], daemon=True
-        )
+
+        async def serve() -> None:
+            await server.serve([listener])
+            # A node that connected during the shutdown would otherwise wait for an answer until it timed out.
+            for connection in list(server.server_state.connections):
+                connection.transport.abort()
+            await asyncio.sleep(0)
+
+        thread = threading.Thread(target=self._loop.run_until_complete, args=[serve()], daemon=True)
         thread.start()
         try:
             yield self.grid

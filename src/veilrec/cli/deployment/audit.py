@@ -42,7 +42,7 @@ def audit(home: Home, folder: Path, settings: AuditJob) -> tuple[Run, dict[str, 
             "veilrec": version("veilrec"),
             "mode": "private",
             "guarantee": "private sums, charged to the run's ledger and to every party's",
-            "spent": {"epsilon": budget.epsilon, "delta": budget.delta, "noise_source": "secure"},
+            "spent": _spent(budget),
             "privacy": run.result["privacy"],
             "top": plan.top,
             "alpha": settings.alpha,
@@ -57,6 +57,10 @@ def audit(home: Home, folder: Path, settings: AuditJob) -> tuple[Run, dict[str, 
         write_atomically(folder / REPORT, audit_page(run.result, found).encode())
         home.journal("audit").discard("job")
     return run, found
+
+
+def _spent(budget: Budget) -> dict[str, Any]:
+    return {"epsilon": budget.epsilon, "delta": budget.delta, "noise_source": "secure"}
 
 
 def _task(home: Home, run: Run, settings: AuditJob, budget: Budget) -> str:
@@ -84,7 +88,13 @@ def _charged(
         return private_audit(sums, run.model, plan)
 
     try:
-        return server.run(work, journal)
+        tree = server.run(work, journal)
+        # The next audit replaces audit.json, and these were paid for.
+        paid = {"recgap": tree["fairness"]["recgap"], "cvar": tree["health"]["cvar"]}
+        earlier = [entry for entry in run.result.get("audits", []) if entry.get("task") != task]
+        own = {"task": task, **_spent(budget), **values(paid), "intervals": intervals(paid)}
+        run.result["audits"] = [*earlier, own]
+        return tree
     finally:
         run.result["privacy"] = guarantee(ledger, protocol, seeded=False)
         if run.path:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TypeVar
 
-from veilrec.errors import BudgetError, RefusedError, SettingsError
+from veilrec.errors import BudgetError, RefusedError, SettingsError, VeilrecError
 from veilrec.federation.addresses import listen
 from veilrec.federation.enrolment import Node
 from veilrec.federation.home import Home
@@ -18,7 +18,7 @@ from veilrec.models.base import Model
 from veilrec.privacy.accounting import Budget, epsilon_of
 from veilrec.privacy.journal import Journal
 from veilrec.privacy.messages import MODEL, model_record, reason_of
-from veilrec.privacy.private_sum import Collector, require_cohort
+from veilrec.privacy.private_sum import Collector
 from veilrec.privacy.release import Release
 from veilrec.server.app import Job, server_app
 from veilrec.server.collector import Roster
@@ -66,13 +66,18 @@ class Server:
         address = self._options.listen or home.card.address
         with listen(address) as listener, self.link.serving(listener, home.tls):
             home.log("listening", address=address, federation=home.fingerprint)
-            yield
+            try:
+                yield
+            except VeilrecError as error:
+                home.log("stopped", reason=str(error))
+                raise
 
     def run(self, work: Callable[[Collector], Result], journal: Journal) -> Result:
         """Run `work` in the ServerApp. A job keeps the roster that it started with, in its `journal`."""
         home, enrolled = self._home, self._home.enrolment()
         if (stored := journal.get("roster")) is None:
-            require_cohort(home.federation.protocol, len(enrolled.signing_keys))
+            if (clients := len(enrolled.signing_keys)) < (least := home.federation.protocol.min_cohort):
+                raise RefusedError(f"a sum needs {least} clients, and {clients} are enrolled; enrol more")
             journal.put("roster", stored := {"nodes": [node.name for node in enrolled.active.values()]})
         names = set(stored["nodes"])
         nodes = [node for node in enrolled.nodes if node.name in names]
