@@ -151,7 +151,9 @@ def _dense(rows: Rows) -> np.ndarray:
 def _product(left: Rows, right: np.ndarray) -> np.ndarray:
     if isinstance(left, np.ndarray):
         return left.T @ right
-    return kernels.sparse_product(*_entries(left), left.shape[1], np.ascontiguousarray(right))
+    return kernels.sparse_product(
+        left.data, left.indptr, left.indices, left.shape[1], np.ascontiguousarray(right)
+    )
 
 
 def _gram(rows: Rows) -> np.ndarray:
@@ -159,7 +161,7 @@ def _gram(rows: Rows) -> np.ndarray:
     if isinstance(rows, np.ndarray) or rows.nnz > _DENSE_GRAM_ABOVE * rows.shape[0] * rows.shape[1]:
         rows = _dense(rows)
         return rows.T @ rows
-    return kernels.sparse_gram(*_entries(rows), rows.shape[1])
+    return kernels.sparse_gram(rows.data, rows.indptr, rows.indices, rows.shape[1])
 
 
 def _rows(left: Rows) -> Rows:

@@ -25,6 +25,8 @@ Result = TypeVar("Result")
 ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "POLARS_MAX_THREADS"), "1"
 )
+# loky would take importing torch for a leak, and restart the worker.
+_NEVER_RECYCLE = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e15"}
 
 _resident: Any = None
 
@@ -111,7 +113,7 @@ class _LocalPool:
         self.size = size
         # Unpickling imports veilrec. As bytes, the cargo is handed over first and workers start together.
         self._executor = loky.ProcessPoolExecutor(
-            size, initializer=_settle, initargs=(cargo, os.getpid()), env=ONE_THREAD
+            size, initializer=_settle, initargs=(cargo, os.getpid()), env=ONE_THREAD | _NEVER_RECYCLE
         )
 
     def submit(self, job: Callable[[Any], Any]) -> Future[Any]:
