@@ -1,14 +1,13 @@
-"""Epsilon from releases, and noise from epsilon."""
+"""Epsilon from releases, and noise from epsilon.
+
+dp-accounting takes over half a second to import, so it is loaded only by processes that account.
+"""
 
 import functools
 import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-
-import dp_accounting
-from dp_accounting import pld
-from scipy.optimize import brentq
 
 from veilrec.privacy.release import Mechanism, Release
 
@@ -55,6 +54,8 @@ class Budget:
             sampled = Release(name="", noise_multiplier=multiplier, sampling_rate=sampling_rate, steps=steps)
             return epsilon_of([*rest, sampled], self.noise_delta) - self.epsilon
 
+        from scipy.optimize import brentq
+
         high = unsampled
         while excess(high) > 0:
             high *= 2
@@ -89,9 +90,11 @@ def epsilon_of(releases: Iterable[Release], delta: float) -> float:
 def _gaussian_epsilon(
     precision: float, sampled: tuple[tuple[tuple[float, float], int], ...], delta: float
 ) -> float:
+    import dp_accounting
+
     if not sampled:
         return float(dp_accounting.get_epsilon_gaussian(precision**-0.5, delta)) if precision else 0.0
-    accountant = pld.PLDAccountant(value_discretization_interval=1e-3)
+    accountant = dp_accounting.pld.PLDAccountant(value_discretization_interval=1e-3)
     if precision:
         accountant.compose(dp_accounting.GaussianDpEvent(precision**-0.5))
     for (multiplier, rate), steps in sampled:
@@ -102,4 +105,6 @@ def _gaussian_epsilon(
 
 @functools.cache
 def _gaussian_multiplier(epsilon: float, delta: float) -> float:
+    import dp_accounting
+
     return float(dp_accounting.get_sigma_gaussian(epsilon, delta))
