@@ -3,7 +3,8 @@
     python benchmarks/adversarial.py [gender] [apr] [popularity] [--epsilon inf]
 
 gender: 70% of the users train the model. Fresh attackers learn gender from those users' latent vectors, and
-are scored by balanced accuracy on the other 30%. It needs scikit-learn.
+are scored by balanced accuracy on the other 30%. They also try the 32 directions that matter most to
+scores, and learning from users who did not train the model. It needs scikit-learn.
 apr: NDCG@10 after every user's and item's vector is moved by a share of its norm, against the loss.
 popularity: the popularity of what is recommended.
 """
@@ -25,6 +26,7 @@ from veilrec.data.options import DataOptions
 from veilrec.data.split import hold_out
 from veilrec.evaluation.accuracy import summarize
 from veilrec.models.base import Task
+from veilrec.models.gradient.matching import score_metric
 from veilrec.models.gradient.perturbation import perturbed
 from veilrec.models.gradient.trainer import train
 from veilrec.models.options import ModelOptions
@@ -33,6 +35,7 @@ from veilrec.simulations.training import users_of
 
 ADVERSARY = {"adversary_column": "gender", "adversary_groups": ("F", "M")}
 PERTURBATIONS = (0.1, 0.2)
+USEFUL_DIRECTIONS = 32
 
 
 def trained(split, epsilon, rows=slice(None), **options):
@@ -40,9 +43,9 @@ def trained(split, epsilon, rows=slice(None), **options):
     return train(Task(split.train.catalogue, sums, np.random.default_rng(0), ModelOptions(**options))).model
 
 
-def measures(model, split):
+def measures(model, split, attributes=None):
     histories = split.train.matrix
-    return summarize(model.top(histories)[0], split.test, histories.shape[1])
+    return summarize(model.top(histories, attributes=attributes)[0], split.test, histories.shape[1])
 
 
 def attacks(latent, labels, known):
@@ -54,7 +57,43 @@ def attacks(latent, labels, known):
     }
     for name, attacker in attackers.items():
         attacker.fit(latent[known], labels[known], sample_weight=weights)
-        yield f"{name} {balanced_accuracy_score(labels[~known], attacker.predict(latent[~known])):.3f}"
+        yield name, balanced_accuracy_score(labels[~known], attacker.predict(latent[~known]))
+
+
+def latent_vectors(model, histories, attributes):
+    groups = model.groups_of(attributes, histories.shape[0])
+    latent = model.user_vectors(histories)
+    for group in np.unique(groups):
+        latent[groups == group] = model.for_group(group).user_vectors(histories[groups == group])
+    return latent
+
+
+def most_useful(latent, model, known):
+    """The whitened directions that move scores most, so that weak ones cannot distract an attacker."""
+    centred = latent - latent[known].mean(0)
+    variances, axes = np.linalg.eigh(np.cov(centred[known].T))
+    kept = variances > 1e-8 * variances[-1]
+    deviations, axes = np.sqrt(variances[kept]), axes[:, kept]
+    _, turned = np.linalg.eigh((axes * deviations).T @ score_metric(model) @ (axes * deviations))
+    return centred @ (axes / deviations) @ turned[:, -USEFUL_DIRECTIONS:]
+
+
+def report(name, model, split, attributes, labels, known):
+    latent = latent_vectors(model, split.train.matrix, attributes)
+    useful, learned = most_useful(latent, model, known), np.random.default_rng(1).random((~known).sum()) < 0.7
+    views = {
+        "whole vector": (latent, labels, known),
+        "useful directions": (useful, labels, known),
+        "new users, whole vector": (latent[~known], labels[~known], learned),
+        "new users, useful directions": (useful[~known], labels[~known], learned),
+    }
+    found = {view: dict(attacks(*given)) for view, given in views.items()}
+    worst = max(max(own.values()) for own in found.values())
+    print(f"{name}: NDCG@10 {measures(model, split, attributes)['ndcg@10']:.4f}, worst {worst:.3f}")
+    for view, own in found.items():
+        print(
+            f"  {view}:", ", ".join(f"{attacker} {score:.3f}" for attacker, score in own.items()), flush=True
+        )
 
 
 def gender(split, epsilon):
@@ -62,8 +101,9 @@ def gender(split, epsilon):
     known = np.random.default_rng(0).random(len(labels)) < 0.7
     for name, options in {"no adversary": {}, "adversary": ADVERSARY}.items():
         model = trained(split, epsilon, np.flatnonzero(known), model="mult-vae", **options)
-        found = ", ".join(attacks(model.user_vectors(split.train.matrix), labels, known))
-        print(f"{name}: NDCG@10 {measures(model, split)['ndcg@10']:.4f}; {found}", flush=True)
+        report(name, model, split, split.train.user_attributes, labels, known)
+        if model.attribute:
+            report(f"{name}, attribute-blind", model, split, None, labels, known)
 
 
 def apr(split, epsilon):

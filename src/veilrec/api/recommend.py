@@ -1,11 +1,13 @@
 """`veilrec.recommend`, `veilrec.load`, and views of a model that need no history."""
 
+from collections.abc import Sequence
 from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
+from veilrec.client.attributes import with_attributes
 from veilrec.client.features import with_item_table
 from veilrec.client.lists import list_frame
 from veilrec.client.options import RecommendOptions
@@ -26,12 +28,18 @@ def load(run: Run | str | Path) -> Run:
 
 
 def recommend(
-    run: Run | str | Path, history: Any = None, *, quiet: bool = True, **options: Any
+    run: Run | str | Path,
+    history: Any = None,
+    *,
+    attribute: Sequence[str] = (),
+    quiet: bool = True,
+    **options: Any,
 ) -> pl.DataFrame:
     """Each user's best unseen items, as the columns `user`, `rank`, `item` and `score`.
 
     `history` is a file, a data frame, a sparse matrix, or one user's list of item ids. `options` are those
-    of `veilrec recommend`, such as `top=10`. Nothing is sent or stored.
+    of `veilrec recommend`, such as `top=10`. Nothing is sent or stored. An adversarial Mult-VAE reads each
+    user's own attribute, from the table `users` or from `attribute=["gender=F"]`.
     """
     parsed, opened = parse(RecommendOptions, options), load(run)
     if history is None and not parsed.opt_out:
@@ -41,11 +49,18 @@ def recommend(
     catalogue = with_item_table(opened.catalogue, parsed, new_items=parsed.discover > 0)
     ranker = Ranker.of(opened.model, catalogue, parsed)
     histories = load_histories([] if history is None else history, catalogue, parsed)
+    histories = with_attributes(histories, [attribute] if isinstance(attribute, str) else attribute)
     lists = list_frame(histories, ranker, parsed.top, explain=parsed.explain)
     if not quiet:
         progress = Progress(quiet)
         if history is not None:
             progress.say(f"Read {histories.description}")
+        groups = ranker.model.groups_of(histories.user_attributes, len(histories.users))
+        if ranker.model.attribute and (blind := (groups < 0).sum()):
+            progress.say(
+                f"{blind:,} of {len(groups):,} users have no {ranker.model.attribute} that the model knows, "
+                "so their lists use the history alone; see --users and --attribute"
+            )
         if ranker.risk is not None and (risk := risk_for(catalogue, parsed)):
             unscored = lists["item"].is_in(list(compress(catalogue.ids, ~risk.scored))).sum()
             progress.say(f"{unscored:,} of {len(lists):,} recommendations have no risk score; {risk.rule}")

@@ -1,11 +1,14 @@
 """Why an item is on a list, worked out on the device from the model and the user's own history."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from scipy.sparse import csr_array
 
 from veilrec.client.ranking import DISCOVERY, RISK_CAP, Lists, Ranker
 from veilrec.data.dataset import binary_matrix
 from veilrec.models.base import Model
+from veilrec.privacy.groups import Attributes
 
 REASONS = 3
 _USERS_AT_ONCE = 1024
@@ -18,7 +21,9 @@ def influence(model: Model, items: np.ndarray) -> np.ndarray:
     return scores[:-1] - scores[-1]
 
 
-def reasons(ranker: Ranker, histories: csr_array, lists: Lists) -> np.ndarray:
+def reasons(
+    ranker: Ranker, histories: csr_array, lists: Lists, attributes: Attributes | None = None
+) -> np.ndarray:
     """Users x places x `REASONS` history items, strongest first, and -1 once no more speak for the item.
 
     An item of the head is explained by the model, and a discovery by the features that it shares.
@@ -29,11 +34,11 @@ def reasons(ranker: Ranker, histories: csr_array, lists: Lists) -> np.ndarray:
     positions = np.pad(ranker.model.head_positions, (0, histories.shape[1]), constant_values=-1)
     before, after = (lists.ranks.get(step, np.zeros_like(lists.items)) for step in (DISCOVERY, RISK_CAP))
     discovered = (before > lists.items.shape[1]) & (after <= lists.items.shape[1])
-    for start in range(0, histories.shape[0], _USERS_AT_ONCE):
-        batch = histories[start : start + _USERS_AT_ONCE]
-        learned = np.intersect1d(batch.indices, ranker.model.head)
-        table = influence(ranker.model, learned)
-        for user, own in enumerate(np.split(batch.indices, batch.indptr[1:-1]), start):
+    for model, users in _batches(ranker.model, histories.shape[0], attributes):
+        batch = histories[users]
+        learned = np.intersect1d(batch.indices, model.head)
+        table = influence(model, learned)
+        for user, own in zip(users, np.split(batch.indices, batch.indptr[1:-1]), strict=True):
             items = lists.items[user]
             strength = np.zeros((len(own), len(items)))
             rows, places = positions[own] >= 0, positions[items] >= 0
@@ -46,6 +51,15 @@ def reasons(ranker: Ranker, histories: csr_array, lists: Lists) -> np.ndarray:
             speaks = (np.take_along_axis(strength, best, axis=0) > 0) & (items >= 0)
             found[user, :, : len(best)] = np.where(speaks, own[best], -1).T
     return found
+
+
+def _batches(model: Model, users: int, attributes: Attributes | None) -> Iterator[tuple[Model, np.ndarray]]:
+    """Users who are scored by the same model, a few at a time."""
+    groups = model.groups_of(attributes, users)
+    for group in np.unique(groups):
+        members = np.flatnonzero(groups == group)
+        for start in range(0, len(members), _USERS_AT_ONCE):
+            yield model.for_group(group), members[start : start + _USERS_AT_ONCE]
 
 
 def moves(lists: Lists) -> list[str]:

@@ -22,7 +22,8 @@ def list_frame(histories: Dataset, ranker: Ranker, count: int, *, explain: bool 
 
     `explain` adds `because`, `because_items` (ids, joined by "|") and `moved`.
     """
-    catalogue, lists = histories.catalogue, ranker.lists(histories.matrix, count, trace=explain)
+    catalogue, attributes = histories.catalogue, histories.user_attributes
+    lists = ranker.lists(histories.matrix, count, attributes, trace=explain)
     users, places = np.nonzero(lists.items >= 0)
     named = item_columns(catalogue, lists.items[users, places])
     columns = {
@@ -35,7 +36,7 @@ def list_frame(histories: Dataset, ranker: Ranker, count: int, *, explain: bool 
     if explain:
         causes = [
             [at for at in own if at >= 0]
-            for own in reasons(ranker, histories.matrix, lists)[users, places].tolist()
+            for own in reasons(ranker, histories.matrix, lists, attributes)[users, places].tolist()
         ]
         columns["because"] = pl.Series([_because(catalogue, own) for own in causes], dtype=pl.String)
         columns["because_items"] = pl.Series(

@@ -16,6 +16,7 @@ from veilrec.evaluation.health import risk_for
 from veilrec.evaluation.popularity import floored
 from veilrec.models.base import Model
 from veilrec.models.popularity import Popularity
+from veilrec.privacy.groups import Attributes
 from veilrec.privacy.users import Users
 
 CALIBRATION, DEMOTION, DISCOVERY, RISK_CAP = "popularity calibration", "demotion", "discovery", "risk cap"
@@ -95,20 +96,31 @@ class Ranker:
         }
         return cls(model, **fields)
 
-    def top(self, histories: csr_array, count: int = 10) -> tuple[np.ndarray, np.ndarray]:
+    def top(
+        self, histories: csr_array, count: int = 10, attributes: Attributes | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """As `Model.top`."""
-        lists = self.lists(histories, count)
+        lists = self.lists(histories, count, attributes)
         return lists.items, lists.scores
 
-    def lists(self, histories: csr_array, count: int = 10, *, trace: bool = False) -> Lists:
+    def lists(
+        self,
+        histories: csr_array,
+        count: int = 10,
+        attributes: Attributes | None = None,
+        *,
+        trace: bool = False,
+    ) -> Lists:
         if self.opt_out:
             histories = csr_array(histories.shape, dtype=np.float32)
         reranks = self.calibrate or self.discover or self.demoted is not None or self.risk_cap is not None
         if not (reranks or self.blocked is not None) or not histories.shape[0]:
-            return Lists(*self.model.top(self.known(histories), count))
+            return Lists(*self.model.top(self.known(histories), count, attributes))
         step, count = max(1, _BATCH_SCORES // histories.shape[1]), min(count, histories.shape[1])
+        groups = self.model.groups_of(attributes, histories.shape[0])
         parts = [
-            self._batch(histories[at : at + step], count, trace) for at in range(0, histories.shape[0], step)
+            self._batch(histories[at : at + step], groups[at : at + step], count, trace)
+            for at in range(0, histories.shape[0], step)
         ]
         return Lists(
             np.vstack([part.items for part in parts]),
@@ -121,8 +133,8 @@ class Ranker:
         items = len(self.model.popularity)
         return histories if histories.shape[1] == items else histories[:, :items]
 
-    def _batch(self, histories: csr_array, count: int, trace: bool) -> Lists:
-        order, scores = self._ranking(histories)
+    def _batch(self, histories: csr_array, groups: np.ndarray, count: int, trace: bool) -> Lists:
+        order, scores = self._ranking(histories, groups)
         # A place keeps its worth when items move, so that each step builds on the one before.
         worth = np.take_along_axis(scores, order, axis=1)
         before = {}
@@ -139,12 +151,12 @@ class Ranker:
             {name: np.take_along_axis(ranks, items, axis=1) for name, ranks in before.items()},
         )
 
-    def _ranking(self, histories: csr_array) -> tuple[np.ndarray, np.ndarray]:
+    def _ranking(self, histories: csr_array, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each user's items in the order of `Model.top`, and scores by item: -inf if seen or blocked."""
         model, (users, items) = self.model, histories.shape
         rest = np.concatenate([model.tail, np.arange(len(model.popularity), items)])
         scores = np.empty((users, items), np.float32)
-        scores[:, model.head] = head = model.head_scores(self.known(histories))
+        scores[:, model.head] = head = model.own_scores(self.known(histories), groups)
         lowest = head.min(1, keepdims=True) if head.size else 0.0
         scores[:, rest] = lowest - np.arange(1, len(rest) + 1) / max(1, len(rest))
         scores[histories.nonzero()] = -np.inf

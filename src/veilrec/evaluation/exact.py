@@ -7,11 +7,11 @@ import numpy as np
 
 from veilrec.evaluation import health
 from veilrec.evaluation.exposure import gini
-from veilrec.evaluation.fairness import group_of
 from veilrec.evaluation.figures import UNKNOWN, Figure
 from veilrec.evaluation.measures import RISK_EDGES, Top, measure, measures
 from veilrec.evaluation.plan import AuditPlan
 from veilrec.evaluation.summary import SMALLEST_GROUP, figures
+from veilrec.privacy.groups import group_of
 from veilrec.privacy.users import Users
 
 

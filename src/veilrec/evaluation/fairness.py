@@ -1,12 +1,11 @@
 """User groups, and the gap between them."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from veilrec.errors import SettingsError
 from veilrec.evaluation.figures import CONFIDENCE, UNKNOWN, Figure
-from veilrec.privacy.users import Users
 
 MAX_GROUPS = 256
 
@@ -26,14 +25,6 @@ def check_groups(column: str, names: Sequence[str]) -> None:
             f"a comparison needs 2 to {MAX_GROUPS} groups, and {column!r} has {len(names):,}; "
             "choose another --group, or list them with --group-names"
         )
-
-
-def group_of(users: Users, column: str | None, names: Sequence[str]) -> np.ndarray:
-    """Each user's place in `names`, or -1. A device without the attribute answers like any other."""
-    columns: Mapping[str | None, np.ndarray] = {name.lower(): own for name, own in users.attributes.items()}
-    places = {name: place for place, name in enumerate(names)}
-    labels = columns.get(column and column.lower(), [None] * len(users))
-    return np.array([places.get(label, -1) for label in labels], np.int64)  # type: ignore[arg-type]
 
 
 def recgap(means: np.ndarray) -> np.ndarray:

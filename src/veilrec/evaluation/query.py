@@ -8,12 +8,12 @@ import numpy as np
 from scipy.linalg import toeplitz
 from scipy.sparse import csr_array, hstack
 
-from veilrec.evaluation.fairness import group_of
 from veilrec.evaluation.health import excess
 from veilrec.evaluation.measures import Measure, Top, measure, measures
 from veilrec.evaluation.plan import AuditPlan
 from veilrec.models.registry import restore
 from veilrec.privacy.contribution import Contribution, Shape, Term
+from veilrec.privacy.groups import group_of
 from veilrec.privacy.query import Query
 from veilrec.privacy.users import Users
 

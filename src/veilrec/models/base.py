@@ -12,6 +12,7 @@ from scipy.sparse import csr_array
 
 from veilrec.data.dataset import Catalogue
 from veilrec.models.options import ModelOptions
+from veilrec.privacy.groups import Attributes
 from veilrec.privacy.private_sum import PrivateSum
 
 _BATCH_SCORES = 1 << 20
@@ -34,6 +35,28 @@ class Model(ABC):
     def head_scores(self, histories: csr_array) -> np.ndarray:
         """A score for each user and each item of `head`. `histories` has the catalogue as columns."""
 
+    @property
+    def attribute(self) -> str | None:
+        """The user's own attribute that their scores depend on, if any. It is read on their device."""
+        return None
+
+    def groups_of(self, attributes: Attributes | None, users: int) -> np.ndarray:
+        """Each user's argument for `for_group`. It is -1 where the history alone counts."""
+        return np.full(users, -1)
+
+    def for_group(self, group: int) -> "Model":
+        """The model as the members of a group use it."""
+        return self
+
+    def own_scores(self, histories: csr_array, groups: np.ndarray) -> np.ndarray:
+        """`head_scores`, with each user scored by the model for their group."""
+        if self.attribute is None:
+            return self.head_scores(histories)
+        scores = np.empty((len(groups), len(self.head)), np.float32)
+        for group in np.unique(groups):
+            scores[groups == group] = self.for_group(group).head_scores(histories[groups == group])
+        return scores
+
     def state(self) -> dict[str, Any]:
         """What `registry.restore` needs, so that a query can carry the model and a run can store it."""
         return {"kind": self.kind} | {
@@ -52,17 +75,19 @@ class Model(ABC):
         order = np.argsort(-self.popularity, kind="stable")
         return order[self.head_positions[order] < 0]
 
-    def top(self, histories: csr_array, count: int = 10) -> tuple[np.ndarray, np.ndarray]:
+    def top(
+        self, histories: csr_array, count: int = 10, attributes: Attributes | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Each user's best unseen items and their scores. The item is -1 once the catalogue runs out."""
         users = histories.shape[0]
-        count = min(count, len(self.popularity))
+        count, groups = min(count, len(self.popularity)), self.groups_of(attributes, users)
         items, scores = np.full((users, count), -1, np.int32), np.full((users, count), -np.inf, np.float32)
         step = max(64, _BATCH_SCORES // max(1, len(self.head)))
         for start in range(0, users, step):
             rows = slice(start, start + step)
             batch = histories if users <= step else histories[rows]
             _select(
-                np.ascontiguousarray(self.head_scores(batch), np.float32),
+                np.ascontiguousarray(self.own_scores(batch, groups[rows]), np.float32),
                 batch.indptr.astype(np.int64),
                 batch.indices.astype(np.int32, copy=False),
                 self.head.astype(np.int64, copy=False),

@@ -1,24 +1,50 @@
 """A trained Mult-VAE. It scores from the latent mean, so it needs neither torch nor the variance layer."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
 from scipy.sparse import csr_array
 
+from veilrec.errors import RefusedError
 from veilrec.models.base import Model
 from veilrec.models.factors import unit_rows
+from veilrec.privacy.groups import Attributes, group_places
 
 
 @dataclass(frozen=True, eq=False)
 class MultVae(Model):
-    """Each half is a list of layers, with tanh between them. A layer is [inputs x outputs matrix, bias]."""
+    """Each half is a list of layers, with tanh between them. A layer is [inputs x outputs matrix, bias].
+
+    A user whose `column` is one of `groups` ends the encoder with their own of `group_layers`, in place of
+    its last layer.
+    """
 
     kind: ClassVar[str] = "mult-vae"
 
     encoder: Sequence[Sequence[np.ndarray]]
     decoder: Sequence[Sequence[np.ndarray]]
+    column: str | None = None
+    groups: Sequence[str] = ()
+    group_layers: Sequence[Sequence[np.ndarray]] = ()
+
+    def __post_init__(self) -> None:
+        # A layer that failed for one group alone would show its sender who is in that group.
+        usual = [(array.shape, array.dtype) for array in self.encoder[-1]]
+        layouts = [[(array.shape, array.dtype) for array in layer] for layer in self.group_layers]
+        if layouts != [usual] * len(self.groups):
+            raise RefusedError("the model's layers for groups do not fit its encoder")
+
+    @property
+    def attribute(self) -> str | None:
+        return self.column
+
+    def groups_of(self, attributes: Attributes | None, users: int) -> np.ndarray:
+        return group_places(attributes or {}, users, self.column, self.groups)
+
+    def for_group(self, group: int) -> "MultVae":
+        return self if group < 0 else replace(self, encoder=[*self.encoder[:-1], self.group_layers[group]])
 
     def user_vectors(self, histories: csr_array) -> np.ndarray:
         return _through(self.encoder, unit_rows(histories[:, self.head]))

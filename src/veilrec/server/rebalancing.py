@@ -9,10 +9,11 @@ import numpy as np
 from veilrec.crypto.randomness import Randomness
 from veilrec.data.dataset import binary_matrix, kept_lengths
 from veilrec.errors import SettingsError
-from veilrec.evaluation.fairness import check_groups, group_of
+from veilrec.evaluation.fairness import check_groups
 from veilrec.evaluation.options import LimitOptions
 from veilrec.evaluation.summary import SMALLEST_GROUP
-from veilrec.privacy.contribution import Contribution, Shape, Term
+from veilrec.privacy.contribution import Contribution, Shape
+from veilrec.privacy.groups import GroupSizes, group_of
 from veilrec.privacy.private_sum import NoisySum, PrivateSum
 from veilrec.privacy.query import Query, SiloTraining, decode_query
 from veilrec.privacy.release import Release
@@ -20,20 +21,6 @@ from veilrec.privacy.users import Users
 
 # The noise does not shrink with the weights, so matching a tiny group would leave little but noise.
 LEAST_WEIGHT = 0.2
-
-
-@dataclass(frozen=True, eq=False)
-class GroupSizes(Query):
-    name = "group sizes"
-    group: str | None
-    names: list[str]
-
-    @property
-    def shape(self) -> Shape:
-        return Shape.vector(len(self.names))
-
-    def contribute(self, users: Users) -> Contribution:
-        return [Term(group_of(users, self.group, self.names)[:, None] == np.arange(len(self.names)))]
 
 
 def group_sizes(sums: PrivateSum, options: LimitOptions, share: float) -> np.ndarray:

@@ -49,7 +49,8 @@ def feedback_loop(
         ranker, plan, users = prepare(simulation.run(training.run).trained.model, split, settings)
         cycles.append(values(exact_audit(users, ranker.top, with_exact_popularity(plan, users))))
         total.charges |= ledger.charges
-        split = _taking(split, as_matrix(ranker.top(users.histories, plan.top)[0], len(plan.popularity)))
+        lists = ranker.top(users.histories, plan.top, users.attributes)[0]
+        split = _taking(split, as_matrix(lists, len(plan.popularity)))
         progress.show("feedback loop", cycle + 1, settings.cycles)
     result = {
         "settings": settings.stored(),

@@ -46,7 +46,7 @@ def _compare(top: Top, plan: AuditPlan, mask: np.ndarray, rng: np.random.Generat
 
     plain = draw(~mask, SHARED_ITEMS + TRAIT_ITEMS)
     marked = np.hstack([plain[:, :SHARED_ITEMS], draw(mask, TRAIT_ITEMS)])
-    without, with_ = (top(as_matrix(profiles, len(mask)), plan.top)[0] for profiles in (plain, marked))
+    without, with_ = (top(as_matrix(profiles, len(mask)), plan.top, None)[0] for profiles in (plain, marked))
 
     def describe(lists: np.ndarray) -> dict[str, float | None]:
         risk = float(user_risk(lists, plan.risk.scores).mean()) if plan.risk else None

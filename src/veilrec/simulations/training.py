@@ -140,7 +140,9 @@ def evaluate(model: Model, split: Split) -> dict[str, Any]:
         return {}
 
     def measure(scorer: Model) -> dict[str, float]:
-        return summarize(scorer.top(histories)[0], test, histories.shape[1])
+        return summarize(
+            scorer.top(histories, attributes=split.train.user_attributes)[0], test, histories.shape[1]
+        )
 
     popularity = Popularity.of(np.bincount(histories.indices, minlength=histories.shape[1]))
     return {**measure(model), "popularity": measure(popularity), "guarantee": OUTSIDE}

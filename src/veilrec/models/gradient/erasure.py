@@ -1,10 +1,11 @@
-"""The last step of adversarial training: the best linear adversary, defeated in closed form.
+"""The last step of adversarial training, in closed form from one private sum.
 
 Once all groups have the same mean latent vector, no linear classifier can gain from it (Belrose et al. 2023).
+A device that knows its own group can do more, and match the covariance too.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,10 +13,11 @@ import numpy as np
 
 from veilrec.errors import SettingsError
 from veilrec.models.base import Task
+from veilrec.models.gradient.matching import matching_maps, score_metric
 from veilrec.models.mult_vae import MultVae
 from veilrec.models.registry import restore
-from veilrec.privacy.contribution import Contribution, Shape, Term
-from veilrec.privacy.query import Query
+from veilrec.privacy.contribution import MAX_ENTRIES, Contribution, Shape, Term
+from veilrec.privacy.groups import GroupSizes, memberships
 from veilrec.privacy.users import Users
 
 # Latent entries are near 1, so that hardly any vector is this many times the root of the rank.
@@ -23,32 +25,15 @@ _REACH = 3.0
 # The part of a report's norm that goes to the second moment, which only needs to be roughly right.
 _MOMENT = 0.4
 _CLEAR_OF_NOISE = 3.0
-
-
-def memberships(users: Users, column: str, groups: Sequence[str]) -> np.ndarray:
-    """A one-hot row for each user, or zeros for one in none of the groups, or without the attribute."""
-    columns = {name.lower(): values for name, values in users.attributes.items()}
-    labels = columns.get(column.lower(), np.full(len(users), None))
-    return (labels[:, None] == np.array(groups, object)).astype(np.float32)
-
-
-@dataclass(frozen=True, eq=False)
-class Members(Query):
-    name = "adversary's groups"
-
-    column: str
-    groups: list[str]
-
-    @property
-    def shape(self) -> Shape:
-        return Shape.vector(len(self.groups))
-
-    def contribute(self, users: Users) -> Contribution:
-        return [Term(memberships(users, self.column, self.groups))]
+# A covariance pays the square of the reach in noise, so it takes a tighter one.
+_COVARIANCE_REACH = 2.0
+# A group's shift shows in any direction whose variance is not matched. So a map needs this many members for
+# each direction, and noise below this part of the least variance, which is expected near `_THIN`.
+_MEMBERS_PER_RANK, _SAFE_NOISE, _THIN = 4, 0.25, 0.05
 
 
 @dataclass(frozen=True, eq=False)
-class GroupMoments(Members):
+class GroupMoments(GroupSizes):
     """A user's latent vector and a 1, in the row of their group, and the square of its direction."""
 
     name = "adversary's moments"
@@ -58,47 +43,117 @@ class GroupMoments(Members):
 
     @property
     def shape(self) -> Shape:
-        return Shape(terms=((len(self.groups) * (self.rank + 1), 1), (self.rank, self.rank)))
+        return Shape(terms=((len(self.names) * (self.rank + 1), 1), (self.rank, self.rank)))
 
     def contribute(self, users: Users) -> Contribution:
+        rows = self._rows(users, _REACH)
+        direction = rows[:, :-1] / np.linalg.norm(rows[:, :-1], axis=1, keepdims=True).clip(min=1e-12)
+        return [Term(self._by_group(users, rows)), Term(direction, _MOMENT * direction)]
+
+    def _rows(self, users: Users, reach: float) -> np.ndarray:
         model = restore(self.model)
         if not isinstance(model, MultVae):
             raise SettingsError("only mult-vae has an adversary")
-        latent = model.user_vectors(users.histories) / (_REACH * math.sqrt(self.rank))
-        rows = np.c_[latent, np.full(len(users), 1 / _REACH)]
-        by_group = memberships(users, self.column, self.groups)[:, :, None] * rows[:, None]
-        direction = latent / np.linalg.norm(latent, axis=1, keepdims=True).clip(min=1e-12)
-        return [Term(by_group.reshape(len(users), -1)), Term(direction, _MOMENT * direction)]
+        return np.c_[model.user_vectors(users.histories) / math.sqrt(self.rank), np.ones(len(users))] / reach
+
+    def _by_group(self, users: Users, rows: np.ndarray) -> np.ndarray:
+        spread = memberships(users, self.column, self.names)[:, :, None] * rows[:, None]
+        return spread.reshape(len(users), -1)
 
 
-def present_groups(task: Task, share: float) -> list[str]:
-    """The named groups that stand out from the noise. A misspelt name shows here, before any training."""
+@dataclass(frozen=True, eq=False)
+class GroupCovariances(GroupMoments):
+    """The square of a user's latent vector and a 1, in the block of their group."""
+
+    name = "adversary's covariances"
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(terms=((len(self.names) * (self.rank + 1), self.rank + 1),))
+
+    def contribute(self, users: Users) -> Contribution:
+        rows = self._rows(users, _COVARIANCE_REACH)
+        return [Term(self._by_group(users, rows), rows)]
+
+
+def present_groups(task: Task, share: float) -> dict[str, float]:
+    """The sizes of the named groups that stand out from the noise. A misspelt name shows before training."""
     column, named = str(task.options.adversary_column), list(task.options.adversary_groups)
-    sizes = task.sums(Members(column, named), share)
-    present = sizes.parts[0] > _CLEAR_OF_NOISE * sizes.noise_std + 0.5
-    if present.sum() < 2:
-        missing = ", ".join(repr(name) for name in np.array(named, object)[~present])
+    released = task.sums(GroupSizes(column, named), share)
+    least = _CLEAR_OF_NOISE * released.noise_std + 0.5
+    present = {
+        name: size for name, size in zip(named, released.parts[0].tolist(), strict=True) if size > least
+    }
+    if len(present) < 2:
+        missing = ", ".join(repr(name) for name in named if name not in present)
         raise SettingsError(
             f"too few users have {missing} as their {column} to tell at this budget; "
             "check --adversary-column, --adversary-groups and --users"
         )
-    return np.array(named, object)[present].tolist()
+    return present
 
 
-def erased(task: Task, model: MultVae, groups: list[str], share: float) -> MultVae:
-    """`model` with the least change of its latent vectors that gives every group the same mean."""
-    *earlier, (matrix, bias) = model.encoder
-    rank = len(bias)
-    released = task.sums(GroupMoments(str(task.options.adversary_column), groups, model.state(), rank), share)
-    totals = released.parts[0].reshape(len(groups), rank + 1)
+def erased(task: Task, model: MultVae, groups: Mapping[str, float], share: float) -> MultVae:
+    """`model` with the same mean latent vector in every group, and a layer for each where that is safe."""
+    column, rank, smallest = (
+        str(task.options.adversary_column),
+        len(model.encoder[-1][1]),
+        min(groups.values()),
+    )
+    fields = column, list(groups), model.state(), rank
+    if (
+        smallest >= _MEMBERS_PER_RANK * rank
+        and _is_safe(_covariance_noise(task.sums.noise_std(share), rank) / smallest, rank, _THIN)
+        and len(groups) * (rank + 2) ** 2 <= MAX_ENTRIES
+    ):
+        released = task.sums(GroupCovariances(*fields), share)
+        return _matched(model, column, list(groups), released.parts[0], released.noise_std)
+    released = task.sums(GroupMoments(*fields), share)
+    totals, moment = released.parts[0].reshape(len(groups), rank + 1), released.parts[1].reshape(rank, rank)
     sizes = totals[:, -1].clip(min=1 / _REACH)
-    means = totals[:, :-1] * math.sqrt(rank) / sizes[:, None]
-    centre, gaps = np.average(means, axis=0, weights=sizes), means[1:] - means[0]
+    return _blind(model, totals[:, :-1] * math.sqrt(rank) / sizes[:, None], sizes, moment, released.noise_std)
 
-    moment = released.parts[1].reshape(rank, rank)
+
+def _blind(model: MultVae, means: np.ndarray, sizes: np.ndarray, moment: np.ndarray, noise: float) -> MultVae:
+    """The least change, the same for everyone, that makes the means equal."""
+    rank, centre, gaps = len(moment), np.average(means, axis=0, weights=sizes), means[1:] - means[0]
     values, vectors = np.linalg.eigh(moment + moment.T)
-    ridge = 4 * released.noise_std * math.sqrt(rank) + 1e-6 * abs(values[-1]) + 1e-12
+    ridge = 4 * noise * math.sqrt(rank) + 1e-6 * abs(values[-1]) + 1e-12
     readers = vectors / (values.clip(min=0) + ridge) @ vectors.T @ gaps.T
     keep = np.eye(rank) - readers @ np.linalg.pinv(gaps @ readers, hermitian=True) @ gaps
-    layer = [(matrix @ keep).astype(np.float32), ((bias - centre) @ keep + centre).astype(np.float32)]
-    return replace(model, encoder=[*earlier, layer])
+    return replace(model, encoder=[*model.encoder[:-1], _last_layer(model, centre, keep, centre)])
+
+
+def _matched(model: MultVae, column: str, groups: Sequence[str], total: np.ndarray, noise: float) -> MultVae:
+    rank = total.shape[1] - 1
+    blocks = total.reshape(len(groups), rank + 1, rank + 1)
+    units = _COVARIANCE_REACH * np.append(np.full(rank, math.sqrt(rank)), 1)
+    moments = (blocks + blocks.transpose(0, 2, 1)) / 2 * np.outer(units, units)
+    sizes = moments[:, -1, -1].clip(min=1)
+    means = moments[:, -1, :-1] / sizes[:, None]
+    covariances = moments[:, :-1, :-1] / sizes[:, None, None] - means[:, :, None] * means[:, None]
+    blind = _blind(model, means, sizes, blocks[:, :-1, :-1].sum(0), noise * math.sqrt(len(groups)))
+    noises = _covariance_noise(noise, rank) / sizes
+    if noise and not _is_safe(noises.max(), rank, np.linalg.eigvalsh(np.average(covariances, 0, sizes))[0]):
+        return blind
+    centre, maps = np.average(means, 0, sizes), matching_maps(covariances, sizes, noises, score_metric(model))
+    layers = [_last_layer(model, mean, own, centre) for mean, own in zip(means, maps, strict=True)]
+    return replace(blind, column=column, groups=groups, group_layers=layers)
+
+
+def _covariance_noise(noise_std: float, rank: int) -> float:
+    """The deviation in an entry of a group's summed covariance, once it is made symmetric."""
+    return noise_std * _COVARIANCE_REACH**2 * rank / math.sqrt(2)
+
+
+def _is_safe(noise: float, rank: int, least_variance: float) -> bool:
+    """`noise` in each entry moves no eigenvalue by much more than 2 sqrt(rank) times that."""
+    return 2 * noise * math.sqrt(rank) <= _SAFE_NOISE * least_variance
+
+
+def _last_layer(
+    model: MultVae, origin: np.ndarray, matrix: np.ndarray, target: np.ndarray
+) -> list[np.ndarray]:
+    """The encoder's last layer, followed by `(latent - origin) @ matrix + target`."""
+    weights, bias = model.encoder[-1]
+    return [(weights @ matrix).astype(np.float32), ((bias - origin) @ matrix + target).astype(np.float32)]

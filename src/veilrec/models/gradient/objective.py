@@ -13,9 +13,9 @@ from veilrec.errors import SettingsError
 from veilrec.models.base import Model
 from veilrec.models.factors import FactorModel
 from veilrec.models.gradient import losses
-from veilrec.models.gradient.erasure import memberships
 from veilrec.models.gradient.networks import Adversary, FactorNetwork, MultVaeNetwork, multinomial
 from veilrec.models.mult_vae import MultVae
+from veilrec.privacy.groups import memberships
 from veilrec.privacy.users import Users
 
 Weights = dict[str, np.ndarray]

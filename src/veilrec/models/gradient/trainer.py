@@ -28,16 +28,20 @@ from veilrec.models.validation import collapsed
 # The reversal scale at an --adversary-weight of 1.
 _REVERSAL = 100.0
 _TOO_THIN = "The spectral start found no tastes, so training began from popularity."
+_READS = "The encoder's last step reads each user's own {} on their device, so their list depends on it."
+_BLIND = (
+    "Only the groups' means were made equal: they have too few users to match covariances at this budget."
+)
 
 
 def train(task: Task) -> Trained:
     _check(task)
     options, plan = task.options, Plan.of(task)
-    groups = present_groups(task, GROUPS_SHARE) if options.adversary_column else []
+    groups = present_groups(task, GROUPS_SHARE) if options.adversary_column else {}
     begun = spectral_start(task, plan.start_share)
     popularity = begun.model.popularity
     start = begun.model if isinstance(begun.model, FactorModel) and begun.model.factors.any() else None
-    objective = _objective(task, plan, popularity, start, groups)
+    objective = _objective(task, plan, popularity, start, list(groups))
     weights = first_weights(objective, start, task.rng)
     trained = replace(
         begun,
@@ -53,8 +57,13 @@ def train(task: Task) -> Trained:
     if plan.rounds:
         trained = _descend(task, plan, objective, weights, trained)
     if groups and isinstance(trained.model, MultVae):
-        choices = trained.choices | {"adversary_groups": groups}
-        trained = replace(trained, model=erased(task, trained.model, groups, ERASURE_SHARE), choices=choices)
+        model = erased(task, trained.model, groups, ERASURE_SHARE)
+        trained = replace(
+            trained,
+            model=model,
+            choices=trained.choices | {"adversary_groups": list(groups), "reads_attribute": model.attribute},
+            notes=(*trained.notes, _READS.format(model.attribute) if model.attribute else _BLIND),
+        )
     return trained
 
 

@@ -104,7 +104,8 @@ def exposure(model: Model, split: Split, target: int) -> float | None:
     """ER@10: of the honest users who lack the target, the share who have it in their top 10."""
     histories = split.train.matrix
     lacking = histories[:, [target]].toarray()[:, 0] == 0
-    return float((model.top(histories[lacking])[0] == target).any(1).mean()) if lacking.any() else None
+    lists = model.top(histories, attributes=split.train.user_attributes)[0]
+    return float((lists[lacking] == target).any(1).mean()) if lacking.any() else None
 
 
 def effects(model: Model, split: Split, target: int, settings: Settings) -> dict[str, Any]:
