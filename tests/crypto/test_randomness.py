@@ -16,7 +16,6 @@ labels = st.lists(st.integers(-1, 12) | st.text('1,"] ', max_size=2), max_size=3
 def test_secure_keys_do_not_repeat_after_pickling():
     source = Randomness.secure()
     copies = [source, pickle.loads(pickle.dumps(source)), source.child("a"), source.child("a")]
-    assert not any(copy.is_seeded for copy in copies)
     assert len({copy.key() for copy in copies for _ in range(3)}) == 12
 
 
@@ -36,7 +35,6 @@ def test_a_seeded_child_ignores_earlier_draws():
     assert used.child("a", np.int64(3)).key() == Randomness.seeded(7).child("a", 3).key()
     assert used.child("a", 3).key() != Randomness.seeded(7 + 2**64).child("a", 3).key()
     assert pickle.loads(pickle.dumps(used)).key() == used.key()
-    assert used.child().is_seeded
 
 
 @given(labels, labels)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from veilrec.data.attributes import read_item_attributes, read_risk, read_user_attributes
+from veilrec.data.attributes import read_attributes, read_risk
 from veilrec.data.dataset import Catalogue
 from veilrec.data.load import load
 from veilrec.data.options import DataOptions
@@ -42,7 +42,9 @@ def test_an_item_table_extends_the_catalogue_and_carries_risk(write):
     items = write("id;Name;Category;artist;risk\n1;Up;Kids, Comedy;x;0,5\n3;It;;y;\n", "items.csv")
     dataset = load(write("user,item\na,1\na,2\n"), DataOptions(items=str(items)))
     assert dataset.catalogue.attributes["genres"] == ("Kids|Comedy", "", "")
-    assert dataset.catalogue.attributes == read_item_attributes(items, dataset.catalogue)
+    assert dataset.catalogue.attributes == read_attributes(items, "item", DataOptions()).aligned(
+        dataset.catalogue.ids
+    )
     assert dataset.listed.tolist() == [True, False, True]
     assert "items with no row" in str(dataset.description)
     np.testing.assert_array_equal(read_risk(None, dataset.catalogue), [0.5, np.nan, np.nan])
@@ -50,7 +52,7 @@ def test_an_item_table_extends_the_catalogue_and_carries_risk(write):
 
 def test_user_attributes(write):
     for content in ("User,Sex,Team\nbob,M,red\nzed,F,blue\n", "who,sex,Team\nbob,M,red\n"):
-        found = read_user_attributes(write(content), ["ann", "bob"])
+        found = read_attributes(write(content), "user", DataOptions()).aligned(["ann", "bob"])
         assert found == {"gender": ("", "M"), "Team": ("", "red")}
     with pytest.raises(DataError, match="needs a header"):
-        read_user_attributes(write("1,F\n2,M\n"), ["1"])
+        read_attributes(write("1,F\n2,M\n"), "user", DataOptions())

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from veilrec.data import limits
-from veilrec.data.attributes import read_risk, read_user_attributes
+from veilrec.data.attributes import read_attributes, read_risk
 from veilrec.data.dataset import Catalogue
 from veilrec.data.load import load, load_histories
 from veilrec.data.options import DataOptions
@@ -161,7 +161,10 @@ def test_any_text_is_read_or_refused_in_one_line(tmp_path_factory, text):
         lambda: load(path).matrix.nnz > 0,
         lambda: load_histories(path, catalogue).matrix.shape[1] == 2,
         lambda: read_risk(path, catalogue).shape == (2,),
-        lambda: all(len(values) == 1 for values in read_user_attributes(path, ["1"]).values()),
+        lambda: all(
+            len(values) == 1
+            for values in read_attributes(path, "user", DataOptions()).aligned(["1"]).values()
+        ),
     ):
         try:
             assert read()

@@ -55,10 +55,6 @@ class Randomness:
     def seeded(cls, seed: int) -> "Randomness":
         return cls(bytes(SEED_BYTES)).child(seed)
 
-    @property
-    def is_seeded(self) -> bool:
-        return self._seed is not None
-
     def child(self, *labels: str | int) -> "Randomness":
         """An independent source. If seeded, it depends on the seed and labels alone, not on earlier draws."""
         if self._seed is None:

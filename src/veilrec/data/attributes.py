@@ -49,16 +49,6 @@ class AttributeTable:
         }
 
 
-def read_user_attributes(source: Any, users: Sequence[str], options: DataOptions = DEFAULTS) -> Attributes:
-    """Each column of a user table, with one string per user."""
-    return read_attributes(source, "user", options).aligned(users)
-
-
-def read_item_attributes(source: Any, catalogue: Catalogue, options: DataOptions = DEFAULTS) -> Attributes:
-    """Each column of an item table, with one string per item of the catalogue."""
-    return read_attributes(source, "item", options).aligned(catalogue.ids)
-
-
 def read_attributes(source: Any, kind: str, options: DataOptions) -> AttributeTable:
     """`kind` is "user" or "item". Usual columns get their canonical names; others keep their own."""
     table = read_table(source, options)

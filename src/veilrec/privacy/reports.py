@@ -11,7 +11,6 @@ from veilrec.privacy.rounds import Round
 Enrolment = Mapping[int, bytes]
 """Each enrolled client's signing key."""
 
-_SIGNATURE_BYTES = 64
 ENVELOPE_ROOM = 192
 
 
@@ -59,7 +58,7 @@ def check_envelope(envelope: bytes, context: bytes, client: int, enrolment: Enro
         return envelope
     if client not in enrolment:
         raise ReportError("the client is not enrolled")
-    content, signature = envelope[:-_SIGNATURE_BYTES], envelope[-_SIGNATURE_BYTES:]
+    content, signature = envelope[: -signing.SIGNATURE_BYTES], envelope[-signing.SIGNATURE_BYTES :]
     signing.verify(enrolment[client], signature, context + content)
     return content
 
