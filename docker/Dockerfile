@@ -17,15 +17,15 @@ ENTRYPOINT ["veilrec", "deploy"]
 
 FROM party AS server
 EXPOSE 8700
-CMD ["server", ".", "--out", "run", "--stay"]
+CMD ["server", ".", "--out", "run", "--stay", "--listen", "0.0.0.0:8700"]
 
 FROM party AS helper
 EXPOSE 8701
-CMD ["helper", "."]
+CMD ["helper", ".", "--listen", "0.0.0.0:8701"]
 
 FROM party AS key-holder
 EXPOSE 8701
-CMD ["key-holder", "."]
+CMD ["key-holder", ".", "--listen", "0.0.0.0:8701"]
 
 FROM party AS client
 CMD ["client", "."]

@@ -41,7 +41,7 @@ class TakingTurns(Device):
 
 class Parties:
     def __init__(self, folder, data=THREE_USERS, nodes=3, **settings):
-        found_federation(folder, data, nodes, **{"min_cohort": 3} | settings)
+        found_federation(folder, data, nodes, **{"min_cohort": 3, "reply_step": 0.005} | settings)
         start_local_run()
         self.folder, self.data = folder, data
         self.names = [f"device-{number + 1}" for number in range(nodes)]

@@ -80,6 +80,7 @@ def test_a_folder_serves_one_role_and_one_process(parties):
     ("settings", "message"),
     [
         ({"seed": 1}, "no seed"),
+        ({"max_rounds": 3}, "one run can take"),
         ({"total_epsilon": 1}, "cannot pay for one run"),
         ({"server": "nowhere"}, "not an address"),
         ({"aggregator": ["127.0.0.1:1", "127.0.0.1:2"]}, "need 1"),
@@ -130,3 +131,36 @@ def test_a_half_copied_enrolment_does_not_stop_a_running_party(parties):
     assert "damaged" in home.log.read("failed")[0]["reason"]
     with pytest.raises(StorageError, match="damaged"):
         parties.home("helper").enrolment()
+
+
+@pytest.mark.parametrize(
+    ("aggregation", "change"),
+    [
+        ("shares", {"helper_keys": ["11" * 32]}),
+        ("shares", {"helper_keys": []}),
+        ("shares", {"aggregation": "plain", "helper_keys": []}),
+        ("shares", {"aggregation": "ckks", "helper_keys": [], "key_holder": "11" * 32}),
+        ("shares", {"mechanism": "laplace"}),
+        ("ckks", {"key_holder": "11" * 32}),
+    ],
+    ids=str,
+)
+def test_no_party_pins_a_file_whose_protocol_sidesteps_the_listed_cards(tmp_path, aggregation, change):
+    parties = Parties(tmp_path / "federation", nodes=1, aggregation=aggregation)
+    terms = json.loads((parties.folder / FEDERATION).read_text())
+    for keys in parties.folder.glob(f"*/{KEYS}"):
+        keys.with_name(FEDERATION).write_text(json.dumps(terms | {"protocol": terms["protocol"] | change}))
+        keys.with_name("pin.json").unlink()
+        with pytest.raises(StorageError, match=r"damaged: (the protocol's|plain cannot)"):
+            Home(keys.parent)
+
+
+@pytest.mark.parametrize("change", [{"epsilon": "inf"}, {"delta": 0.5}], ids=str)
+def test_a_party_refuses_a_ledger_with_another_budget(parties, change):
+    for path in parties.folder.glob("*/ledger.json"):
+        home = Home(path.parent)
+        path.write_text(json.dumps(json.loads(path.read_text()) | change))
+        with pytest.raises(StorageError, match="another budget"):
+            Home(path.parent)
+        with pytest.raises(StorageError, match="another budget"), home.running():
+            pass

@@ -95,6 +95,10 @@ def test_the_images_commands_run_a_federation_without_torch(tmp_path, profile, n
             assert service["healthcheck"]["test"] == ["CMD", *health]
             if profile in service.get("profiles", [profile]) and (parties.folder / name).exists():
                 command = json.loads(stage["ENTRYPOINT"]) + json.loads(stage["CMD"])
+                if "EXPOSE" in stage:
+                    # A container listens on all its networks. Here, that must be loopback alone.
+                    assert command[-2:] == ["--listen", f"0.0.0.0:{stage['EXPOSE']}"]
+                    command[-1] = parties.home(name).card.address
                 running[name] = stack.enter_context(process(command, parties.folder / name))
                 checks[service["build"]["target"]] = health, parties.folder / name
 

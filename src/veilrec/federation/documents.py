@@ -26,9 +26,8 @@ class Document(BaseModel):
             return cls.model_validate(read_json(path))
         except ValidationError as error:
             problem = error.errors()[0]
-            raise StorageError(
-                f"{path} is damaged: {'.'.join(map(str, problem['loc']))}: {problem['msg']}"
-            ) from error
+            place, reason = ".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")
+            raise StorageError(f"{path} is damaged: {place and place + ': '}{reason}") from error
 
     def write(self, path: Path, *, secret: bool = False) -> None:
         write_json(path, json.loads(self.model_dump_json()), secret=secret)

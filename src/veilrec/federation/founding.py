@@ -1,5 +1,6 @@
 """Makes a federation's folder, with one folder inside for each party, and keeps its enrolment."""
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -15,14 +16,15 @@ from veilrec.federation.enrolment import ENROLMENT, NAME, Enrolled, Node
 from veilrec.federation.home import Home
 from veilrec.federation.keys import KEYS, Card, Keys, new_aggregator, new_folder, new_server
 from veilrec.federation.options import FederationOptions
-from veilrec.federation.terms import FEDERATION, VERIFY_KEY_LABEL, Federation
+from veilrec.federation.terms import FEDERATION, VERIFY_KEY_LABEL, Federation, protocol_keys
 from veilrec.flower.node import new_node_key
-from veilrec.privacy.accounting import default_delta
+from veilrec.privacy.accounting import Budget, default_delta
 from veilrec.privacy.options import PrivacyOptions
 from veilrec.privacy.rounds import Protocol
 from veilrec.storage import write_atomically
 
 _FIRST_AGGREGATOR_PORT = 8701
+_SPARE_RUNS = 4
 
 
 def found(
@@ -32,12 +34,16 @@ def found(
     privacy: PrivacyOptions,
     training: Mapping[str, Any],
     protocol_for: Callable[..., Protocol],
+    run_rounds: int,
 ) -> Federation:
+    """`run_rounds` is the most rounds that one run can take."""
     total = options.total_epsilon or privacy.epsilon
     if total < privacy.epsilon:
         raise SettingsError(
             f"--total-epsilon {total:g} cannot pay for one run at --epsilon {privacy.epsilon:g}"
         )
+    if (options.max_rounds or run_rounds) < run_rounds:
+        raise SettingsError(f"--max-rounds must be at least {run_rounds}, which one run can take")
     users = options.devices * options.users_each
     delta = privacy.delta or default_delta(users)
     _check_delta(delta, users)
@@ -48,18 +54,19 @@ def found(
     verify_key = Randomness.secure().key()
     server = new_server(folder / "server", options.server, verify_key)
     cards += [new_aggregator(home, address) for home, address in homes.items()]
-    helper_keys = tuple(card.sealing for card in cards if privacy.aggregation == "shares")
-    key_holder = cards[0].signing if privacy.aggregation == "ckks" else b""
+    protocol = protocol_for(silos=options.silos, **protocol_keys(privacy.aggregation, cards))
     federation = Federation(
-        protocol=protocol_for(silos=options.silos, helper_keys=helper_keys, key_holder=key_holder),
+        protocol=protocol,
         training=dict(training),
         run_epsilon=privacy.epsilon,
         total_epsilon=total,
         delta=delta,
         max_message_bytes=options.max_message_mb << 20,
+        max_rounds=options.max_rounds or _ample_rounds(privacy.epsilon, total, delta, run_rounds),
+        reply_step=options.reply_step,
         server=server,
         aggregators=tuple(cards),
-        verify_keys=tuple(sealing.seal(key, verify_key, VERIFY_KEY_LABEL) for key in helper_keys),
+        verify_keys=tuple(sealing.seal(key, verify_key, VERIFY_KEY_LABEL) for key in protocol.helper_keys),
         items=catalogue.ids,
         item_attributes=catalogue.attributes,
     )
@@ -125,6 +132,14 @@ def _aggregator_homes(
         options.aggregator if given else [f"127.0.0.1:{_FIRST_AGGREGATOR_PORT + k}" for k in range(count)]
     )
     return {folder / (role if count == 1 else f"{role}-{k + 1}"): at for k, at in enumerate(addresses)}
+
+
+def _ample_rounds(run: float, total: float, delta: float, run_rounds: int) -> int | None:
+    """Enough for the full runs that the budget pays for, and a few smaller ones."""
+    if math.isinf(total):
+        return None
+    runs = (Budget(run, delta).noise_multiplier(1) / Budget(total, delta).noise_multiplier(1)) ** 2
+    return run_rounds * (round(runs) + _SPARE_RUNS)
 
 
 def _check_delta(delta: float, users: int) -> None:

@@ -39,7 +39,7 @@ class Home:
             raise StorageError(f"{path / FEDERATION} does not list {path / CARD}")
         self.fingerprint = hashlib.sha256((path / FEDERATION).read_bytes()).hexdigest()
         self._pin()
-        self.ledger, self.log = Ledger.open(path / _LEDGER), Events(path / "events.jsonl")
+        self.ledger, self.log = self._ledger(), Events(path / "events.jsonl")
         self._enrolment: tuple[object, Enrolled] | None = None
 
     @property
@@ -85,10 +85,19 @@ class Home:
         except Timeout as error:
             raise StorageError(f"a {self.role} is already running in {self.path}") from error
         try:
-            self.ledger = Ledger.open(self.path / _LEDGER)
+            self.ledger = self._ledger()
             yield
         finally:
             lock.release()
+
+    def _ledger(self) -> Ledger:
+        """A folder can come from the server's operator, and the fingerprint does not cover its ledger."""
+        ledger = Ledger.open(self.path / _LEDGER)
+        if ledger.budget != self.federation.budget:
+            raise StorageError(
+                f"{self.path / _LEDGER} has another budget than {FEDERATION}; do not trust this folder"
+            )
+        return ledger
 
     def _pin(self) -> None:
         pin, own = self.path / _PIN, _Pin(federation=self.fingerprint)

@@ -33,6 +33,12 @@ class FederationOptions(BaseModel):
     max_message_mb: int = Field(
         default=128, ge=16, le=1024, description="Largest message that any party accepts, in MiB."
     )
+    max_rounds: int | None = Field(
+        default=None, ge=1, description="Rounds that a device ever answers. Default: ample for the budget."
+    )
+    reply_step: float = Field(
+        default=0.25, gt=0, le=300, description="A device replies at a multiple of this many seconds."
+    )
 
 
 class JobOptions(BaseModel):

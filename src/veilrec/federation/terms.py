@@ -1,9 +1,11 @@
 """The federation file: everything public that the parties agree on once, and then hold each other to."""
 
+import math
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import Field
+from pydantic import Field, PositiveInt, model_validator
 
 from veilrec.data.dataset import Catalogue
 from veilrec.errors import BudgetError, RefusedError
@@ -11,6 +13,7 @@ from veilrec.federation.documents import Document
 from veilrec.federation.keys import Card
 from veilrec.privacy.accounting import Budget, epsilon_of
 from veilrec.privacy.ledger import Ledger
+from veilrec.privacy.options import Aggregation
 from veilrec.privacy.reports import report_bytes
 from veilrec.privacy.rounds import Protocol, Round
 
@@ -21,6 +24,14 @@ VERIFY_KEY_LABEL = b"veilrec verify key"
 _FRAMING_BYTES = 1 << 20
 
 
+def protocol_keys(aggregation: Aggregation, cards: Sequence[Card]) -> dict[str, Any]:
+    """The protocol's keys, which are those on the aggregators' cards."""
+    return {
+        "helper_keys": tuple(card.sealing for card in cards if aggregation == "shares"),
+        "key_holder": cards[0].signing if aggregation == "ckks" else b"",
+    }
+
+
 class Federation(Document):
     protocol: Protocol
     training: dict[str, Any]
@@ -29,6 +40,10 @@ class Federation(Document):
     total_epsilon: Annotated[float, Field(gt=0)]
     delta: Annotated[float, Field(gt=0, lt=1)]
     max_message_bytes: int
+    max_rounds: PositiveInt | None
+    """For all runs and audits together. It bounds how often the server can time a device."""
+    reply_step: Annotated[float, Field(gt=0, allow_inf_nan=False)]
+    """A device holds each reply until a multiple of this many seconds after the request."""
     server: Card
     aggregators: tuple[Card, ...]
     """The helpers, or the key holder."""
@@ -36,6 +51,20 @@ class Federation(Document):
     """The key of the proofs' challenges, sealed to each helper. Devices must not learn it."""
     items: tuple[str, ...]
     item_attributes: dict[str, tuple[str, ...]]
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        """A helper vouches for a file that lists its card, so the card must be what protects the reports."""
+        protocol, cards = self.protocol, len(self.aggregators)
+        if cards != {"shares": max(1, cards), "ckks": 1, "plain": 0}[protocol.aggregation]:
+            raise ValueError(f"{protocol.aggregation} cannot have {cards} aggregators beside the server")
+        if protocol != protocol.model_copy(update=protocol_keys(protocol.aggregation, self.aggregators)):
+            raise ValueError("the protocol's keys are not those on the aggregators' cards")
+        if protocol.noise_at == ("device" if protocol.silos else "silo") or (
+            protocol.mechanism == "laplace" and protocol.noise_at != "device"
+        ):
+            raise ValueError("the protocol's noise does not fit its clients' bounds")
+        return self
 
     @cached_property
     def catalogue(self) -> Catalogue:
@@ -55,11 +84,29 @@ class Federation(Document):
         if round_.protocol != self.protocol:
             raise RefusedError("the round's protocol or keys are not the ones agreed")
         self.check_size("a report", report_bytes(round_))
+        if self.max_rounds and len(ledger.charges.keys() | {round_.key}) > self.max_rounds:
+            raise BudgetError(f"the federation's {self.max_rounds:,} rounds are used up")
+        if not self._is_accountable(round_):
+            raise BudgetError(self._too_little_noise(round_))
         trial = Ledger(ledger.budget)
         trial.charges = ledger.charges
         trial.charge(round_.key, round_.charge)
         run = [charge.release for key, charge in trial.charges.items() if key.startswith(f"{round_.task}-")]
-        if not epsilon_of(run, self.budget.noise_delta) <= self.run_epsilon:
-            raise BudgetError(
-                f"{round_.label} has too little noise for a run's epsilon of {self.run_epsilon:g}"
-            )
+        if (
+            math.isfinite(self.run_epsilon)
+            and not epsilon_of(run, self.budget.noise_delta) <= self.run_epsilon
+        ):
+            raise BudgetError(self._too_little_noise(round_))
+
+    def _is_accountable(self, round_: Round) -> bool:
+        """Many steps or tiny noise would stall the accountant, so they are turned down without it."""
+        release, rate = round_.release, round_.release.sampling_rate
+        pinned = self.training["sampling_rate"], self.training["local_steps"]
+        if round_.is_sampled and (rate, release.steps) != pinned:
+            raise RefusedError("the round's sampling rate or steps are not the ones agreed")
+        # Sampling gains no more than this for one step, so no round that fits has half as little noise.
+        unsampled = Budget(self.run_epsilon - math.log(rate), min(self.delta / rate, 0.9))
+        return release.noise_multiplier >= unsampled.noise_multiplier(1, release.mechanism) / 2
+
+    def _too_little_noise(self, round_: Round) -> str:
+        return f"{round_.label} has too little noise for a run's epsilon of {self.run_epsilon:g}"

@@ -12,17 +12,31 @@ import socket
 import threading
 from base64 import b64decode
 from collections.abc import Callable, Collection, Iterator
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, cast
 
 import uvicorn
 from fastapi import APIRouter, FastAPI, Response
-from flwr.common.constant import HEARTBEAT_MIN_INTERVAL, NOOP_ACCOUNT_NAME, NOOP_FLWR_AID
+from flwr.common.constant import (
+    HEARTBEAT_MIN_INTERVAL,
+    NOOP_ACCOUNT_NAME,
+    NOOP_FLWR_AID,
+    SYSTEM_TIME_TOLERANCE,
+    TIMESTAMP_HEADER,
+    TIMESTAMP_TOLERANCE,
+)
 from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.proto import fleet_pb2 as fleet
 from flwr.server.superlink.linkstate import InMemoryLinkState
-from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER, FLWR_IN_MEMORY_DB_NAME, NodeStatus
+from flwr.supercore.constant import (
+    FLEET_HTTP_PUBLIC_KEY_HEADER,
+    FLEET_HTTP_SIGNATURE_HEADER,
+    FLWR_IN_MEMORY_DB_NAME,
+    NodeStatus,
+)
 from flwr.supercore.error import http_error_translator
+from flwr.supercore.primitives.asymmetric import bytes_to_public_key, verify_signature
 from flwr.supercore.protobuf.routing import ProtobufRoute
 from flwr.supercore.protobuf.translation import PROTOBUF_REQUEST_DEPENDENCY, ProtobufTranslationMiddleware
 from flwr.superlink.config_loader import get_federation_manager, get_objectstore_linkstate_factories
@@ -112,16 +126,26 @@ class Link:
     def _verdict(self, path: str, headers: Headers) -> int | None:
         if not path.startswith("/v1/fleet/"):
             return 204 if path == HEALTH else 404
-        try:
-            key = b64decode(headers[FLEET_HTTP_PUBLIC_KEY_HEADER])
-        except (KeyError, ValueError):
-            return 401
-        if key not in self._enrolled():
+        if not self._is_signed(headers):
             return 401
         if "transfer-encoding" in headers:
             return 411
         limit = self._max_message_bytes if path == _PUSH else _SMALL_REQUEST_BYTES
         return 413 if int(headers.get("content-length", 0)) > limit else None
+
+    def _is_signed(self, headers: Headers) -> bool:
+        """By an enrolled node, lately. Its public key alone is no secret."""
+        try:
+            key, stamp = b64decode(headers[FLEET_HTTP_PUBLIC_KEY_HEADER]), headers[TIMESTAMP_HEADER]
+            signature = b64decode(headers[FLEET_HTTP_SIGNATURE_HEADER])
+            age = (datetime.now(UTC) - datetime.fromisoformat(stamp)).total_seconds()
+        except (KeyError, ValueError, TypeError):
+            return False
+        return (
+            key in self._enrolled()
+            and -SYSTEM_TIME_TOLERANCE < age < TIMESTAMP_TOLERANCE + SYSTEM_TIME_TOLERANCE
+            and verify_signature(bytes_to_public_key(key), stamp.encode(), signature)
+        )
 
     def _fleet_api(self) -> FastAPI:
         router = APIRouter(prefix="/v1/fleet", route_class=ProtobufRoute)

@@ -65,6 +65,13 @@ class Collector(typing.Protocol):
         """The flat noisy sum over the clients at positions `cohort` of `sizes`."""
 
 
+@typing.runtime_checkable
+class Deployed(typing.Protocol):
+    """A collector whose parties charge every job to one ledger each."""
+
+    total_budget: Budget
+
+
 class PrivateSum:
     """`sums(query, share)` spends `share` of `budget` on one noisy sum.
 
@@ -203,6 +210,8 @@ class PrivateSum:
     def _within_leak(self, round_: Round) -> Round:
         """Coarser integers leak less. A round takes half as much of the leak's delta as of the budget."""
         budget, multiplier = self.ledger.budget, round_.release.noise_multiplier
+        if isinstance(self._collector, Deployed) and math.isfinite(self._collector.total_budget.epsilon):
+            budget = self._collector.total_budget
         if not (multiplier and round_.charge.leak and math.isfinite(budget.epsilon)):
             return round_
         allowed = budget.leak_delta * (budget.noise_multiplier(1) / multiplier) ** 2 / 2

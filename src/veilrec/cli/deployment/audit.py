@@ -20,6 +20,7 @@ from veilrec.report.audit import audit_page
 from veilrec.runs.run import RESULT, Run
 from veilrec.server.operations.server import Server, job_budget, require_room
 from veilrec.server.operations.settings import AuditJob
+from veilrec.server.operations.sizing import AUDIT_ROUNDS
 from veilrec.server.operations.training import own_run
 from veilrec.simulations.audit import AUDIT, REPORT
 from veilrec.simulations.puppets import sock_puppets
@@ -69,7 +70,7 @@ def _task(home: Home, run: Run, settings: AuditJob, budget: Budget) -> str:
     job = home.journal("audit").get("job")
     if job is None or job["request"] != request:
         job = {"request": request, "task": new_task(Randomness.secure())}
-        require_room(home, budget, job["task"])
+        require_room(home, budget, job["task"], AUDIT_ROUNDS)
         shutil.rmtree(home.path / "audit")
         home.journal("audit").put("job", job)
     home.log("job", task=job["task"], kind="audit")

@@ -12,6 +12,7 @@ from veilrec.federation.terms import Federation
 from veilrec.models.registry import trainer_name
 from veilrec.server.gate import Gate
 from veilrec.server.operations.settings import FoundingSettings
+from veilrec.server.operations.sizing import run_rounds
 from veilrec.server.settings import TrainingSettings
 from veilrec.server.training import protocol_for
 
@@ -23,7 +24,9 @@ def init(folder: Path, items: Path, settings: FoundingSettings) -> Federation:
         # The settings are about to be pinned, so a limit that cannot be checked must show now.
         Gate.of(catalogue, settings)
     training = settings.model_dump(include=set(TrainingSettings.model_fields) - {"epsilon", "delta"})
-    return found(folder, catalogue, settings, settings, training, partial(protocol_for, settings))
+    return found(
+        folder, catalogue, settings, settings, training, partial(protocol_for, settings), run_rounds(settings)
+    )
 
 
 def _catalogue(items: Path, risk: str | None) -> Catalogue:

@@ -32,6 +32,13 @@ class Device:
             self.home.log("declined", reason=reason, cause=f"{type(error).__name__}: {error}"[:300])
             return Message(refusal(reason), reply_to=message)
 
+    def held_reply_to(self, message: Message) -> Message:
+        """The work's duration can depend on a history, so the server sees it in whole steps only."""
+        started, step = time.monotonic(), self.home.federation.reply_step
+        reply = self.reply_to(message)
+        time.sleep(step - (time.monotonic() - started) % step)
+        return reply
+
     def run(self, server: str | None = None) -> None:
         """Serve until the owner withdraws. An absent server is tried less often the longer it is away."""
         home, federation = self.home, self.home.federation
@@ -49,7 +56,7 @@ class Device:
                         while not self.store.is_withdrawn:
                             message = connection.receive()
                             if message and not self.store.is_withdrawn:
-                                connection.send(self.reply_to(message))
+                                connection.send(self.held_reply_to(message))
                             last_seen, complaint = time.monotonic(), ""
                 except UnreachableError as error:
                     if str(error) != complaint:

@@ -63,7 +63,7 @@ class Store:
                 items = new.matrix.indices[new.matrix.indptr[row] : new.matrix.indptr[row + 1]]
                 person["items"] = np.union1d(person["items"], items)
                 person["attributes"] |= {
-                    key: own[row] for key, own in new.user_attributes.items() if own[row]
+                    key.lower(): own[row] for key, own in new.user_attributes.items() if own[row]
                 }
             self._write(people)
 

@@ -32,6 +32,7 @@ class DurableCollector:
     ) -> None:
         self._grid, self._home, self._aggregation, self._options = grid, home, aggregation, options
         self._roster, self.sizes = roster, roster.sizes
+        self.total_budget = home.federation.budget
         self._journal = home.journal("rounds")
 
     def collect(self, round_: Round, query: Query, cohort: np.ndarray) -> tuple[np.ndarray, Turnout]:
@@ -67,16 +68,22 @@ class DurableCollector:
     def _release(
         self, round_: Round, entry: dict[str, Any], cohort: np.ndarray
     ) -> tuple[np.ndarray, dict[str, Any]]:
-        if "closed" in entry:
+        query, refused = entry["query"], None
+        while True:
+            if "closed" not in entry:
+                entry = {"query": query, **self._gather(round_, query.tobytes(), cohort)}
+                self._journal.put(round_.key, entry)
+                self._home.log("closed", round=round_.key, accepted=entry["turnout"]["accepted"])
             try:
                 return self._aggregation.finish(round_, entry["closed"]), entry
             except ReportError as error:
                 # The key holder has revoked a client since it counted the report, and has released nothing.
+                # If the very same reports fail twice, the cause is another.
+                if (tokens := entry["closed"].get("tokens")) is None or set(map(int, tokens)) == refused:
+                    raise
+                refused = set(map(int, tokens))
                 self._home.log("reopened", round=round_.key, reason=str(error))
-        entry = {"query": entry["query"], **self._gather(round_, entry["query"].tobytes(), cohort)}
-        self._journal.put(round_.key, entry)
-        self._home.log("closed", round=round_.key, accepted=entry["turnout"]["accepted"])
-        return self._aggregation.finish(round_, entry["closed"]), entry
+                entry = {"query": query}
 
     def _gather(self, round_: Round, query: bytes, cohort: np.ndarray) -> dict[str, Any]:
         """Ask until there are enough reports. A device that is asked again resends the same bytes."""

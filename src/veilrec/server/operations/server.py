@@ -40,10 +40,17 @@ def job_budget(home: Home, epsilon: float | None) -> Budget:
     return Budget(epsilon or most, home.federation.delta)
 
 
-def require_room(home: Home, budget: Budget, task: str) -> None:
-    """A job that would run out of budget halfway is refused before it spends any."""
+def require_room(home: Home, budget: Budget, task: str, rounds: int) -> None:
+    """A job that would run out of budget or rounds halfway is refused before it spends any."""
     ledger, mechanism = home.ledger, home.federation.protocol.mechanism
-    if math.isinf(ledger.budget.epsilon) or f"{task}-0" in ledger.charges:
+    if f"{task}-0" in ledger.charges:
+        return
+    if (most := home.federation.max_rounds) and len(ledger.charges) + rounds > most:
+        raise BudgetError(
+            f"this job can take {rounds} rounds, and {most - len(ledger.charges)} of the federation's "
+            "--max-rounds are left"
+        )
+    if math.isinf(ledger.budget.epsilon):
         return
     whole = Release(name="", noise_multiplier=budget.noise_multiplier(1, mechanism), mechanism=mechanism)
     if (total := epsilon_of([*ledger.releases, whole], budget.noise_delta)) > ledger.budget.epsilon:

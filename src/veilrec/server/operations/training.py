@@ -15,6 +15,7 @@ from veilrec.privacy.ledger import json_number
 from veilrec.runs.draft import Identity, draft
 from veilrec.runs.run import RESULT, Run
 from veilrec.server.operations.server import Server, job_budget, require_room
+from veilrec.server.operations.sizing import run_rounds
 from veilrec.server.settings import TrainingSettings
 from veilrec.server.training import Training
 
@@ -41,13 +42,12 @@ def _train(home: Home, server: Server, out: Path, epsilon: float | None) -> Run:
     started, federation, budget = time.perf_counter(), home.federation, job_budget(home, epsilon)
     stored = federation.training | {"epsilon": json_number(budget.epsilon), "delta": budget.delta}
     identity = Identity.of(out, stored, home.fingerprint, Randomness.secure())
-    require_room(home, budget, identity.task)
+    settings = parse(TrainingSettings, stored)
+    require_room(home, budget, identity.task, run_rounds(settings))
     with draft(out, identity, budget) as begun:
         home.log("job", task=begun.task, kind="training", paid_rounds=len(begun.ledger.charges))
         catalogue, protocol = federation.catalogue, federation.protocol
-        training = Training(
-            catalogue, parse(TrainingSettings, stored), protocol, begun.ledger, begun.task, begun.journal
-        )
+        training = Training(catalogue, settings, protocol, begun.ledger, begun.task, begun.journal)
         outcome = server.run(training.run, begun.journal or Journal())
         result = {
             "veilrec": version("veilrec"),
