@@ -14,6 +14,7 @@ import math
 
 import numpy as np
 from common import data_folder
+from memory_sums import direct_sums
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import balanced_accuracy_score
 from sklearn.neural_network import MLPClassifier
@@ -30,7 +31,6 @@ from veilrec.models.gradient.matching import score_metric
 from veilrec.models.gradient.perturbation import perturbed
 from veilrec.models.gradient.trainer import train
 from veilrec.models.options import ModelOptions
-from veilrec.privacy.direct import direct_sums
 from veilrec.simulations.training import users_of
 
 ADVERSARY = {"adversary_column": "gender", "adversary_groups": ("F", "M")}

@@ -18,6 +18,7 @@ from unittest import mock
 
 import numpy as np
 import polars as pl
+from memory_sums import MemoryCollector, direct_sums
 
 import veilrec
 from veilrec.api.audit import feedback as feedback_loop
@@ -34,7 +35,6 @@ from veilrec.evaluation.figures import intervals, values
 from veilrec.evaluation.measures import measure
 from veilrec.evaluation.private import private_audit
 from veilrec.privacy.accounting import Budget
-from veilrec.privacy.direct import DirectCollector, direct_sums
 from veilrec.privacy.ledger import Ledger
 from veilrec.report.feedback import feedback_text
 from veilrec.server.settings import TrainingSettings
@@ -59,7 +59,7 @@ def trained(seed, **settings):
     users = users_of(split().train)
     protocol, ledger = direct_sums(users, 4).protocol, Ledger(Budget(4, 1e-5))
     job = Training(split().train.catalogue, TrainingSettings(**settings), protocol, ledger, f"{seed:x}")
-    return job.run(DirectCollector(users, Randomness.seeded(seed))).trained
+    return job.run(MemoryCollector(users, Randomness.seeded(seed))).trained
 
 
 def row(name, models, **options):

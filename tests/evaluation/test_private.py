@@ -4,6 +4,7 @@ from functools import partial
 import numpy as np
 import pytest
 from audit_support import model, prepared
+from memory_sums import direct_sums
 
 from veilrec.client.audit import RerankedAudit
 from veilrec.evaluation.exact import exact_audit
@@ -12,7 +13,6 @@ from veilrec.evaluation.limits import check_limits
 from veilrec.evaluation.options import LimitOptions
 from veilrec.evaluation.private import private_audit
 from veilrec.evaluation.query import AuditQuery
-from veilrec.privacy.direct import direct_sums
 from veilrec.privacy.query import decode_query
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cache
 
 import numpy as np
+from memory_sums import direct_sums
 from scipy.sparse import csr_array
 
 from veilrec.data.options import DataOptions
@@ -15,7 +16,6 @@ from veilrec.models.gradient.objective import Objective
 from veilrec.models.gradient.queries import GradientStep, SiloSteps
 from veilrec.models.gradient.start import first_weights, gains
 from veilrec.models.options import ModelOptions
-from veilrec.privacy.direct import direct_sums
 from veilrec.privacy.users import Users
 from veilrec.simulations.training import users_of
 

@@ -6,6 +6,7 @@ from functools import cache, partial
 import numpy as np
 import polars as pl
 import pytest
+from memory_sums import direct_sums
 from models.gradient_support import split, task
 from support import command
 
@@ -18,7 +19,6 @@ from veilrec.evaluation.figures import values
 from veilrec.evaluation.private import private_audit
 from veilrec.models.gradient.erasure import erased
 from veilrec.models.gradient.trainer import train
-from veilrec.privacy.direct import direct_sums
 from veilrec.simulations.audit import exact_figures, prepare
 from veilrec.simulations.audit_settings import ComparisonOptions
 from veilrec.simulations.training import evaluate

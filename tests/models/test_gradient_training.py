@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from memory_sums import MemoryCollector
 from models.gradient_support import VARIANTS, ndcg, network_parts, population, split, task
 
 import veilrec
@@ -18,7 +19,6 @@ from veilrec.models.gradient.trainer import train
 from veilrec.models.popularity import Popularity
 from veilrec.models.spectral import train as train_spectral
 from veilrec.privacy.accounting import Budget
-from veilrec.privacy.direct import DirectCollector
 from veilrec.privacy.journal import Journal
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.private_sum import PrivateSum
@@ -30,7 +30,7 @@ ADVERSARY = VAE | {"adversary_column": "group", "adversary_groups": ("A", "B")}
 TINY = "synthetic:users=60,items=30"
 
 
-class Tampering(DirectCollector):
+class Tampering(MemoryCollector):
     """Lets `change(query, parts)` edit the sum of each gradient round."""
 
     def __init__(self, change):

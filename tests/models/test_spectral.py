@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from memory_sums import MemoryCollector, direct_sums
 from scipy.sparse import csr_array, vstack
 
 from veilrec.crypto.randomness import Randomness
@@ -21,7 +22,6 @@ from veilrec.models.spectral.plan import ONE_ROUND_HEAD, plan_pairs
 from veilrec.models.spectral.queries import ItemCounts, ItemPairs
 from veilrec.models.spectral.stretch import whitening
 from veilrec.privacy.accounting import Budget, epsilon_of
-from veilrec.privacy.direct import DirectCollector, direct_sums
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.private_sum import PrivateSum
 from veilrec.privacy.query import decode_query
@@ -57,7 +57,7 @@ def spent(sums):
 def tampered_sums(histories, forge):
     """Sums to which `forge(round, query)` adds an array, in units of one user's bound."""
 
-    class Tampered(DirectCollector):
+    class Tampered(MemoryCollector):
         def collect(self, round_, query, cohort):
             total, turnout = super().collect(round_, query, cohort)
             if query.name == "validation":

@@ -3,6 +3,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 from audit_support import DATA
+from memory_sums import direct_sums
 from support import command, random_users, simulation, sketch, with_sums
 
 import veilrec
@@ -13,7 +14,6 @@ from veilrec.data.split import hold_out
 from veilrec.errors import RefusedError, SettingsError
 from veilrec.evaluation.options import LimitOptions
 from veilrec.privacy.contribution import Shape, Term
-from veilrec.privacy.direct import direct_sums
 from veilrec.privacy.query import SiloTraining
 from veilrec.privacy.users import Users
 from veilrec.runs.draft import Identity

@@ -79,15 +79,19 @@ class Model(ABC):
         self, histories: csr_array, count: int = 10, attributes: Attributes | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """Each user's best unseen items and their scores. The item is -1 once the catalogue runs out."""
-        users = histories.shape[0]
+        users, catalogue = histories.shape
+        # The compiled loop trusts these sizes.
+        if count < 1 or not catalogue == len(self.popularity) == len(self.head) + len(self.tail):
+            raise ValueError(f"this model cannot list {count} items from a catalogue of {catalogue}")
         count, groups = min(count, len(self.popularity)), self.groups_of(attributes, users)
         items, scores = np.full((users, count), -1, np.int32), np.full((users, count), -np.inf, np.float32)
         step = max(64, _BATCH_SCORES // max(1, len(self.head)))
         for start in range(0, users, step):
             rows = slice(start, start + step)
             batch = histories if users <= step else histories[rows]
+            head_scores = np.ascontiguousarray(self.own_scores(batch, groups[rows]), np.float32)
             _select(
-                np.ascontiguousarray(self.own_scores(batch, groups[rows]), np.float32),
+                head_scores.reshape(batch.shape[0], len(self.head)),
                 batch.indptr.astype(np.int64),
                 batch.indices.astype(np.int32, copy=False),
                 self.head.astype(np.int64, copy=False),

@@ -1,4 +1,4 @@
-"""Sums computed in one place, with the bounds and noise of a protocol but none of its secrecy."""
+"""Sums over users in memory, with no clients or workers. Benchmarks and tests drive a trainer with them."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from veilrec.privacy.rounds import Protocol, Round
 from veilrec.privacy.users import Users
 
 
-class DirectCollector:
+class MemoryCollector:
     def __init__(self, users: Users, randomness: Randomness) -> None:
         self.sizes = np.ones(len(users), int)
         self._users, self._randomness = users, randomness
@@ -29,5 +29,5 @@ def direct_sums(users: Users, epsilon: float, *, seed: int = 0, delta: float = 1
     """Seeded sums with the noise of a server and one helper, for experiments."""
     protocol = Protocol(helper_keys=(bytes(32),))
     return PrivateSum(
-        DirectCollector(users, Randomness.seeded(seed)), protocol, Ledger(Budget(epsilon, delta))
+        MemoryCollector(users, Randomness.seeded(seed)), protocol, Ledger(Budget(epsilon, delta))
     )
