@@ -47,7 +47,7 @@ def private_step(histories):
         expected_batch=BATCH,
         randomness=Randomness.secure(),
     )
-    return lambda: optimizer.step_on([losses(network, histories)])
+    return lambda: optimizer.step_on(len(histories), lambda rows: losses(network, histories[rows]))
 
 
 def main():

@@ -45,7 +45,7 @@ class GhostClipping(GradSampleHooksFastGradientClipping):
     def __init__(self, network: nn.Module, gains: Mapping[str, float]) -> None:
         super().__init__(network, loss_reduction="sum")
         self.NORM_SAMPLERS = {nn.Linear: self._keep}
-        self._gains = gains
+        self._gains, self._layers = gains, list(network.modules())
         self._names: dict[Tensor, str] = {parameter: name for name, parameter in network.named_parameters()}
         self._biases = [parameter for parameter, name in self._names.items() if name.endswith("bias")]
         self._factors: dict[str, tuple[Tensor, Tensor]] = {}
@@ -57,6 +57,8 @@ class GhostClipping(GradSampleHooksFastGradientClipping):
             # Asking only for the biases reaches every layer, and skips the unclipped weight gradients.
             torch.autograd.grad(losses.sum(), self._biases)
         norms = self.get_norm_sample()
+        if losses.shape != norms.shape:
+            raise ValueError("there must be one loss for each user")
         scales = _SAFETY / norms.clamp(min=max(LEAST_CLIP, clip))
         broken = ~norms.isfinite()
         factors = {name: self._factors[name] for name in self._gains}
@@ -68,6 +70,15 @@ class GhostClipping(GradSampleHooksFastGradientClipping):
                 for name, (left, right) in factors.items()
             }
         return Gradients(factors, self._gains, scales, norms)
+
+    def forget(self) -> None:
+        """Drop what a failed pass has left in the hooks, which would make the next pass fail too."""
+        self._factors.clear()
+        for layer in self._layers:
+            vars(layer).pop("activations", None)
+            vars(layer).pop("max_batch_len", None)
+        for parameter in self._names:
+            vars(parameter)["_forward_counter"] = 0
 
     def _keep(self, layer: nn.Linear, inputs: list[Tensor], backprops: Tensor) -> dict[Tensor, Tensor]:
         if backprops.dim() != 2:

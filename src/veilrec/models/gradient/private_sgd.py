@@ -1,7 +1,7 @@
 """DP-SGD as a silo runs it: Opacus's optimizer, with batches and noise from a cryptographic generator."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from veilrec.models.gradient.ghost import GhostClipping
 
 # Small enough for the working arrays to stay in cache.
 _PAIRS_AT_ONCE = 1 << 15
+_USERS_AT_ONCE = 512
 
 
 def poisson_batch(users: int, rate: float, randomness: Randomness) -> np.ndarray:
@@ -60,19 +61,33 @@ class PrivateSgd(DPOptimizerFastGradientClipping):
         self._ghost, self._clip, self._randomness = GhostClipping(network, gains), clip, randomness
         self._trained = {name: network.get_parameter(name) for name in gains}
 
-    def step_on(self, batch_losses: Iterable[Tensor]) -> dict[str, Any]:
-        """One step on a batch whose per-user losses come in parts. Returns the noisy mean gradients.
+    def step_on(self, users: int, losses_of: Callable[[slice], Tensor]) -> dict[str, Any]:
+        """One step on a batch, given the losses of any run of its users. Returns the noisy mean gradients.
 
-        An empty batch is noised all the same.
+        A user whose loss fails adds nothing. The noise is added all the same, even to an empty batch.
         """
         self.zero_grad(set_to_none=True)
-        for losses in batch_losses:
-            gradients = self._ghost.gradients(losses, self._clip)
-            for name, parameter in self._trained.items():
-                total = gradients.total(name).view_as(parameter)
-                parameter.grad = total if parameter.grad is None else parameter.grad.add_(total)
+        for first in range(0, users, _USERS_AT_ONCE):
+            last = min(first + _USERS_AT_ONCE, users)
+            if not self._add(losses_of, first, last):
+                for user in range(first, last):
+                    self._add(losses_of, user, user + 1)
         self.step()
         return {name: parameter.grad for name, parameter in self._trained.items()}
+
+    def _add(self, losses_of: Callable[[slice], Tensor], first: int, last: int) -> bool:
+        """Add the clipped gradients of all these users, or of none."""
+        try:
+            gradients = self._ghost.gradients(losses_of(slice(first, last)), self._clip)
+            totals = {name: gradients.total(name).view_as(own) for name, own in self._trained.items()}
+        except Exception:
+            self._ghost.forget()
+            return False
+        if len(gradients.norms) != last - first:
+            return False
+        for name, parameter in self._trained.items():
+            parameter.grad = totals[name] if parameter.grad is None else parameter.grad.add_(totals[name])
+        return True
 
     def accumulate(self) -> None:
         """`step_on` has summed the clipped gradients already."""

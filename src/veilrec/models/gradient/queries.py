@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,6 @@ from veilrec.privacy.users import Users
 
 # The part of a report's norm that says whether it was clipped. It takes 1% of the round's budget.
 CLIP_VOTE = 0.1
-_USERS_AT_ONCE = 512
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,13 +98,14 @@ class SiloSteps(SiloTraining, _Broadcast):
             expected_batch=expected_batch,
             randomness=randomness,
         )
+
+        def losses_of(batch: Users, rows: slice) -> torch.Tensor:
+            return objective.losses(network, batch[rows])
+
         totals = {name: torch.zeros_like(network.get_parameter(name)) for name in self.gains}
         for step in range(release.steps):
             batch = users[poisson_batch(len(users), release.sampling_rate, randomness)].reseeded(step)
-            taken = optimizer.step_on(
-                objective.losses(network, batch[first : first + _USERS_AT_ONCE])
-                for first in range(0, len(batch), _USERS_AT_ONCE)
-            )
+            taken = optimizer.step_on(len(batch), partial(losses_of, batch))
             for name, gradient in taken.items():
                 totals[name] += gradient
         scale = expected_batch / self.unit
