@@ -1,7 +1,8 @@
 """What a device refuses, whatever its server asks, and what its owner can do."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -31,18 +32,6 @@ from veilrec.privacy.reports import sign_round_key
 from veilrec.server.rebalancing import Weighted
 from veilrec.server.tallies import PlainTally
 from veilrec.storage import pack_arrays
-
-
-@dataclass(frozen=True, eq=False)
-class Probing(ItemCounts):
-    """Fails on any batch with a history of exactly `length` items, and says so."""
-
-    length: int
-
-    def contribute(self, users):
-        if self.length in np.diff(users.histories.indptr):
-            raise RefusedError(f"the history is {users.histories.indices}")
-        return super().contribute(users)
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,6 +102,8 @@ def test_a_device_refuses_other_keys_or_weaker_terms(parties, change):
 def test_a_device_refuses_silo_training_other_clients_and_huge_reports(tmp_path):
     parties = Parties(tmp_path / "federation", max_message_mb=16)
     training, huge = Unnoised(1.0, 1), ItemCounts(1 << 22, 1.0, False)
+    with pytest.raises(RefusedError, match="max-message-mb"):
+        parties.federation.admit(parties.round(query=huge), parties.home("device-1").ledger)
     replies = [
         parties.ask("device-1", parties.round(query=training), training),
         parties.ask("device-1", parties.round(query=huge), huge),
@@ -152,7 +143,8 @@ def test_a_device_encrypts_to_the_pinned_key_holder_only(tmp_path):
     assert not paid(parties)
 
 
-def test_a_failing_query_sends_zeros_for_that_user_alone(tmp_path):
+@pytest.mark.parametrize("fault", ["raises", "two rows"])
+def test_a_query_meets_each_user_alone_and_a_failure_sends_zeros(tmp_path, monkeypatch, fault):
     parties = Parties(tmp_path / "federation", nodes=1, aggregation="plain", epsilon=math.inf)
     lengths = np.diff(parties.data.matrix.indptr)
     assert len(set(lengths)) > 1
@@ -166,8 +158,21 @@ def test_a_failing_query_sends_zeros_for_that_user_alone(tmp_path):
         assert tally.accepted == set(clients)
         return tally.total
 
-    probed = total(0, Probing(parties.query.items, 1.0, False, int(lengths[0])), [0, 1, 2])
-    assert np.array_equal(probed, total(1, parties.query, np.flatnonzero(lengths != lengths[0]).tolist()))
+    others, batches = total(0, parties.query, np.flatnonzero(lengths != lengths[0]).tolist()), []
+    contribute = ItemCounts.contribute
+
+    def probe(query, users):
+        batches.append(len(users))
+        if lengths[0] not in np.diff(users.histories.indptr):
+            return contribute(query, users)
+        if fault == "raises":
+            raise RefusedError(f"the history is {users.histories.indices}")
+        return [Term(np.ones((2, query.items)))]
+
+    monkeypatch.setattr(ItemCounts, "contribute", probe)
+    assert others.any()
+    assert np.array_equal(total(1, parties.query, [0, 1, 2]), others)
+    assert batches == [1, 1, 1]
 
 
 @pytest.fixture(scope="module")
@@ -236,3 +241,32 @@ def test_a_withdrawn_device_answers_nothing_until_it_rejoins(parties):
         Device(store.home).run()
     store.rejoin()
     assert not declined(parties.ask("device-1", parties.round()))
+
+
+def test_a_device_answers_only_so_many_rounds_however_little_they_cost(tmp_path):
+    parties = Parties(tmp_path / "federation", nodes=1, rounds=0, max_rounds=16)
+    ledger, free = parties.home("device-1").ledger, Release(name="x", noise_multiplier=1e8)
+    for task in range(15):
+        ledger.charge(f"{task}-0", parties.round(release=free).charge)
+    for task, reason in (("a", None), ("a", None), ("b", "over budget")):
+        assert declined(parties.ask("device-1", parties.round(release=free, task=task))) == reason
+
+
+@pytest.mark.parametrize(("work", "seen"), [(0.012, 0.25), (0.2, 0.25), (0.47, 0.5)])
+def test_a_reply_waits_for_a_whole_step(tmp_path, monkeypatch, work, seen):
+    own, waits = Device(Parties(tmp_path / "federation", nodes=1, reply_step=0.25).home("device-1")), []
+    monkeypatch.setattr(own, "reply_to", lambda _: waits.append(work))
+    monkeypatch.setattr(
+        "veilrec.client.device.node.time",
+        SimpleNamespace(monotonic=lambda: 7.1 + sum(waits), sleep=waits.append),
+    )
+    own.held_reply_to(None)
+    assert sum(waits) == pytest.approx(seen)
+
+
+def test_an_attribute_is_the_same_however_its_name_is_cased(tmp_path):
+    parties = Parties(tmp_path / "federation", nodes=1)
+    store = Store(parties.home("device-1"))
+    store.add(replace(parties.data, user_attributes={"gender": ("F", "M", "")}))
+    store.add(replace(parties.data, user_attributes={"Gender": ("", "", "F")}))
+    assert store.dataset().user_attributes["gender"] == ("F", "M", "F")

@@ -16,13 +16,18 @@ from veilrec.errors import BudgetError, RefusedError, SettingsError, StorageErro
 from veilrec.federation.founding import enrol, revoke
 from veilrec.privacy.accounting import Budget
 from veilrec.privacy.clipping import clip
+from veilrec.privacy.contribution import Shape
 from veilrec.privacy.journal import Journal
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.private_sum import PrivateSum
+from veilrec.privacy.release import Release
 from veilrec.privacy.users import Users
+from veilrec.server.collector import Roster
+from veilrec.server.operations.collector import DurableCollector
 from veilrec.server.operations.server import Server
 from veilrec.server.operations.settings import AuditJob
 from veilrec.server.operations.training import train
+from veilrec.server.services.remote import RemoteEncrypted
 from veilrec.server.services.service import digest
 from veilrec.server.training import Training
 from veilrec.simulations.settings import Settings
@@ -30,6 +35,7 @@ from veilrec.simulations.simulation import Simulation
 from veilrec.storage import read_arrays
 
 DATA = load("synthetic:users=30,items=40,rows=360")
+ADVERSARY = {"adversary_column": "group", "adversary_groups": ["a", "b"]}
 IMPATIENT = PATIENT.model_copy(update={"wait": 0, "patience": 0})
 
 
@@ -44,7 +50,7 @@ IMPATIENT = PATIENT.model_copy(update={"wait": 0, "patience": 0})
     ],
     ids=str,
 )
-def test_without_noise_a_deployment_has_the_simulators_sums(tmp_path, settings):
+def test_without_noise_a_deployment_has_the_simulators_sums(tmp_path, monkeypatch, settings):
     settings = settings | {"epsilon": math.inf, "rounds": 2, "rank": 3, "min_cohort": 3}
     parties = Parties(tmp_path / "federation", DATA, **settings)
     with parties.aggregators(), parties.devices():
@@ -53,7 +59,8 @@ def test_without_noise_a_deployment_has_the_simulators_sums(tmp_path, settings):
     simulated = Settings(**settings | {"silos": 3 if "silos" in settings else None, "workers": 1})
     users, budget = Users.of(DATA.matrix), Budget(math.inf, 1e-5)
     simulation, journal = Simulation(users, simulated, budget), Journal()
-    # The same batches, since a matrix product's last bit can depend on its number of rows.
+    # One user at a time, as on a node, since a matrix product's last bit can depend on its number of rows.
+    monkeypatch.setattr("veilrec.client.clients._USERS_AT_ONCE", 1)
     for node, rows in enumerate(np.split(np.arange(30), 3)):
         ids, sizes = (rows[:1], np.array([10])) if simulated.silos else (rows, np.ones(10, int))
         hosted = dataclasses.replace(simulation.nodes[0], ids=ids, sizes=sizes, users=users[rows])
@@ -174,7 +181,7 @@ def test_no_aggregator_stores_or_logs_a_history_or_an_update(tmp_path, aggregati
 @pytest.mark.parametrize(
     "settings",
     [
-        {"model": "mult-vae", "start": "random", "rounds": 2},
+        {"model": "mult-vae", "start": "random", "rounds": 2, "hidden": [4]} | ADVERSARY,
         {
             "trainer": "dp-sgd",
             "silos": True,
@@ -197,3 +204,56 @@ def test_devices_answer_the_other_trainers_too(tmp_path, settings):
     assert device.ledger.charges == run.ledger.charges
     assert not device.log.read("zeros", "declined")
     assert Store(device).model().kind == run.model.kind
+
+
+def test_every_job_that_fits_the_epsilon_fits_the_leak_too(tmp_path):
+    parties = Parties(tmp_path / "federation", nodes=1, total_epsilon=20)
+    home, budget = parties.home("server"), Budget(4, parties.federation.delta)
+    collector = DurableCollector(None, home, None, Roster.of({0: (0, 1)}), PATIENT)
+    sums = PrivateSum(collector, home.federation.protocol, Ledger(budget))
+    release = Release(name="x", noise_multiplier=budget.noise_multiplier(1 / 8))
+    charge, ledger = sums._plan(Shape.square_of(2000, 0.25), release, 1000).charge, Ledger(home.ledger.budget)
+    with pytest.raises(BudgetError, match="would take epsilon"):
+        for index in range(1000):
+            ledger.charge(str(index), charge)
+
+
+def test_a_job_that_could_run_out_of_rounds_is_refused_before_it_starts(tmp_path):
+    parties = Parties(tmp_path / "federation", nodes=1, total_epsilon=20, max_rounds=20)
+    parties.home("server").ledger.charge("a-0", parties.round().charge)
+    with pytest.raises(BudgetError, match="19 of the federation's --max-rounds"):
+        train(parties.home("server"), tmp_path / "run", PATIENT)
+
+
+def test_a_revocation_during_a_ckks_round_reopens_it(tmp_path, monkeypatch):
+    parties = Parties(tmp_path / "federation", aggregation="ckks", min_cohort=2)
+    home, close = parties.home("server"), RemoteEncrypted.close
+
+    def revoke_and_close(aggregation, tally):
+        revoke(parties.folder, ["device-1"])
+        return close(aggregation, tally)
+
+    monkeypatch.setattr(RemoteEncrypted, "close", revoke_and_close)
+    server, round_ = Server(home, PATIENT), parties.round()
+    with parties.aggregators(), parties.devices(), server.listening():
+        _, turnout = server.run(lambda own: own.collect(round_, parties.query, np.arange(3)), Journal())
+    assert (turnout.accepted, len(home.log.read("reopened"))) == (2, 1)
+
+
+def test_an_audit_that_was_cut_short_resumes_and_is_paid_once(tmp_path, monkeypatch):
+    parties = Parties(tmp_path / "federation", total_epsilon=6, rounds=0)
+    server, job = parties.home("server"), AuditJob(epsilon=1, wait=120)
+
+    def cut(*_):
+        raise UnreachableError("cut")
+
+    with parties.aggregators(), parties.devices():
+        trained = len(train(server, tmp_path / "run", PATIENT).ledger.charges)
+        for target in ("server.services.remote.RemoteShares.finish", "cli.deployment.audit.sock_puppets"):
+            with monkeypatch.context() as patch, pytest.raises(UnreachableError, match="cut"):
+                patch.setattr(f"veilrec.{target}", cut)
+                audit(server, tmp_path / "run", job)
+        run, found = audit(server, tmp_path / "run", job)
+    assert (found["users"], len(run.result["audits"]), len(run.ledger.charges)) == (3, 1, trained + 1)
+    for name in ("server", "helper", *parties.names):
+        assert parties.home(name).ledger.charges == run.ledger.charges

@@ -4,6 +4,8 @@ import contextlib
 import http.server
 import ssl
 import threading
+from base64 import b64encode
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from parties import PATIENT, Parties, until
@@ -19,9 +21,12 @@ from veilrec.server.operations.server import Server
 
 # isort: split
 # After the adapter, which switches Flower's reporting off.
+from flwr.common.constant import TIMESTAMP_HEADER
 from flwr.common.serde import message_to_proto
 from flwr.proto import fleet_pb2 as fleet
 from flwr.proto.fab_pb2 import GetFabRequest
+from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER, FLEET_HTTP_SIGNATURE_HEADER
+from flwr.supercore.primitives.asymmetric import bytes_to_private_key, sign_message
 
 
 @pytest.fixture(scope="module")
@@ -164,3 +169,20 @@ def test_a_server_that_offers_a_bundle_or_redirects_gets_neither_fetched(tmp_pat
         hostile.shutdown()
     assert [reply.error.reason for reply in replies] == ["refused"]
     assert set(seen) - {"send-node-heartbeat"} == {"activate-node", "pull-messages", "push-messages"}
+
+
+@pytest.mark.parametrize(
+    ("signer", "age", "status"), [("device-1", 0, 413), ("device-2", 0, 401), ("device-1", 1, 401)]
+)
+def test_a_body_is_considered_only_after_a_fresh_signature(parties, link, signer, age, status):
+    stamp = (datetime.now(UTC) - timedelta(hours=age)).isoformat()
+    signature = sign_message(bytes_to_private_key(parties.home(signer).keys.node), stamp.encode())
+    headers = {
+        FLEET_HTTP_PUBLIC_KEY_HEADER: b64encode(parties.home("server").enrolment().nodes[0].node_key),
+        FLEET_HTTP_SIGNATURE_HEADER: b64encode(signature),
+        TIMESTAMP_HEADER: stamp,
+    }
+    with client_of(parties) as client:
+        assert (
+            client.post("/v1/fleet/pull-messages", headers=headers, content=bytes(5000)).status_code == status
+        )

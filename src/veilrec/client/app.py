@@ -5,11 +5,13 @@ from collections.abc import Callable
 from veilrec.client.clients import Clients
 from veilrec.flower import ClientApp, Context, Message
 from veilrec.privacy.messages import Request, reports_record, roster_record
-from veilrec.privacy.query import decode_query
+from veilrec.privacy.query import Query, decode_query
 from veilrec.privacy.rounds import read_round
 
 
-def client_app(clients_of: Callable[[Context], Clients]) -> ClientApp:
+def client_app(
+    clients_of: Callable[[Context], Clients], decode: Callable[[bytes], Query] = decode_query
+) -> ClientApp:
     app = ClientApp()
 
     @app.query("roster")
@@ -20,7 +22,7 @@ def client_app(clients_of: Callable[[Context], Clients]) -> ClientApp:
     @app.train("sum")
     def report(message: Message, context: Context) -> Message:
         request = Request.read(message.content)
-        round_, query = read_round(request.round_json), decode_query(request.query)
+        round_, query = read_round(request.round_json), decode(request.query)
         reports = clients_of(context).reports(round_, query, request.round_key, request.clients)
         return Message(reports_record(reports), reply_to=message)
 

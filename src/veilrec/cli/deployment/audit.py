@@ -37,7 +37,9 @@ def audit(home: Home, folder: Path, settings: AuditJob) -> tuple[Run, dict[str, 
     server, budget = Server(home, settings), job_budget(home, settings.epsilon)
     with home.running(), server.listening():
         run = own_run(home, folder)
-        plan = AuditPlan.of(run.catalogue, run.model.popularity, settings, top=min(10, len(run.catalogue)))
+        plan = AuditPlan.of(
+            run.catalogue, run.model.popularity, settings, top=min(AuditPlan.top, len(run.catalogue))
+        )
         tree = _charged(home, server, run, plan, budget, _task(home, run, settings, budget))
         found = {
             "veilrec": version("veilrec"),

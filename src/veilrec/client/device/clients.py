@@ -6,15 +6,16 @@ from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
+from scipy import sparse
 
 from veilrec.client.clients import Clients
-from veilrec.client.device.screening import check_query
 from veilrec.client.device.store import Store
 from veilrec.crypto.randomness import Randomness
 from veilrec.errors import RefusedError
 from veilrec.federation.enrolment import client_sizes
 from veilrec.privacy.clipping import Clipped
-from veilrec.privacy.query import Query, SiloTraining
+from veilrec.privacy.contribution import Rows
+from veilrec.privacy.query import Query
 from veilrec.privacy.reports import Report, check_round_key, report_bytes
 from veilrec.privacy.rounds import Round
 
@@ -46,34 +47,26 @@ class DeviceClients(Clients):
         return [reports[client] for client in asked]
 
     def clipped(self, round_: Round, query: Query, rows: np.ndarray) -> Clipped:
-        """Whether a query fails can depend on a history, so a failure looks like any other report: zeros.
-
-        It must not touch the other users of the batch either, or one user would count for many.
-        """
-        try:
-            return super().clipped(round_, query, rows)
-        except Exception as error:
-            if len(rows) == 1:
-                self.store.home.log("zeros", round=round_.key, cause=type(error).__name__)
-                lefts, rights = (
-                    [np.zeros((1, n)) for n in sizes] for sizes in zip(*round_.shape.terms, strict=True)
-                )
-                return Clipped(round_.bounds, lefts, rights)
-        alone = [self.clipped(round_, query, row[None]).dense() for row in rows]
+        """The query meets one user at a time, so that no user can change what another adds."""
+        alone = [self._clipped_alone(round_, query, row) for row in rows]
         return Clipped(
             round_.bounds,
-            [np.vstack(term) for term in zip(*(one.lefts for one in alone), strict=True)],
+            [_stacked(term) for term in zip(*(one.lefts for one in alone), strict=True)],
             [np.vstack(term) for term in zip(*(one.rights for one in alone), strict=True)],
         )
 
-    def _silo_vector(self, round_: Round, query: Query, place: int) -> np.ndarray:
-        if not isinstance(query, SiloTraining):
-            return super()._silo_vector(round_, query, place)
+    def _clipped_alone(self, round_: Round, query: Query, row: int) -> Clipped:
+        """Whether a query fails can depend on a history, so a failure looks like any other report: zeros."""
         try:
-            return super()._silo_vector(round_, query, place)
+            clipped = super().clipped(round_, query, np.array([row]))
+            if len(clipped) == 1:
+                return clipped
+            cause = "not one row"
         except Exception as error:
-            self.store.home.log("zeros", round=round_.key, cause=type(error).__name__)
-            return np.zeros(round_.shape.size, np.int64)
+            cause = type(error).__name__
+        self.store.home.log("zeros", round=round_.key, cause=cause)
+        lefts, rights = ([np.zeros((1, n)) for n in sizes] for sizes in zip(*round_.shape.terms, strict=True))
+        return Clipped(round_.bounds, lefts, rights)
 
     def _admit(self, round_: Round, query: Query, round_key: bytes, asked: Sequence[int]) -> None:
         home = self.store.home
@@ -81,10 +74,15 @@ class DeviceClients(Clients):
             raise RefusedError("this device has withdrawn")
         home.federation.admit(round_, home.ledger)
         self._check(round_, query)
-        check_query(query, len(home.federation.items))
         self.places(asked)
         if self.protocol.aggregation == "ckks":
             check_round_key(round_key, round_)
         if round_.reach < self.sizes.max():
             raise RefusedError("the round has no room for this silo's sum")
         home.federation.check_size("the reply", len(asked) * report_bytes(round_))
+
+
+def _stacked(rows: Sequence[Rows]) -> Rows:
+    if all(isinstance(row, np.ndarray) for row in rows):
+        return np.vstack(rows)
+    return sparse.vstack([sparse.csr_array(row) for row in rows], format="csr")

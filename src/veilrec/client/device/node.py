@@ -19,7 +19,7 @@ _LEAST_PAUSE, _LONGEST_PAUSE = 0.2, 10.0
 class Device:
     def __init__(self, home: Home) -> None:
         self.home, self.store = home, Store(home)
-        self._app = client_app(lambda _: DeviceClients.of(self.store))
+        self._app = client_app(lambda _: DeviceClients.of(self.store), self.store.screen.decode)
 
     def reply_to(self, message: Message) -> Message:
         """The details of a failure go to the device's own log. The server gets one of three fixed words."""

@@ -7,7 +7,7 @@ import numpy as np
 from filelock import FileLock
 
 from veilrec.client.device.outbox import Outbox
-from veilrec.client.device.screening import check_model
+from veilrec.client.device.screening import Screen
 from veilrec.data.dataset import Dataset, binary_matrix
 from veilrec.errors import DataError, StorageError
 from veilrec.federation.home import Home
@@ -28,6 +28,7 @@ class Store:
 
     def __init__(self, home: Home) -> None:
         self.home, self.outbox = home, Outbox(home.path)
+        self.screen = Screen(home.federation)
         self.lock = FileLock(home.path / "store.lock")
         self._history = home.path / "personal" / "history.safetensors"
         self._model, self._withdrawal = home.path / "model.safetensors", home.path / "withdrawn.json"
@@ -92,9 +93,9 @@ class Store:
 
     def keep_model(self, packed: bytes) -> None:
         """A model that cannot rank this catalogue never replaces one that can."""
-        model = restore(unpack_arrays(packed))
-        check_model(model, len(self.home.federation.items))
-        write_arrays(self._model, model.state())
+        state = unpack_arrays(packed)
+        self.screen.check_model(state)
+        write_arrays(self._model, state)
 
     @property
     def is_withdrawn(self) -> bool:
