@@ -13,7 +13,7 @@ def forget_plugins():
         mock.patch.dict(MODELS),
         mock.patch.dict(TRAINERS),
         mock.patch.dict(ATTACKS),
-        mock.patch.dict(plugins._loaded),
+        mock.patch.dict(plugins._loaded, clear=True),
     ):
         yield
 

@@ -81,7 +81,7 @@ def schedule(study: StudyFile, points: list[Point], sources: Sources) -> tuple[l
         except VeilrecError as error:
             if study.references is not None:
                 raise
-            skipped.append(f"A reference is left out: {error}.")
+            skipped.append(f"A reference is left out: {error.__cause__ or error}.")
     return slots, skipped
 
 
