@@ -21,6 +21,7 @@ from veilrec.evaluation.options import LimitOptions
 from veilrec.evaluation.plan import AuditPlan
 from veilrec.evaluation.query import AuditQuery
 from veilrec.flower import Message, RecordDict
+from veilrec.models.mult_vae import MultVae
 from veilrec.models.popularity import Popularity
 from veilrec.models.spectral.queries import ItemCounts
 from veilrec.models.validation import Vote
@@ -270,3 +271,30 @@ def test_an_attribute_is_the_same_however_its_name_is_cased(tmp_path):
     store.add(replace(parties.data, user_attributes={"gender": ("F", "M", "")}))
     store.add(replace(parties.data, user_attributes={"Gender": ("", "", "F")}))
     assert store.dataset().user_attributes["gender"] == ("F", "M", "F")
+
+
+def test_a_device_ranks_with_the_layer_for_its_own_group(tmp_path):
+    adversary = {"model": "mult-vae", "adversary_column": "gender", "adversary_groups": ["F", "M"]}
+    parties = Parties(tmp_path / "federation", **adversary)
+    store, items = Store(parties.home("device-1")), parties.federation.items
+    usual, own, other = ([np.zeros((16, 1)), np.array([sign])] for sign in (1.0, -1.0, 1.0))
+    decoder = [[np.arange(16.0)[None], np.zeros(16)]]
+    model = MultVae(np.ones(16), np.arange(16), [usual], decoder, "gender", ["F", "M"], [own, other])
+    assert not declined(deliver(store.home, model))
+    unseen = [item for item in items if item not in device.export(store.dataset())["item"]]
+    assert device.recommend(store, RecommendOptions(top=1))["item"].to_list() == unseen[-1:]
+    device.add(store, None, [], ["Gender=F"], DataOptions())
+    assert device.recommend(store, RecommendOptions(top=1))["item"].to_list() == unseen[:1]
+
+
+def test_a_history_is_read_once_a_round_and_never_for_a_refusal(parties, monkeypatch):
+    users, reads = Store.users, []
+    monkeypatch.setattr(Store, "users", lambda store: reads.append(1) or users(store))
+    rounds = parties.round(share=2), parties.round(), parties.round()
+    assert [declined(parties.ask("device-1", round_)) for round_ in rounds] == ["over budget", None, None]
+    monkeypatch.setattr("veilrec.client.sealing.Sealer.factors", lambda *_: 1 / 0)
+    assert [declined(parties.ask("device-1", parties.round(index=1))) for _ in range(2)] == [
+        "failed",
+        "refused",
+    ]
+    assert len(reads) == 2

@@ -111,7 +111,7 @@ def test_the_images_commands_run_a_federation_without_torch(tmp_path, profile, n
             with process(*check) as checking:
                 assert checking.wait(TIMEOUT) == 0
         if sys.platform == "linux":
-            assert "libtorch" not in Path(f"/proc/{running['device-1'].pid}/maps").read_text()
+            assert not re.search("libtorch|polars", Path(f"/proc/{running['device-1'].pid}/maps").read_text())
     with process(*checks["helper" if profile == "shares" else "key-holder"]) as checking:
         assert checking.wait(TIMEOUT) == 1
 

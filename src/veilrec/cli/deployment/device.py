@@ -1,11 +1,11 @@
 """What a device's owner does with their own data. None of it needs the network."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
+from veilrec.client.attributes import with_attributes
 from veilrec.client.device.store import Store
 from veilrec.client.features import with_item_table
 from veilrec.client.lists import list_frame
@@ -28,12 +28,7 @@ def add(
     new = load_histories(history or items, store.home.federation.catalogue, options)
     if (history or items) and not new.matrix.nnz:
         raise DataError(f"nothing to add from {new.description}")
-    if malformed := [pair for pair in attributes if not all(pair.partition("="))]:
-        raise SettingsError(f"cannot read --attribute {malformed[0]!r}; write NAME=VALUE, such as gender=F")
-    given = {
-        name: (value,) * len(new.users) for name, _, value in (pair.partition("=") for pair in attributes)
-    }
-    store.add(replace(new, user_attributes=new.user_attributes | given))
+    store.add(with_attributes(new, attributes))
     return f"Read {new.description}"
 
 

@@ -18,6 +18,7 @@ from veilrec.privacy.contribution import Rows
 from veilrec.privacy.query import Query
 from veilrec.privacy.reports import Report, check_round_key, report_bytes
 from veilrec.privacy.rounds import Round
+from veilrec.privacy.users import Users
 
 
 @dataclass
@@ -29,7 +30,8 @@ class DeviceClients(Clients):
         keys, protocol = store.home.keys, store.home.federation.protocol
         sizes = client_sizes(keys.first, keys.users, silos=protocol.silos)
         ids, users = np.array(list(sizes)), np.array(list(sizes.values()))
-        return cls(ids, users, store.users(), protocol, Randomness.secure(), keys.signing, store=store)
+        unread = Users.of(sparse.csr_array((0, 0)))
+        return cls(ids, users, unread, protocol, Randomness.secure(), keys.signing, store=store)
 
     def reports(self, round_: Round, query: Query, round_key: bytes, asked: Sequence[int]) -> list[Report]:
         """Check, charge, store, and only then answer. No check depends on anyone's data."""
@@ -40,11 +42,22 @@ class DeviceClients(Clients):
         home.ledger.charge(round_.key, round_.charge)
         reports = {client: report for client in asked if (report := outbox.get(client))}
         if fresh := [client for client in asked if client not in reports]:
-            for report in super().reports(round_, query, round_key, fresh):
+            for report in self._new_reports(round_, query, round_key, fresh):
                 outbox.put(report)
                 reports[report.client] = report
         home.log("answered", round=round_.key, name=round_.release.name, reports=len(asked), new=len(fresh))
         return [reports[client] for client in asked]
+
+    def _new_reports(
+        self, round_: Round, query: Query, round_key: bytes, asked: Sequence[int]
+    ) -> list[Report]:
+        """The only reading of histories. A failure ends the round, so the server cannot time it again."""
+        try:
+            self.users = self.store.users()
+            return super().reports(round_, query, round_key, asked)
+        except Exception:
+            self.store.outbox.close()
+            raise
 
     def clipped(self, round_: Round, query: Query, rows: np.ndarray) -> Clipped:
         """The query meets one user at a time, so that no user can change what another adds."""

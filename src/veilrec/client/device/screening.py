@@ -14,7 +14,6 @@ from veilrec.client.device import forms
 from veilrec.client.device.forms import Form, exactly, number, optional, reals, several, text, whole
 from veilrec.errors import RefusedError
 from veilrec.evaluation.fairness import MAX_GROUPS
-from veilrec.evaluation.plan import AuditPlan
 from veilrec.federation.terms import Federation
 from veilrec.models.options import ModelOptions
 from veilrec.models.registry import trainer_name
@@ -118,6 +117,9 @@ class Screen:
         return {"earlier": several(self.check_model, 1, self._most_fits), "latest": self.check_model}
 
     def _audit(self, fields: Fields) -> Forms:
+        # It imports polars, which a device that only trains need not hold in memory.
+        from veilrec.evaluation.plan import AuditPlan
+
         items, groups, share = self._items, range(_MOST_ITEM_GROUPS + 1), number(0, 1)
         risk = {"scores": reals(items), "scored": forms.mask(items), "unknown": share, "rule": text}
 
