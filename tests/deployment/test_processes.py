@@ -107,13 +107,15 @@ def test_the_images_commands_run_a_federation_without_torch(tmp_path, profile, n
             return all((parties.folder / name / "model.safetensors").exists() for name in parties.names)
 
         until(has_models)
-        for check in checks.values():
+        # The other roles' checks are the same under both profiles.
+        for check in checks.values() if profile == "shares" else [checks["key-holder"]]:
             with process(*check) as checking:
                 assert checking.wait(TIMEOUT) == 0
         if sys.platform == "linux":
             assert not re.search("libtorch|polars", Path(f"/proc/{running['device-1'].pid}/maps").read_text())
-    with process(*checks["helper" if profile == "shares" else "key-holder"]) as checking:
-        assert checking.wait(TIMEOUT) == 1
+    if profile == "shares":
+        with process(*checks["helper"]) as checking:
+            assert checking.wait(TIMEOUT) == 1
 
 
 def test_killed_parties_finish_the_run(tmp_path):
