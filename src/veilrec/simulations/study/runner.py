@@ -38,8 +38,11 @@ class Runner:
         if kept := everything - len(waiting):
             self._progress.say(f"{stage}: {kept:,} of {everything:,} already done")
         started = time.monotonic()
-        # Seed by seed, the cells done so far are a fair sample of those left.
-        cells = sorted((cell for cell, _ in waiting.values()), key=lambda cell: cell.settings.seed or 0)
+        # Seed by seed, the cells done so far are a fair sample of those left. References are the slowest,
+        # and would leave workers idle if they came last.
+        cells = sorted(
+            (cell for cell, _ in waiting.values()), key=lambda cell: (cell.settings.seed, not cell.reference)
+        )
         for done, (cell, record) in enumerate(self._results(cells), 1):
             self._store.put(cell, record)
             left = timedelta(seconds=round((time.monotonic() - started) / done * (len(waiting) - done)))
