@@ -20,6 +20,7 @@ from veilrec.evaluation.exact import exact_audit, with_exact_popularity
 from veilrec.evaluation.fairness import column_named
 from veilrec.evaluation.figures import intervals, values
 from veilrec.evaluation.limits import check_limits
+from veilrec.evaluation.options import LimitOptions
 from veilrec.evaluation.plan import AuditPlan
 from veilrec.evaluation.private import private_audit
 from veilrec.models.base import Model
@@ -101,27 +102,57 @@ def audit_split(run: Run, split: Split, settings: AuditSettings, progress: Progr
         if spent and not settings.named_groups:
             # A value that few users have could tell that one of them is there.
             tree["fairness"]["too_small"] = ["(name withheld)"] * len(tree["fairness"]["too_small"])
-        audit = {
-            "veilrec": version("veilrec"),
-            "mode": "private" if spent else "exact",
-            "guarantee": "private sums, charged to the run's ledger" if spent else OUTSIDE,
-            "spent": spent,
-            "privacy": run.result["privacy"] | spending(run.ledger),
-            "top": plan.top,
-            "alpha": settings.alpha,
-            "lists": settings.model_dump(
-                include=set(ListOptions.__annotations__) - {"top"}, exclude_defaults=True
-            ),
-            "notes": _notes(plan, settings, tested=split.test is not None),
-            **values(tree),
-            "intervals": intervals(tree) if spent else None,
-            "limits": check_limits(tree, plan, settings),
-            "puppets": puppets,
-        }
-        if run.path:
-            write_json(run.path / AUDIT, audit)
-            write_atomically(run.path / REPORT, audit_page(run.result, audit).encode())
+        lists = settings.model_dump(include=set(ListOptions.__annotations__) - {"top"}, exclude_defaults=True)
+        notes = _notes(plan, settings, tested=split.test is not None)
+        return publish(run, tree, plan, settings, spent=spent, lists=lists, notes=notes, puppets=puppets)
+
+
+def publish(
+    run: Run,
+    tree: dict[str, Any],
+    plan: AuditPlan,
+    limits: LimitOptions,
+    *,
+    spent: dict[str, Any] | None,
+    lists: dict[str, Any],
+    notes: list[str],
+    puppets: dict[str, Any],
+) -> dict[str, Any]:
+    """Assembles `audit.json`, and writes it and the report for a stored run. An exact audit spent nothing."""
+    audit = {
+        "veilrec": version("veilrec"),
+        "mode": "private" if spent else "exact",
+        "guarantee": "private sums, charged to the run's ledger" if spent else OUTSIDE,
+        "spent": spent,
+        "privacy": run.result["privacy"] | spending(run.ledger),
+        "top": plan.top,
+        "alpha": limits.alpha,
+        "lists": lists,
+        "notes": notes,
+        **values(tree),
+        "intervals": intervals(tree) if spent else None,
+        "limits": check_limits(tree, plan, limits),
+        "puppets": puppets,
+    }
+    if run.path:
+        write_json(run.path / AUDIT, audit)
+        write_atomically(run.path / REPORT, audit_page(run.result, audit).encode())
     return audit
+
+
+def price(budget: Budget, *, seeded: bool) -> dict[str, Any]:
+    return {
+        "epsilon": budget.epsilon,
+        "delta": budget.delta,
+        "noise_source": "seeded" if seeded else "secure",
+    }
+
+
+def keep_paid(run: Run, task: str, spent: dict[str, Any], tree: dict[str, Any]) -> None:
+    """Lists a private audit in the run's result, once. The next audit replaces `audit.json`."""
+    paid = {"recgap": tree["fairness"]["recgap"], "cvar": tree["health"]["cvar"]}
+    earlier = [entry for entry in run.result.get("audits", []) if entry["task"] != task]
+    run.result["audits"] = [*earlier, {"task": task, **spent, **values(paid), "intervals": intervals(paid)}]
 
 
 def _group(data: Dataset, asked: str | None) -> str | None:
@@ -172,16 +203,10 @@ def _charged(
         return private_audit(sums, ranker.model, plan, partial(RerankedAudit, ranker=ranker.state()))
 
     seeded = settings.seed is not None
-    spent: dict[str, Any] = {
-        "epsilon": epsilon,
-        "delta": budget.delta,
-        "noise_source": "seeded" if seeded else "secure",
-    }
+    spent = price(budget, seeded=seeded)
     try:
         tree = simulation.run(work, progress)
-        # The next audit replaces audit.json, and these were paid for.
-        paid = {"recgap": tree["fairness"]["recgap"], "cvar": tree["health"]["cvar"]}
-        run.result.setdefault("audits", []).append(spent | values(paid) | {"intervals": intervals(paid)})
+        keep_paid(run, task, spent, tree)
     finally:
         before, seeded = run.result["privacy"], seeded and len(ledger.charges) > charged
         total = guarantee(ledger, simulation.protocol, seeded=seeded or before["noise_source"] == "seeded")

@@ -1,13 +1,10 @@
 """The private audit of a deployed run, answered by the devices and charged to every ledger."""
 
 import shutil
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from veilrec.crypto.randomness import Randomness
-from veilrec.evaluation.figures import intervals, values
-from veilrec.evaluation.limits import check_limits
 from veilrec.evaluation.plan import AuditPlan
 from veilrec.evaluation.private import private_audit
 from veilrec.federation.home import Home
@@ -16,15 +13,14 @@ from veilrec.privacy.accounting import Budget
 from veilrec.privacy.guarantee import guarantee
 from veilrec.privacy.private_sum import Collector, PrivateSum
 from veilrec.privacy.rounds import new_task
-from veilrec.report.audit import audit_page
 from veilrec.runs.run import RESULT, Run
 from veilrec.server.operations.server import Server, job_budget, require_room
 from veilrec.server.operations.settings import AuditJob
 from veilrec.server.operations.sizing import AUDIT_ROUNDS
 from veilrec.server.operations.training import own_run
-from veilrec.simulations.audit import AUDIT, REPORT
+from veilrec.simulations.audit import keep_paid, price, publish
 from veilrec.simulations.puppets import sock_puppets
-from veilrec.storage import write_atomically, write_json
+from veilrec.storage import write_json
 
 _NOTES = [
     "Each device hid a fifth of its history. Accuracy is too high if the model was trained on those items.",
@@ -41,29 +37,10 @@ def audit(home: Home, folder: Path, settings: AuditJob) -> tuple[Run, dict[str, 
             run.catalogue, run.model.popularity, settings, top=min(AuditPlan.top, len(run.catalogue))
         )
         tree = _charged(home, server, run, plan, budget, _task(home, run, settings, budget))
-        found = {
-            "veilrec": version("veilrec"),
-            "mode": "private",
-            "guarantee": "private sums, charged to the run's ledger and to every party's",
-            "spent": _spent(budget),
-            "privacy": run.result["privacy"],
-            "top": plan.top,
-            "alpha": settings.alpha,
-            "lists": {},
-            "notes": _NOTES,
-            **values(tree),
-            "intervals": intervals(tree),
-            "limits": check_limits(tree, plan, settings),
-            "puppets": sock_puppets(run.model.top, run.catalogue, plan, None),
-        }
-        write_json(folder / AUDIT, found)
-        write_atomically(folder / REPORT, audit_page(run.result, found).encode())
+        spent, puppets = price(budget, seeded=False), sock_puppets(run.model.top, run.catalogue, plan, None)
+        found = publish(run, tree, plan, settings, spent=spent, lists={}, notes=_NOTES, puppets=puppets)
         home.journal("audit").discard("job")
     return run, found
-
-
-def _spent(budget: Budget) -> dict[str, Any]:
-    return {"epsilon": budget.epsilon, "delta": budget.delta, "noise_source": "secure"}
 
 
 def _task(home: Home, run: Run, settings: AuditJob, budget: Budget) -> str:
@@ -92,11 +69,7 @@ def _charged(
 
     try:
         tree = server.run(work, journal)
-        # The next audit replaces audit.json, and these were paid for.
-        paid = {"recgap": tree["fairness"]["recgap"], "cvar": tree["health"]["cvar"]}
-        earlier = [entry for entry in run.result.get("audits", []) if entry.get("task") != task]
-        own = {"task": task, **_spent(budget), **values(paid), "intervals": intervals(paid)}
-        run.result["audits"] = [*earlier, own]
+        keep_paid(run, task, price(budget, seeded=False), tree)
         return tree
     finally:
         run.result["privacy"] = guarantee(ledger, protocol, seeded=False)
