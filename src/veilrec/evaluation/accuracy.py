@@ -8,8 +8,9 @@ def hits(lists: np.ndarray, held_out: csr_array) -> np.ndarray:
     """Which places of each user's list hold one of their held-out items. An empty place is -1."""
     width = held_out.shape[1] + 1
     offsets = np.arange(len(lists), dtype=np.int64) * width
-    wanted = np.repeat(offsets, np.diff(held_out.indptr)) + held_out.indices + 1
-    return np.isin(offsets[:, None] + lists + 1, wanted, kind="sort")
+    wanted = np.repeat(offsets, np.diff(held_out.indptr)) + held_out.sorted_indices().indices + 1
+    asked = offsets[:, None] + lists + 1
+    return np.append(wanted, -1)[np.searchsorted(wanted, asked)] == asked
 
 
 def accuracy(lists: np.ndarray, held_out: csr_array, cutoff: int = 10) -> dict[str, np.ndarray]:

@@ -83,8 +83,8 @@ class ModelOptions(GradientOptions):
     """Model"""
 
     model: str = Field(default="mf", description="mf or mult-vae.")
-    trainer: Literal["spectral", "dp-sgd"] | None = Field(
-        default=None, description="Default: spectral for mf, dp-sgd for mult-vae."
+    trainer: str | None = Field(
+        default=None, description="spectral or dp-sgd. Default: the first for mf, the second for mult-vae."
     )
     rank: int | None = Field(
         default=None, ge=1, le=512, description="Latent factors. Default: chosen privately."

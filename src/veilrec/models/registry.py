@@ -27,7 +27,7 @@ def restore(state: Mapping[str, Any]) -> Model:
     """The inverse of `Model.state`."""
     fields = dict(state)
     if (kind := fields.pop("kind")) not in MODELS:
-        raise SettingsError(f"there is no model {kind!r}")
+        raise SettingsError(f"there is no model {kind!r}; if it is a plugin's, name that file with --plugin")
     return resolve_name(MODELS[kind])(**fields)
 
 

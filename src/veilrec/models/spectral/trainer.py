@@ -31,7 +31,7 @@ _ALL_FORGED = "Every round of item pairs held forged reports, so everyone gets t
 def train(task: Task) -> Trained:
     """Spends all of `task.sums`. The model is a `FactorModel`, whose factors are zero if it is popularity."""
     check_options(task.options, len(task.catalogue))
-    counts, budget = _count(task)
+    counts, budget = count_items(task)
     reserve = VOTE_SHARE if task.defend else 0.0
     plan = plan_pairs(counts, task.sums.noise_std(budget - reserve), budget - reserve, task.options)
     if plan is None:
@@ -83,7 +83,7 @@ def _fitted(task: Task, counts: Counts, search: Search, loadings: np.ndarray) ->
     return Trained(model, choices, (), tuple(head[is_suspect].tolist()), tuple(search.rollbacks))
 
 
-def _count(task: Task) -> tuple[Counts, float]:
+def count_items(task: Task) -> tuple[Counts, float]:
     """The counts and the budget left. Histories too short for the tightest ceiling are counted again."""
     share = count_share(task.sums.users, len(task.catalogue), task.sums.noise_std(1.0))
     counts = Counts.ask(task, share, TIGHTEST_CEILING)

@@ -9,7 +9,7 @@ from veilrec.models.gradient.plan import CHECK_SHARE, Plan, random_sizes
 from veilrec.models.options import ModelOptions
 from veilrec.models.spectral.plan import VOTE_SHARE, check_options, plan_pairs, vote_fraction
 from veilrec.models.spectral.queries import ItemPairs
-from veilrec.models.spectral.trainer import _count
+from veilrec.models.spectral.trainer import count_items
 from veilrec.models.validation import Vote
 from veilrec.privacy.contribution import Shape
 from veilrec.privacy.release import Release
@@ -22,7 +22,7 @@ Sizes = tuple[int, int]
 def spectral(task: Task, sums: Rehearsal) -> Sizes | None:
     """None if the trainer would fall back to popularity."""
     check_options(task.options, len(task.catalogue))
-    counts, budget = _count(task)
+    counts, budget = count_items(task)
     plan = plan_pairs(counts, sums.noise_std(budget - VOTE_SHARE), budget - VOTE_SHARE, task.options)
     if plan is None:
         counts.recounted(task, budget)
