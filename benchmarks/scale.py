@@ -100,11 +100,15 @@ def growth():
 
 
 def workers():
-    one, two = (
-        train(f"MovieLens-1M, shares, {n} of 2 cores", data_folder() / "ml-1m", "--workers", n)
-        for n in (1, 2)
-    )
-    print(f"  two workers against one: {one.wall / two.wall:.2f}x")
+    for epsilon in (4, 8):
+        data = data_folder() / "ml-1m"
+        one, two = (
+            train(
+                f"MovieLens-1M, epsilon {epsilon}, {n} of 2 cores", data, "--epsilon", epsilon, "--workers", n
+            )
+            for n in (1, 2)
+        )
+        print(f"  two workers against one: {one.wall / two.wall:.2f}x")
 
 
 class ReportTimer:

@@ -1,5 +1,7 @@
 """The veilrec command. Its modules import their work only when it runs, so that help is quick."""
 
+import atexit
+import gc
 import os
 import pkgutil
 import sys
@@ -39,6 +41,8 @@ def _load_plugins(
 
 
 def main() -> None:
+    # Without this, Python spends a third of a second on exit looking for cycles among the libraries' objects.
+    atexit.register(gc.freeze)
     try:
         app()
     except BrokenPipeError:

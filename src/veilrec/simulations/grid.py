@@ -1,6 +1,7 @@
 """A Flower Grid whose nodes live in worker processes."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import TypeVar
@@ -16,13 +17,18 @@ from veilrec.simulations.workers import Workers
 Nodes = Sequence[Clients]
 Part = TypeVar("Part")
 
-# Enough jobs to keep the workers evenly busy, and few enough that partial sums are cheap to send.
-_JOBS_PER_WORKER = 6
+# A job takes between these shares of one worker's part. Each sends back a partial sum, so few are cheaper.
+_LARGEST_JOB, _SMALLEST_JOB = 1 / 4, 1 / 50
 
 
-def jobs_of(parts: Sequence[Part], workers: Workers[Nodes]) -> list[Sequence[Part]]:
-    count = min(len(parts), _JOBS_PER_WORKER * workers.count)
-    return [parts[first::count] for first in range(count)]
+def jobs_of(parts: Sequence[Part], workers: Workers[Nodes]) -> Iterator[Sequence[Part]]:
+    """Ever smaller jobs, so that the workers finish together."""
+    done = 0
+    while done < len(parts):
+        left = len(parts) - done if workers.count > 1 else len(parts)
+        size = math.ceil(max(_LARGEST_JOB * left, _SMALLEST_JOB * len(parts)) / workers.count)
+        yield parts[done : done + size]
+        done += size
 
 
 class PoolGrid(LocalGrid):
@@ -30,12 +36,12 @@ class PoolGrid(LocalGrid):
 
     def __init__(self, nodes: Nodes, workers: Workers[Nodes]) -> None:
         super().__init__()
-        self._node_count, self._workers = len(nodes), workers
+        self._nodes, self._workers = nodes, workers
         self._pushed: dict[str, Message] = {}
         self._message_ids = map(str, itertools.count())
 
     def get_node_ids(self) -> Iterable[int]:
-        return range(self._node_count)
+        return range(len(self._nodes))
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         pushed = {next(self._message_ids): message for message in messages}
@@ -45,9 +51,9 @@ class PoolGrid(LocalGrid):
         return list(pushed)
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        """Answered here, while the workers start. Rounds, which are the real work, go through `tally`."""
         messages = [self._pushed.pop(message_id) for message_id in message_ids if message_id in self._pushed]
-        jobs = (partial(_all_replies, part) for part in jobs_of(messages, self._workers))
-        return [reply for replies in self._workers.map(jobs) for reply in replies]
+        return list(_replies(messages, self._nodes))
 
     def tally(self, messages: Sequence[Message], open_tally: Callable[[], Tally]) -> Iterable[Tally]:
         return self._workers.map(
@@ -58,10 +64,6 @@ class PoolGrid(LocalGrid):
 def _replies(messages: Sequence[Message], nodes: Nodes) -> Iterator[Message]:
     app = client_app(lambda context: nodes[context.node_id])
     return (app(message, local_context(message.metadata.dst_node_id)) for message in messages)
-
-
-def _all_replies(messages: Sequence[Message], nodes: Nodes) -> list[Message]:
-    return list(_replies(messages, nodes))
 
 
 def _tally(messages: Sequence[Message], tally: Tally, nodes: Nodes) -> Tally:

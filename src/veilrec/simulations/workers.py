@@ -67,7 +67,7 @@ class Pool(typing.Protocol):
 class Workers(Generic[Resident]):
     """`count` processes, or the CPUs of the Ray cluster at `ray`.
 
-    With a `count` of 1, jobs run in this process, unless they must be kept `apart` from it.
+    This process is one of the `count`, unless jobs must be kept `apart` from it. It needs no start-up.
     """
 
     def __init__(
@@ -76,10 +76,11 @@ class Workers(Generic[Resident]):
         self.count, self._resident = count, resident
         self._pool: Pool | None = None
         _keep_freed_memory()
-        if ray or apart or count > 1:
+        self._takes_part = not (ray or apart)
+        if not self._takes_part or count > 1:
             cargo = Cargo(loaded(), cloudpickle.dumps(resident))
-            self._pool = _ray_pool(ray, cargo) if ray else _LocalPool(count, cargo)
-            self.count = self._pool.size
+            self._pool = _ray_pool(ray, cargo) if ray else _LocalPool(count - self._takes_part, cargo)
+            self.count = self._pool.size + self._takes_part
 
     def __enter__(self) -> Self:
         return self
@@ -93,17 +94,19 @@ class Workers(Generic[Resident]):
 
     def map(self, jobs: Iterable[Callable[[Resident], Result]]) -> Iterator[Result]:
         """Results in any order. Only a few jobs are out at a time, so memory does not grow with them."""
-        if self._pool is None:
-            with threadpool_limits(1):
-                yield from (job(self._resident) for job in jobs)
-            return
+        pool = self._pool
         running: set[Future[Result]] = set()
-        for job in jobs:
-            running.add(self._pool.submit(job))
-            if len(running) > 2 * self.count:
-                yield from map(self._pool.result, _finished(running))
-        while running:
-            yield from map(self._pool.result, _finished(running))
+        with threadpool_limits(1):
+            for job in jobs:
+                if pool and running:
+                    is_stuck = not self._takes_part and len(running) >= 2 * pool.size
+                    yield from map(pool.result, _finished(running, block=is_stuck))
+                if pool and len(running) < 2 * pool.size:
+                    running.add(pool.submit(job))
+                else:
+                    yield job(self._resident)
+        while pool and running:
+            yield from map(pool.result, _finished(running, block=True))
 
 
 class _LocalPool:
@@ -115,6 +118,8 @@ class _LocalPool:
         self._executor = loky.ProcessPoolExecutor(
             size, initializer=_settle, initargs=(cargo, os.getpid()), env=ONE_THREAD | _NEVER_RECYCLE
         )
+        # loky starts its processes at the first job.
+        self._executor.submit(int)
 
     def submit(self, job: Callable[[Any], Any]) -> Future[Any]:
         try:
@@ -138,8 +143,8 @@ def _ray_pool(address: str, cargo: Cargo) -> Pool:
     return RayPool(address, cargo)
 
 
-def _finished(running: set[Future[Result]]) -> set[Future[Result]]:
-    done = wait(running, return_when=FIRST_COMPLETED).done
+def _finished(running: set[Future[Result]], *, block: bool) -> set[Future[Result]]:
+    done = wait(running, None if block else 0, return_when=FIRST_COMPLETED).done
     running -= done
     return done
 
