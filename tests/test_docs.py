@@ -42,7 +42,7 @@ def files(tmp_path_factory):
     }
     for name, table in tables.items():
         table.write_csv(folder / name)
-    veilrec.train(folder / "train.csv", folder / "RUN", items=folder / "items.csv", test="none", quiet=True)
+    veilrec.train(folder / "train.csv", folder / "RUN", items=folder / "items.csv", test="none", rounds=2)
     shutil.copytree(ROOT / "examples", folder / "examples")
     for study in (folder / "examples").rglob("*.toml"):
         study.write_text(re.sub(r'data = "synthetic[^"]*"', f'data = "{SMALL}"', study.read_text()))

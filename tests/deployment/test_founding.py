@@ -141,6 +141,8 @@ def test_a_half_copied_enrolment_does_not_stop_a_running_party(parties):
         ("shares", {"aggregation": "plain", "helper_keys": []}),
         ("shares", {"aggregation": "ckks", "helper_keys": [], "key_holder": "11" * 32}),
         ("shares", {"mechanism": "laplace"}),
+        ("shares", {"silos": True}),
+        ("shares", {"noise_at": "device"}),
         ("ckks", {"key_holder": "11" * 32}),
     ],
     ids=str,

@@ -18,7 +18,7 @@ from veilrec.models.spectral import train
 from veilrec.models.spectral.checks import limit_rows
 from veilrec.models.spectral.counts import Counts
 from veilrec.models.spectral.fitting import Evidence
-from veilrec.models.spectral.plan import ONE_ROUND_HEAD, plan_pairs
+from veilrec.models.spectral.plan import CROWD_HEAD, plan_pairs
 from veilrec.models.spectral.queries import ItemCounts, ItemPairs
 from veilrec.models.spectral.stretch import whitening
 from veilrec.privacy.accounting import Budget, epsilon_of
@@ -171,7 +171,7 @@ def test_any_data_gives_everyone_a_full_list(users, items, density, epsilon, rou
 
 def test_a_million_users_need_one_round_of_bounded_size():
     counts = Counts(2e4 / np.arange(1, 100_001) ** 0.7, 10.0, 1_000_000, 1 / 8)
-    assert plan_pairs(counts, 1.5, 0.95, ModelOptions()).heads == (ONE_ROUND_HEAD,)
+    assert plan_pairs(counts, 1.5, 0.95, ModelOptions()).heads == (CROWD_HEAD,)
 
 
 def test_expected_counts_undo_the_luck_of_a_long_tail():

@@ -64,6 +64,9 @@ class Federation(Document):
             protocol.mechanism == "laplace" and protocol.noise_at != "device"
         ):
             raise ValueError("the protocol's noise does not fit its clients' bounds")
+        # A silo's or a noised report is over one user's bound, and its proof would reveal by how much.
+        if protocol.verify and (protocol.silos or protocol.noise_at != "aggregators"):
+            raise ValueError("the protocol's proofs cannot cover silos or noised reports")
         return self
 
     @cached_property

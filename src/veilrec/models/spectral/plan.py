@@ -13,6 +13,8 @@ from veilrec.privacy.contribution import MAX_ENTRIES
 LARGEST_HEAD = math.isqrt(2 * MAX_ENTRIES)
 # A report of pairs grows with the square of the head, so these bound what a client sends in a whole run.
 ONE_ROUND_HEAD, MANY_ROUNDS_HEAD = 1500, 640
+# A private run gets one round by having many users. This keeps each one's work near that of four rounds.
+CROWD_HEAD = 1200
 # Pairs among fewer items than this do no better than the counts would with their budget.
 SMALLEST_HEAD = 24
 # The tenth count, and the top eigenvalue of the pairs, must be this many times their noise.
@@ -78,7 +80,7 @@ def plan_pairs(counts: Counts, noise: float, budget: float, options: ModelOption
     rounds = options.rounds
     if rounds is None:
         rounds = 1 if affordable >= min(ONE_ROUND_HEAD, 4 * items) else ROUNDS
-    largest = min(affordable, ONE_ROUND_HEAD if rounds == 1 else MANY_ROUNDS_HEAD)
+    largest = min(affordable, MANY_ROUNDS_HEAD if rounds > 1 else CROWD_HEAD if noise else ONE_ROUND_HEAD)
     head = int(min(largest, _learnable(expected, lengths, counts, noise)))
 
     tenth = expected[min(9, items // 2)]

@@ -27,6 +27,10 @@ class FoundingSettings(FederationOptions, TrainingSettings):
     def _check_deployable(self) -> Self:
         if self.sees_updates:
             raise ValueError(f"{self.defense} is for simulations; a deployment's server never keeps updates")
+        if self.device != "cpu":
+            raise ValueError(
+                "--device cuda is for simulations; a node without a GPU would pay and add nothing"
+            )
         if self.noise_at == "silo" and not self.silos:
             raise ValueError("--noise-at silo needs --silos")
         if self.noise_at == "device" and self.silos:
