@@ -100,14 +100,12 @@ def growth():
 
 
 def workers():
-    for epsilon in (4, 8):
-        data = data_folder() / "ml-1m"
-        one, two = (
-            train(
-                f"MovieLens-1M, epsilon {epsilon}, {n} of 2 cores", data, "--epsilon", epsilon, "--workers", n
-            )
-            for n in (1, 2)
-        )
+    jobs = {
+        "MovieLens-1M": [data_folder() / "ml-1m"],
+        "20,000 users": [synthetic(20_000, 1000, 1_000_000), "--head", 300, "--rounds", 4],
+    }
+    for label, words in jobs.items():
+        one, two = (train(f"{label}, shares, {n} of 2 cores", *words, "--workers", n) for n in (1, 2))
         print(f"  two workers against one: {one.wall / two.wall:.2f}x")
 
 
