@@ -168,7 +168,8 @@ def test_no_aggregator_stores_or_logs_a_history_or_an_update(tmp_path, aggregati
     clipped = clip(parties.query.contribute(Users.of(DATA.matrix)), round_.bounds)
     vectors = [*(clipped[np.array([user])].total() for user in range(30)), clipped.total()]
     needles = [b"secret-", *(v.astype(kind).tobytes() for v in vectors for kind in ("<i8", "<i4"))]
-    needles += [row.indices.astype("<i4").tobytes() for row in (DATA.matrix[[user]] for user in range(30))]
+    # The four bytes of a one-item history turn up in a noisy sum by chance.
+    needles += [np.array(row, "<i4").tobytes() for row in DATA.matrix.tolil().rows if len(row) > 1]
 
     def holds_secrets(folder):
         return any(n in path.read_bytes() for path in folder.rglob("*") if path.is_file() for n in needles)
