@@ -29,7 +29,7 @@ from veilrec.simulations.references import tune
 from veilrec.simulations.simulation import Simulation, randomness_for
 from veilrec.simulations.study.design import NONE, CellSettings, Point
 from veilrec.simulations.study.sources import FILES, Splits
-from veilrec.simulations.training import budget_for, users_of
+from veilrec.simulations.training import budget_for, users_for
 
 Record = dict[str, Any]
 """JSON values: `metrics`, `privacy`, `choices` and `notes`, or else `error`."""
@@ -147,7 +147,7 @@ class Cell:
 
 def federation(split: Split, settings: CellSettings) -> tuple[Simulation, Training]:
     budget = budget_for(settings, len(split.train.users))
-    simulation = Simulation(users_of(split.train), settings, budget)
+    simulation = Simulation(users_for(split, settings), settings, budget)
     task = new_task(simulation.randomness)
     return simulation, Training(split.train.catalogue, settings, simulation.protocol, Ledger(budget), task)
 
