@@ -1,9 +1,12 @@
 """Files that are either whole or absent, and that carry a format version."""
 
+import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,7 @@ import safetensors.numpy
 from veilrec.errors import StorageError
 
 FORMAT = 1
+MAX_STORED_BYTES = 2**30
 _ARRAY = "$array"
 
 
@@ -44,16 +48,11 @@ def write_atomically(path: Path, content: bytes, *, secret: bool = False) -> Non
 
 def write_json(path: Path, fields: Mapping[str, Any], *, secret: bool = False) -> None:
     text = json.dumps({"format": FORMAT, **fields}, indent=1, allow_nan=False)
-    write_atomically(path, f"{text}\n".encode(), secret=secret)
+    _write(path, f"{text}\n".encode(), secret)
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    try:
-        return _without_format(path, json.loads(path.read_bytes()))
-    except OSError as error:
-        raise StorageError(f"cannot read {path}: {error.strerror}") from error
-    except ValueError as error:
-        raise StorageError(f"{path} is damaged: {error}") from error
+    return _read(path, json.loads)
 
 
 def pack_arrays(values: Mapping[str, Any]) -> bytes:
@@ -86,21 +85,46 @@ def unpack_arrays(blob: bytes) -> dict[str, Any]:
 
 
 def write_arrays(path: Path, values: Mapping[str, Any], *, secret: bool = False) -> None:
-    write_atomically(path, pack_arrays({"format": FORMAT, **values}), secret=secret)
+    _write(path, pack_arrays({"format": FORMAT, **values}), secret)
 
 
 def read_arrays(path: Path) -> dict[str, Any]:
+    return _read(path, unpack_arrays)
+
+
+def checksum(path: Path) -> str:
+    with _reading(path) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _write(path: Path, content: bytes, secret: bool) -> None:
+    _check_size(path, len(content))
+    write_atomically(path, content, secret=secret)
+
+
+def _read(path: Path, decode: Callable[[bytes], Any]) -> dict[str, Any]:
     try:
-        return _without_format(path, unpack_arrays(path.read_bytes()))
-    except OSError as error:
-        raise StorageError(f"cannot read {path}: {error.strerror}") from error
-    except ValueError as error:
+        with _reading(path) as file:
+            fields = decode(file.read())
+    except (ValueError, RecursionError) as error:
         raise StorageError(f"{path} is damaged: {error}") from error
-
-
-def _without_format(path: Path, fields: Any) -> dict[str, Any]:
     if not isinstance(fields, dict) or not isinstance(fields.get("format"), int):
-        raise ValueError("it has no format version")
+        raise StorageError(f"{path} is damaged: it has no format version")
     if (version := fields.pop("format")) != FORMAT:
         raise StorageError(f"{path} has format {version}; this veilrec reads format {FORMAT}, so upgrade it")
     return fields
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[BufferedReader]:
+    try:
+        _check_size(path, path.stat().st_size)
+        with path.open("rb") as file:
+            yield file
+    except OSError as error:
+        raise StorageError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _check_size(path: Path, size: int) -> None:
+    if size > MAX_STORED_BYTES:
+        raise StorageError(f"{path} is over the limit of {MAX_STORED_BYTES / 2**30:g} GiB for a stored file")

@@ -16,6 +16,7 @@ CATALOGUE = Catalogue(("1", "2", "3", "01"))
         "item,risk\n1,0.25\n2,\n01,0\n9,1\n",
         "1,0.25\n01,0\n01,0\n",
         "Scores\nRISK;Title;Movie ID\n0,250;Up;1\nNA;Heat;2\n0;It;01\n",
+        "item;Risk (%)\n1;25,0 %\n01;0%\n",
         "film,violence\n1,.25\n01,0\n",
     ],
 )
@@ -29,7 +30,7 @@ def test_risk(write, content):
         ("item,risk\n1,25\n", "line 2: '25' in risk is not between 0 and 1"),
         ("item,risk\n1,high\n", "not a number"),
         ("item,risk\n1,0.1\n1,0.9\n", "line 3: '1' in item is listed before"),
-        ("item,risk\n1.0,0.1\n", "shares no id"),
+        ("item,risk\n9,0.1\n", "shares no id"),
         ("item,a,b\n1,0,1\n", "no column named risk"),
     ],
 )

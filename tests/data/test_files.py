@@ -5,6 +5,7 @@ import csv
 import gzip
 import io
 import lzma
+import tracemalloc
 import zipfile
 
 import pytest
@@ -41,13 +42,15 @@ SPELLINGS = {
     "cr": CLEAN.replace("\n", "\r"),
     "bom": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.encode("utf-16"),
+    "unicode text": CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
     "header case": "User ID,MOVIE_ID,Stars\n" + BODY,
     "title rows": "User item ratings,,\nDate:,2024-01-01,\n\n" + CLEAN,
     "separator hint": "sep=;\n" + CLEAN.replace(",", ";"),
     "blank rows": "\n" + CLEAN.replace("\n", "\n\n,,\n"),
     "trailing separators": CLEAN.replace("\n", ",,\n"),
     "spaces after quotes": 'user,rating,item\n007,4.5, "Amélie" \n7,3,NA\n7,2.5,Amélie\n',
-    "joined files": CLEAN + CLEAN,
+    "joined files": CLEAN + "\ufeff" + CLEAN,
+    "guarded zeros": CLEAN.replace("007", '="007"'),
     "quoted": '"","item","user","rating"\n"1","Amélie","007","4,5"\n"2","NA","7",3\n"3","Amélie","7","2,5"\n',
 }
 
@@ -68,11 +71,31 @@ def test_compressed_files_are_read_checked_and_limited(write, monkeypatch, suffi
         load(write(packed, f"a.csv.{suffix}"))
 
 
-@pytest.mark.parametrize("limit", ["MAX_ITEMS", "MAX_USERS", "MAX_ROWS", "MAX_COLUMNS", "MAX_FILE_BYTES"])
+@pytest.mark.parametrize(
+    "limit", ["MAX_ITEMS", "MAX_USERS", "MAX_ROWS", "MAX_COLUMNS", "MAX_CELLS", "MAX_FILE_BYTES"]
+)
 def test_limits(write, monkeypatch, limit):
     monkeypatch.setattr(limits, limit, 1)
     with pytest.raises(DataError, match="limit"):
         load(write(CLEAN))
+
+
+@pytest.mark.parametrize(("row", "message"), [(b"1", "longer than"), (b"1,2\n", "1,000 rows")])
+def test_too_much_is_refused_before_it_is_held(write, monkeypatch, row, message):
+    path = write(gzip.compress(row * 20_000_000, 1), "big.csv.gz")
+    monkeypatch.setattr(limits, "MAX_ROWS", 1000)
+    tracemalloc.start()
+    with pytest.raises(DataError, match=message):
+        load(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 5_000_000
+
+
+def test_a_german_spreadsheet_export(write):
+    text = "Bewertungen März;;\r\n;;\r\nKunde;Artikel;Note\r\n" + BODY.replace(",", ";").replace(".", ",")
+    options = DataOptions(encoding="cp1252", user_column="Kunde", item_column="Artikel", rating_column="Note")
+    assert load(write(text, encoding="cp1252"), options).fingerprint() == load(write(CLEAN)).fingerprint()
 
 
 @pytest.mark.parametrize("encoding", ["latin-1", "utf-16-le"])
@@ -95,9 +118,12 @@ def test_an_undeclared_encoding_must_be_named(write, encoding):
         (CLEAN + '8,"Heat,4\n9,Up,1\n', {}, "line 5: a quote"),
         ('"user"\t"item"\n"1"\t"a"b"\n', {}, "line 2: a quote"),
         ("who,what\n1,2\n", {}, "no user column among 'who', 'what'"),
+        (",0,1\n0,5,7\n1,5,8\n", {}, "no user column among"),
+        ("1,0,0,1,0,0,0,0,1\n" * 3, {}, "not a matrix"),
         ("who,what\nann,up\n", {}, "cannot tell"),
         ("user,item,Item\n1,2,3\n", {}, "2 columns named"),
         pytest.param(CLEAN + "x" * 1_000_001, {}, "line 5: longer than", id="long line"),
+        (CLEAN + "8,9.78E+12,1\n", {}, "line 5: '9.78E.12' in item is an id that has been rounded"),
         (CLEAN, {"item_column": "film"}, "no column 'film'"),
         (CLEAN, {"item_column": "1", "user_column": "user"}, "two roles"),
         (CLEAN, {"encoding": "klingon"}, "unknown encoding"),
@@ -134,7 +160,9 @@ def test_a_value_that_is_a_usual_name_is_no_header(write):
     assert load(write("ann,up,movie\nbob,up,movie\n")).users == ("ann", "bob")
 
 
-ids = st.text("07aNé ,;|:\"'\t\n#", min_size=1, max_size=5).filter(lambda text: text == text.strip())
+ids = st.text("07aNé ,;|:\"'\t\n#", min_size=1, max_size=5).filter(
+    lambda text: text == text.strip() and text.lower() not in ("na", "nan")
+)
 
 
 @given(

@@ -51,7 +51,7 @@ def test_a_header_alone_is_a_new_user(write, content):
 
 
 def test_users_stay_when_their_items_go(pairs):
-    rows = pl.DataFrame({"user": list("abcc"), "item": ["0260", "1", "50", "4"], "rating": [5, 1, 4, 3]})
+    rows = pl.DataFrame({"user": list("abcc"), "item": ["261", "1", "50", "4"], "rating": [5, 1, 4, 3]})
     histories = load_histories(rows, CATALOGUE, DataOptions(min_rating=3, k_core=5))
     assert histories.users == ("a", "b", "c")
     assert pairs(histories) == {("c", "50"), ("c", "4")}

@@ -82,6 +82,18 @@ def test_frames_and_parquet_match_text(write, tmp_path):
         assert load(source).fingerprint() == load(path).fingerprint()
 
 
+@pytest.mark.parametrize("dtype", ["float32", "Float64", "Int8", "category", object])
+def test_whole_numbers_of_any_type_are_the_same_ids(dtype):
+    rows = pd.DataFrame({"user": ["a", "b"], "item": pd.Series([5.0, None]).astype(dtype)})
+    assert load(rows).catalogue.ids == ("5",)
+
+
+@pytest.mark.parametrize("item", [np.float32(2**24 + 1), np.float64(2**53 + 1)])
+def test_ids_too_large_for_their_floats_are_refused(item):
+    with pytest.raises(DataError, match="rounded"):
+        load(pd.DataFrame({"user": ["a"], "item": np.array([item])}))
+
+
 def test_sparse_matrix_keeps_every_column(pairs):
     dataset = load(coo_array(([2.0, 1.0, 0.0], ([0, 2, 1], [11, 2, 0])), shape=(3, 13)))
     assert pairs(dataset) == {("0", "11"), ("2", "2")}
@@ -125,18 +137,20 @@ def test_folders_bring_their_tables(write, tmp_path, layout):
 
 
 @given(st.dictionaries(st.text(), st.text()))
-def test_catalogue_round_trip(titles):
+def test_catalogue_round_trip(tmp_path_factory, titles):
+    path = tmp_path_factory.getbasetemp() / "catalogue.json"
     catalogue = Catalogue(tuple(titles), {"title": tuple(titles.values())})
-    assert Catalogue.from_json(catalogue.to_json()) == catalogue
+    catalogue.write(path)
+    assert Catalogue.read(path) == catalogue
 
 
 @pytest.mark.parametrize(
     "change",
     [{"format": 2}, {"ids": [1]}, {"ids": ["a", "a"]}, {"attributes": {"title": []}}, {"attributes": 3}],
 )
-def test_damaged_catalogue(change):
+def test_damaged_catalogue(write, change):
     with pytest.raises(StorageError):
-        Catalogue.from_json(json.dumps(json.loads(Catalogue(("a",)).to_json()) | change))
+        Catalogue.read(write(json.dumps({"format": 1, "ids": ["a"], "attributes": {}} | change)))
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import veilrec
 from veilrec.errors import StorageError
 from veilrec.privacy.journal import Journal
 from veilrec.privacy.ledger import Ledger
-from veilrec.storage import read_arrays
+from veilrec.storage import MAX_STORED_BYTES, read_arrays
 
 DATA = "synthetic:users=300,items=60,rows=6000"
 
@@ -142,4 +142,20 @@ def test_damage_is_named(folder, name, damage):
     if damage != "missing":
         (folder / name).write_bytes(content[: len(content) // 2] if damage == "cut" else content)
     with pytest.raises(StorageError, match=f"{name}|unfinished"):
+        veilrec.load(folder)
+
+
+@pytest.mark.parametrize("name", ["result.json", "model.safetensors", "catalogue.json", "ledger.json"])
+def test_an_oversized_file_is_refused_unread(folder, name):
+    os.truncate(folder / name, MAX_STORED_BYTES + 1)
+    with pytest.raises(StorageError, match=f"{name} is over the limit"):
+        veilrec.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [('"defence"', '"defense"'), ('"files"', '"x"'), pytest.param("{", "[" * 9999, id="deep")]
+)
+def test_a_result_with_a_wrong_part_is_named(folder, old, new):
+    (folder / "result.json").write_text((folder / "result.json").read_text().replace(old, new, 1))
+    with pytest.raises(StorageError, match=r"result\.json is damaged"):
         veilrec.load(folder)

@@ -19,6 +19,7 @@ def with_item_table(catalogue: Catalogue, options: DataOptions, *, new_items: bo
     if options.items is None:
         return catalogue
     table = read_attributes(options.items, "item", options)
+    table.check_fits(catalogue.ids)
     added = canonical_order(table.rows.keys() - catalogue.positions.keys()) if new_items else ()
     ids = catalogue.ids + added
     columns = {name: own + ("",) * len(added) for name, own in catalogue.attributes.items()}

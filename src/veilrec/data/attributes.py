@@ -1,6 +1,5 @@
 """Tables with one row per user or item: attributes and risk scores."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +11,9 @@ from veilrec.data.limits import check_size
 from veilrec.data.names import without_type
 from veilrec.data.options import DataOptions
 from veilrec.data.sources import read_table
-from veilrec.data.table import Table
-from veilrec.data.values import numbers
+from veilrec.data.spelling import check_one_spelling, check_same_ids
+from veilrec.data.table import Table, is_missing
+from veilrec.data.values import shares
 from veilrec.errors import DataError
 
 CANONICAL = {"user": ("gender", "age", "group"), "item": ("title", "genres", "provider", "risk")}
@@ -26,22 +26,19 @@ class AttributeTable:
     rows: dict[str, int]
     columns: dict[str, list[str]]
 
-    def covers(self, ids: Sequence[str]) -> int:
-        """How many of the ids have a row. None at all means the wrong table, or ids spelt another way."""
-        found = sum(own in self.rows for own in ids)
-        if ids and not found:
-            example = f"it has {next(iter(self.rows))!r}" if self.rows else "it has no rows"
-            raise DataError(f"{self.source} shares no id with the data: {example}, the data has {ids[0]!r}")
-        return found
-
-    def gaps(self, ids: Sequence[str], kind: str) -> list[str]:
+    def gaps(self, ids: tuple[str, ...], kind: str) -> list[str]:
         """A note on the ids that have no row, if there are any."""
-        missing = len(ids) - self.covers(ids)
+        missing = sum(own not in self.rows for own in ids)
         return [f"{kind} with no row in {self.source}: {missing:,}"] if missing else []
 
-    def aligned(self, ids: Sequence[str]) -> Attributes:
+    def check_fits(self, ids: tuple[str, ...]) -> None:
+        check_same_ids(self.source, self.rows, ids)
+        if ids and self.rows.keys().isdisjoint(ids):
+            example = f"it has {next(iter(self.rows))!r}" if self.rows else "it has no rows"
+            raise DataError(f"{self.source} shares no id with the data: {example}, the data has {ids[0]!r}")
+
+    def aligned(self, ids: tuple[str, ...]) -> Attributes:
         """One string per id in each column, empty where unknown."""
-        self.covers(ids)
         rows = [self.rows.get(own) for own in ids]
         return {
             name: tuple("" if row is None else values[row] for row in rows)
@@ -57,19 +54,13 @@ def read_attributes(source: Any, kind: str, options: DataOptions) -> AttributeTa
         raise DataError(f"{table.source} needs a header line that names its columns, starting with {kind}")
     canonical = {table.find(name): name for name in CANONICAL[kind]}
     columns = {}
-    for column, name in enumerate(table.header or []):
-        if column == key or not name:
+    for column, label in enumerate(table.header or []):
+        if column == key or not label:
             continue
-        text = table.text(column)
-        if canonical.get(column) == "genres":
-            text = _genres(text, spaced=name.endswith(":token_seq"))
-        name = canonical.get(column, without_type(name))
+        name = canonical.get(column, without_type(label))
         if name in columns:
             raise DataError(f"{table.source} has two columns named {name!r}; rename one")
-        columns[name] = text
-    if "risk" in columns:
-        columns["risk"] = pl.Series(numbers(table, _risk_column(table, key), options)).fill_nan(None)
-        columns["risk"] = columns["risk"].cast(pl.String).fill_null("")
+        columns[name] = _values(table, column, canonical.get(column), options)
     rows = _rows(table, key, kind, list(columns.values()))
     return AttributeTable(table.source, rows, {name: text.to_list() for name, text in columns.items()})
 
@@ -79,22 +70,33 @@ def read_risk(source: Any, catalogue: Catalogue, options: DataOptions = DEFAULTS
     if source is None:
         if "risk" not in catalogue.attributes:
             raise DataError("the items have no risk scores; give a file of item,risk rows with --risk")
-        own = [pl.Series(catalogue.ids), pl.Series(catalogue.attributes["risk"])]
-        table, options = Table("the catalogue", own, ["item", "risk"]), DEFAULTS
-    else:
-        table = read_table(source, options, catalogue.positions)
+        return shares(
+            Table("the catalogue", [pl.Series(catalogue.attributes["risk"])], ["risk"]), 0, DEFAULTS
+        )
+    table = read_table(source, options, catalogue.positions)
     key = _key_column(table, "item", options)
-    column = _risk_column(table, key)
-    risk = numbers(table, column, options)
-    if len(outside := np.flatnonzero((risk < 0) | (risk > 1))):
-        raise table.error(column, int(outside[0]), "is not between 0 and 1")
+    risk = shares(table, _risk_column(table, key), options)
     rows = _rows(table, key, "item", [pl.Series(risk)])
-    AttributeTable(table.source, rows, {}).covers(catalogue.ids)
+    AttributeTable(table.source, rows, {}).check_fits(catalogue.ids)
     return np.append(risk, np.nan)[[rows.get(item, -1) for item in catalogue.ids]]
 
 
+def _values(table: Table, column: int, meaning: str | None, options: DataOptions) -> pl.Series:
+    if meaning == "risk":
+        return pl.Series(shares(table, column, options)).fill_nan(None).cast(pl.String).fill_null("")
+    text = table.text(column).str.normalize("NFC")
+    if meaning == "genres":
+        return _genres(text, spaced=table.label(column).endswith(":token_seq"))
+    # In any other column, NA may be North America.
+    if meaning in ("gender", "age"):
+        text = text.set(is_missing(text), "")
+    if meaning in ("gender", "group"):
+        check_one_spelling(table.source, meaning, text.unique())
+    return text
+
+
 def _key_column(table: Table, kind: str, options: DataOptions) -> int:
-    choice = getattr(options, f"{kind}_column")
+    choice = options.columns.get(kind)
     column = table.named(choice) if choice else None
     if column is None:
         column = table.find(kind)
@@ -123,7 +125,7 @@ def _rows(table: Table, key: int, kind: str, columns: list[pl.Series]) -> dict[s
     """Each id's row. An id may repeat only with the same values."""
     check_size(table.source, **{f"{kind}s": len(table)})
     frame = pl.DataFrame({str(at): column for at, column in enumerate([table.text(key), *columns])})
-    distinct = frame.with_row_index("row").filter(pl.col("0") != "")
+    distinct = frame.with_row_index("row").filter(pl.col("0").is_in(table.distinct_ids(key).implode()))
     distinct = distinct.unique(frame.columns, keep="first", maintain_order=True)
     if len(clashes := distinct.filter(~pl.col("0").is_first_distinct())):
         raise table.error(key, clashes["row"][0], "is listed before with other values; keep one row")

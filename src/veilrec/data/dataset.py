@@ -6,15 +6,16 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from itertools import compress
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 from scipy.sparse import csr_array
 
 from veilrec.errors import StorageError
+from veilrec.storage import read_json, write_json
 
 Attributes = dict[str, tuple[str, ...]]
-CATALOGUE_FORMAT = 1
 
 
 def canonical_order(ids: Iterable[str]) -> tuple[str, ...]:
@@ -57,23 +58,21 @@ class Catalogue:
     def positions(self) -> dict[str, int]:
         return {item: position for position, item in enumerate(self.ids)}
 
-    def to_json(self) -> str:
-        return json.dumps({"format": CATALOGUE_FORMAT, "ids": self.ids, "attributes": self.attributes})
+    def write(self, path: Path) -> None:
+        write_json(path, {"ids": self.ids, "attributes": self.attributes})
 
     @classmethod
-    def from_json(cls, text: str | bytes) -> "Catalogue":
+    def read(cls, path: Path) -> Self:
+        stored = read_json(path)
         try:
-            stored = json.loads(text)
-            if stored["format"] != CATALOGUE_FORMAT:
-                raise StorageError(f"the catalogue has format {stored['format']}, not {CATALOGUE_FORMAT}")
             ids, attributes = stored["ids"], stored["attributes"]
             for column in (ids, *attributes.values()):
                 if not isinstance(column, list) or len(column) != len(ids) or set(map(type, column)) - {str}:
                     raise ValueError("a column is not one string per item")
             if len(set(ids)) != len(ids):
                 raise ValueError("an item is listed twice")
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise StorageError(f"the catalogue is damaged: {error}") from error
+        except (ValueError, KeyError, AttributeError) as error:
+            raise StorageError(f"{path} is damaged: {error}") from error
         return cls(tuple(ids), {name: tuple(values) for name, values in attributes.items()})
 
 

@@ -8,7 +8,7 @@ from collections.abc import Container
 import polars as pl
 
 from veilrec.data.dialect import Dialect, sniff
-from veilrec.data.limits import MAX_LINE_BYTES, check_size
+from veilrec.data.limits import MAX_LINE_BYTES, check_size, long_line
 from veilrec.data.table import Table
 from veilrec.errors import DataError
 
@@ -17,26 +17,23 @@ SAMPLE_LINES = 100
 FIELD_END = "\0"
 ROWS_PER_BLOCK = 250_000
 
+csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
+
 
 def parse(text: str, source: str, names: Container[str], ids: Container[str] = ()) -> Table:
     """`names` are simplified names that mark a header; `ids` are values that mark a row of data."""
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
-    check_size(source, rows=text.count("\n"))
-    # Old Windows programs end a file with Ctrl-Z.
-    lines = pl.Series("record", [text.rstrip("\x1a")]).str.split("\n").explode()
+    # Old Windows programs end a file with Ctrl-Z, and joining files leaves byte-order marks inside.
+    lines = pl.Series("record", [text.rstrip("\x1a")]).str.split("\n").explode().str.strip_prefix("\ufeff")
     records = lines.to_frame().with_row_index("line", offset=1)
     records = records.filter(pl.col("record").str.contains(r"\S"))
     if not re.search(r"[^\s,;|\x1a]", text):
         raise DataError(f"{source} is empty")
     if len(long := records.filter(pl.col("record").str.len_bytes() > MAX_LINE_BYTES)):
-        raise DataError(
-            f"{source}, line {long['line'][0]}: longer than the limit of {MAX_LINE_BYTES:,} bytes"
-        )
-    try:
-        dialect = sniff(records["record"].head(SAMPLE_LINES).to_list(), names, ids)
-    except csv.Error as error:
-        raise DataError(f"{source} is not a table: {error}") from error
+        raise long_line(source, long["line"][0])
+    sample = records["record"].head(SAMPLE_LINES)
+    dialect = sniff(sample.filter(sample.str.len_bytes().cum_sum() <= MAX_LINE_BYTES).to_list(), names, ids)
     check_size(source, columns=dialect.width)
     titles = records["record"].head(dialect.start).str.contains(r"\w").sum()
     records = _mark_fields(records.slice(dialect.start), lines, dialect.separator, source)
@@ -89,7 +86,9 @@ def _unquote(lines: pl.Series, first: int, separator: str | None, source: str) -
         raise DataError(
             f"{source}, line {line}: a quote is not closed, or text follows it ({error})"
         ) from error
-    return pl.DataFrame({"line": numbers, "record": records})
+    # Some exports write ="007", so that a spreadsheet keeps the zeros.
+    plain = pl.Series(records, dtype=pl.String).str.replace_all(r'(^|\x00)="([\w-]*)"', "${1}${2}")
+    return pl.DataFrame({"line": numbers, "record": plain})
 
 
 def _split(records: pl.DataFrame, dialect: Dialect, source: str) -> pl.DataFrame:
@@ -106,6 +105,7 @@ def _split(records: pl.DataFrame, dialect: Dialect, source: str) -> pl.DataFrame
         raise DataError(f"{source}, line {line}: expected {width} fields and found {found}; {fix}")
     if needed < width:
         width = max(needed, records.select(filled.max()).item() or 0)
+    check_size(source, rows=len(records), columns=width)
     fields = record.str.split_exact(FIELD_END, width - 1).struct.unnest()
     trimmed = pl.exclude("line").str.strip_chars().fill_null("")
     blocks = list(records.iter_slices(ROWS_PER_BLOCK)) or [records]

@@ -109,6 +109,9 @@ def _has_digit(cell: str) -> bool:
 
 def _stands_out(first: list[str], below: Rows) -> bool:
     """Whether a row has words above a column of numbers, as a header of unusual names does."""
+    # pandas numbers its unnamed columns, and leaves the cell above its index blank.
+    if len(first) > 2 and first == ["", *map(str, range(len(first) - 1))]:
+        return True
     if any(cell[:1].isdigit() for cell in first):
         return False
     for column, cell in enumerate(first):

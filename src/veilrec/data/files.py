@@ -7,8 +7,9 @@ import lzma
 import os
 import zipfile
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,9 @@ from veilrec.errors import DataError
 Location = Path | zipfile.Path
 
 UNPACKERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-UNSUPPORTED = (".xlsx", ".xls", ".ods", ".json", ".jsonl", ".tar", ".tgz", ".zst", ".7z", ".npz", ".pkl")
-CHUNK_BYTES = 2**26
+SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
+UNSUPPORTED = (*SPREADSHEETS, ".json", ".jsonl", ".tar", ".tgz", ".zst", ".7z", ".npz", ".pkl", ".feather")
+PARQUET = (".parquet", ".pq")
 
 
 @contextmanager
@@ -66,20 +68,29 @@ def plain_name(path: Location) -> str:
 def read_bytes(path: Location) -> bytes:
     if plain_name(path).endswith(UNSUPPORTED):
         raise DataError(f"{path} is in a format that is not supported; save it as CSV or Parquet")
-    with reading(path), path.open("rb") as file:
-        stored = path.stat().st_size if isinstance(path, Path) else path.root.getinfo(path.at).file_size
-        limits.check_bytes(str(path), stored)
-        stream = file
-        if unpack := UNPACKERS.get(Path(path.name).suffix.lower()):
-            stream = unpack(file)
-            # Seeking unpacks without keeping anything, so too large a file is refused in constant memory.
-            limits.check_bytes(str(path), stream.seek(limits.MAX_FILE_BYTES + 1))
-            stream.seek(0)
-        chunks = []
-        while chunk := stream.read(CHUNK_BYTES):
-            chunks.append(chunk)
-            limits.check_bytes(str(path), sum(map(len, chunks)))
-    return b"".join(chunks)
+    with reading(path):
+        # A first pass keeps nothing, so that too much is refused in constant memory. A pipe allows only one.
+        if path.is_file():
+            deque(_chunks(path), maxlen=0)
+        return b"".join(_chunks(path))
+
+
+def _chunks(path: Location) -> Iterator[bytes]:
+    stored = path.stat().st_size if isinstance(path, Path) else path.root.getinfo(path.at).file_size
+    limits.check_bytes(str(path), stored)
+    unpack = UNPACKERS.get(Path(path.name).suffix.lower(), nullcontext)
+    is_text, size, lines = not plain_name(path).endswith(PARQUET), 0, 0
+    with path.open("rb") as file, unpack(file) as stream:
+        while chunk := stream.read(limits.MAX_LINE_BYTES + 1):
+            size += len(chunk)
+            limits.check_bytes(str(path), size)
+            if is_text:
+                ends = chunk.count(b"\n") or chunk.count(b"\r")
+                if not ends and len(chunk) > limits.MAX_LINE_BYTES:
+                    raise limits.long_line(str(path), lines + 1)
+                lines += ends
+                limits.check_size(str(path), rows=lines)
+            yield chunk
 
 
 def read_text(path: Location, encoding: str) -> str:
@@ -91,7 +102,7 @@ def read_text(path: Location, encoding: str) -> str:
         raise DataError(f"unknown encoding {encoding!r}; usual ones are cp1252 and utf-16-le") from error
     except ValueError as error:
         raise DataError(
-            f"{path} is not {encoding} text; save it as UTF-8, or name its encoding, "
+            f"{path} is not {encoding} text; save it as UTF-8 ('CSV UTF-8' in Excel), or name its encoding, "
             "such as --encoding cp1252 for Windows or latin-1 files"
         ) from error
     if "\0" in text:

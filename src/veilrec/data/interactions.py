@@ -38,17 +38,16 @@ def from_table(table: Table, roles: Roles, options: DataOptions) -> Dataset:
                 f"{columns.pop(role)} is unreadable and not needed (--{role}-column shows why)"
             )
 
-    item_text = table.text(roles["item"])
-    users, rows = (SOLE_USER,), np.zeros(len(table), np.int64)
+    users: tuple[str, ...] = (SOLE_USER,)
+    rows = np.zeros(len(table), np.int64)
     if "user" in roles and len(table):
-        users, rows = _number(table.text(roles["user"]), table.source, "users")
-    items, cols = _number(item_text.filter(rows >= 0), table.source, "items")
-    complete = np.flatnonzero(rows >= 0)[cols >= 0]
+        users, rows = _numbered(table, roles["user"], "users")
+    items, cols = _numbered(table, roles["item"], "items")
+    complete = np.flatnonzero((rows >= 0) & (cols >= 0))
     description = description.dropping("no user or no item", len(table) - len(complete))
-    if rounded := pl.Series([*users, *items]).str.contains(r"^\d[.,]\d+E\+\d+$").sum():
-        description = description.noting(f"ids that a spreadsheet has rounded, like 9.78E+12: {rounded:,}")
+    description = description.noting(*_twins(users, "users"), *_twins(items, "items"))
 
-    pairs = rows[complete] * len(items) + cols[cols >= 0]
+    pairs = rows[complete] * len(items) + cols[complete]
     order = np.argsort(pairs)
     pairs = pairs[order]
     starts = np.flatnonzero(np.diff(pairs, prepend=-1))
@@ -64,13 +63,20 @@ def from_table(table: Table, roles: Roles, options: DataOptions) -> Dataset:
     )
 
 
-def _number(ids: pl.Series, source: str, kind: str) -> tuple[Any, np.ndarray]:
+def _numbered(table: Table, column: int, kind: str) -> tuple[tuple[str, ...], np.ndarray]:
     """The distinct ids in canonical order, and each row's place among them, or -1 for a blank."""
-    distinct = ids.unique()
-    check_size(source, **{kind: len(distinct)})
-    ordered = canonical_order(filter(None, distinct.to_list()))
-    places = ids.cast(pl.Enum(ordered), strict=False).to_physical()
+    distinct = table.distinct_ids(column)
+    check_size(table.source, **{kind: len(distinct)})
+    ordered = canonical_order(distinct.to_list())
+    places = table.text(column).cast(pl.Enum(ordered), strict=False).to_physical()
     return ordered, places.cast(pl.Int64).fill_null(-1).to_numpy()
+
+
+def _twins(ids: tuple[str, ...], kind: str) -> list[str]:
+    """A note on ids such as 7, 007 and 7.0 side by side, which joining two exports can leave."""
+    plain = pl.Series(ids, dtype=pl.String).str.replace_all(r"^0+|\.0$", "")
+    twins = (~plain.is_first_distinct()).sum()
+    return [f"{kind} kept apart though their ids differ only in zeros: {twins:,}"] if twins else []
 
 
 def from_matrix(source: Any) -> Dataset:

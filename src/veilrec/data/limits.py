@@ -6,6 +6,7 @@ MAX_FILE_BYTES = 2 * 2**30
 MAX_COLUMNS = 2_000
 MAX_LINE_BYTES = 1_000_000
 MAX_ROWS = 200_000_000
+MAX_CELLS = 1_000_000_000
 MAX_USERS = 50_000_000
 MAX_ITEMS = 5_000_000
 
@@ -16,9 +17,14 @@ def check_size(source: str, *, users: int = 0, items: int = 0, rows: int = 0, co
         ("items", items, MAX_ITEMS),
         ("rows", rows, MAX_ROWS),
         ("columns", columns, MAX_COLUMNS),
+        ("cells", rows * columns, MAX_CELLS),
     ):
         if count > limit:
-            raise DataError(f"{source} has {count:,} {name}, over the limit of {limit:,}; use a part of it")
+            raise DataError(f"{source} has more than the limit of {limit:,} {name}; use a part of it")
+
+
+def long_line(source: str, line: int) -> DataError:
+    return DataError(f"{source}, line {line}: longer than the limit of {MAX_LINE_BYTES:,} bytes")
 
 
 def check_bytes(source: str, size: int) -> None:

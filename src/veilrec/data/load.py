@@ -20,6 +20,7 @@ from veilrec.data.limits import check_size
 from veilrec.data.options import DataOptions
 from veilrec.data.roles import history_roles, interaction_roles
 from veilrec.data.sources import PATH_TYPES, read_table
+from veilrec.data.spelling import check_same_ids
 from veilrec.data.synthetic import generate
 from veilrec.errors import DataError
 
@@ -58,6 +59,7 @@ def load_histories(source: Any, catalogue: Catalogue, options: DataOptions = DEF
         return _listed_history(source, catalogue)
     source, user_table, _ = _resolve(source)
     dataset = filters.rated_at_least(_read(source, options, catalogue), options.min_rating)
+    check_same_ids(dataset.description.source, dataset.catalogue.ids, catalogue.ids)
     return _with_users(_on_catalogue(dataset, catalogue), options.users or user_table, options)
 
 
@@ -75,6 +77,8 @@ def _listed_history(items: Collection[object], catalogue: Catalogue) -> Dataset:
     known = np.array(
         sorted(catalogue.positions[item] for item in ids if item in catalogue.positions), np.int32
     )
+    if len(known) < len(ids):
+        check_same_ids("the list", ids, catalogue.ids)
     description = Description("the list", len(items), duplicates=len(items) - len(ids))
     return Dataset(
         (SOLE_USER,),
@@ -127,6 +131,7 @@ def _with_users(dataset: Dataset, source: Any, options: DataOptions) -> Dataset:
     if source is None:
         return dataset
     table = read_attributes(source, "user", options)
+    table.check_fits(dataset.users)
     return replace(
         dataset,
         user_attributes=dataset.user_attributes | table.aligned(dataset.users),
@@ -136,6 +141,7 @@ def _with_users(dataset: Dataset, source: Any, options: DataOptions) -> Dataset:
 
 def _with_items(dataset: Dataset, source: Any, options: DataOptions) -> Dataset:
     table, own = read_attributes(source, "item", options), dataset.catalogue
+    table.check_fits(own.ids)
     description = dataset.description.noting(*table.gaps(own.ids, "items"))
     ids = canonical_order([*(() if options.listed_only else own.ids), *table.rows])
     check_size(table.source, items=len(ids))

@@ -39,3 +39,14 @@ class DataOptions(BaseModel):
     decimal: Literal["point", "comma"] | None = Field(
         default=None, description="The decimal mark, where numbers such as 1,234 are ambiguous."
     )
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """The columns that were chosen, by role."""
+        chosen = {
+            "user": self.user_column,
+            "item": self.item_column,
+            "rating": self.rating_column,
+            "time": self.time_column,
+        }
+        return {role: name for role, name in chosen.items() if name is not None}

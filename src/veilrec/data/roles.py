@@ -13,23 +13,24 @@ ROLES = ("user", "item", "rating", "time")
 RATING = r"^(\d([.,]\d+)?|10([.,]0+)?)?$"
 NUMBER = r"^[+-]?[\d., ]+([eE][+-]?\d+)?$"
 UNIX_TIME = r"^(\d{8,}|\d{1,3}(\D\d{3}){2,}|\d\.\d+[eE]\+?(0?[89]|1\d))([.,]\d+)?$"
+MOST_UNNAMED_COLUMNS = 8
 Roles = dict[str, int]
 
 
-def chosen_roles(table: Table, options: DataOptions) -> Roles:
-    choices = {role: getattr(options, f"{role}_column") for role in ROLES}
-    roles = {role: table.chosen(choice) for role, choice in choices.items() if choice is not None}
+def _chosen_roles(table: Table, options: DataOptions) -> Roles:
+    roles = {role: table.chosen(choice) for role, choice in options.columns.items()}
     if len(set(roles.values())) < len(roles):
         raise DataError(f"the options give one column of {table.source} two roles; choose one for each")
     return roles
 
 
 def interaction_roles(table: Table, options: DataOptions) -> Roles:
-    roles = chosen_roles(table, options)
+    roles = _chosen_roles(table, options)
     if table.header:
         roles = _by_name(table, roles)
     else:
         if not roles:
+            _refuse_possible_matrix(table)
             _refuse_possible_header(table)
         roles = _by_position(table, roles, ("user", "item"))
     return _require(table, roles, "user", "item")
@@ -37,7 +38,7 @@ def interaction_roles(table: Table, options: DataOptions) -> Roles:
 
 def history_roles(table: Table, options: DataOptions, catalogue: Catalogue) -> Roles:
     """As for interactions, but one person's list needs no user column."""
-    roles = chosen_roles(table, options)
+    roles = _chosen_roles(table, options)
     if table.header:
         roles = _by_name(table, roles)
         if "item" not in roles and len(table.columns) == 1 and "user" not in roles:
@@ -67,16 +68,18 @@ def _require(table: Table, roles: Roles, *required: str) -> Roles:
 
 def _by_name(table: Table, roles: Roles) -> Roles:
     roles = dict(roles)
-    for role, names in (
-        *zip(ROLES, ROLES, strict=True),
-        ("item", "title" if table.find("id") is None else "id"),
-    ):
-        # Beside a user column, `id` is more likely the row's own.
-        if role in roles or (names == "id" and "user" in roles):
-            continue
-        column = table.find(names)
-        if column is not None and column not in roles.values():
+
+    def take(role: str, names: str) -> None:
+        if role not in roles and (column := table.find(names)) is not None and column not in roles.values():
             roles[role] = column
+
+    for role in ROLES:
+        take(role, role)
+    if table.find("id") is None:
+        take("item", "title")
+    elif "user" not in roles:
+        # Beside a user column, `id` is more likely the row's own.
+        take("item", "id")
     return roles
 
 
@@ -92,6 +95,14 @@ def _by_position(table: Table, roles: Roles, ids: tuple[str, ...]) -> Roles:
         elif sample.str.contains(NUMBER).any():
             roles.setdefault("time" if "rating" in roles else "rating", column)
     return roles
+
+
+def _refuse_possible_matrix(table: Table) -> None:
+    if len(table.columns) > MOST_UNNAMED_COLUMNS:
+        raise DataError(
+            f"{table.source} has {len(table.columns):,} columns and no header; write one row for each user "
+            "and item, not a matrix, or number the columns with --user-column and --item-column"
+        )
 
 
 def _refuse_possible_header(table: Table) -> None:

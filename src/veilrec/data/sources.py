@@ -8,7 +8,7 @@ from typing import Any
 import polars as pl
 
 from veilrec.data import delimited, layouts
-from veilrec.data.files import locate, plain_name, read_bytes, read_text
+from veilrec.data.files import PARQUET, locate, plain_name, read_bytes, read_text
 from veilrec.data.limits import check_size
 from veilrec.data.names import ALL_NAMES, simplify
 from veilrec.data.options import DataOptions
@@ -28,10 +28,9 @@ def read_table(source: Any, options: DataOptions, ids: Container[str] = ()) -> T
     if not isinstance(source, PATH_TYPES):
         raise DataError(f"cannot read a {type(source).__name__}; give a path or a pandas or polars frame")
     path = locate(source)
-    if plain_name(path).endswith((".parquet", ".pq")):
+    if plain_name(path).endswith(PARQUET):
         return _from_polars(pl.scan_parquet(read_bytes(path)), str(path))
-    chosen = (options.user_column, options.item_column, options.rating_column, options.time_column)
-    names = ALL_NAMES | {simplify(name) for name in chosen if name and not name.isdigit()}
+    names = ALL_NAMES | {simplify(name) for name in options.columns.values() if not name.isdigit()}
     text = read_text(path, options.encoding or layouts.published_encoding(path))
     return layouts.with_published_header(delimited.parse(text, str(path), names - {""}, ids), path)
 
@@ -61,12 +60,19 @@ def _from_pandas(frame: Any) -> Table:
 
 def _pandas_column(column: Any) -> pl.Series:
     """Converted here, as polars' own conversion needs pyarrow for strings."""
+    if column.dtype.name in ("object", "category"):
+        column = column.astype(object).map(_plain_cell)
     if column.dtype.kind == "M":
         return pl.Series(column.to_numpy("datetime64[us]"))
     if column.dtype.kind == "f":
-        return pl.Series(column.to_numpy(float, na_value=float("nan")))
+        return pl.Series(column.to_numpy("f4" if column.dtype == "f4" else "f8", na_value=float("nan")))
     if column.dtype.kind in "iub" and not column.hasnans:
         return pl.Series(column.to_numpy())
-    if column.dtype == object:
-        column = column.map(lambda cell: "|".join(map(str, cell)) if isinstance(cell, list) else cell)
     return pl.Series(column.astype("string").to_numpy(object, na_value=None).tolist(), dtype=pl.String)
+
+
+def _plain_cell(cell: object) -> object:
+    if isinstance(cell, list):
+        return "|".join(map(str, cell))
+    # As text, or a missing value would turn the whole column into floats.
+    return str(int(cell)) if isinstance(cell, int | float) and cell % 1 == 0 else cell

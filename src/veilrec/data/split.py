@@ -8,6 +8,7 @@ from scipy.sparse import csr_array
 
 from veilrec.data.dataset import Dataset, binary_matrix, kept_lengths
 from veilrec.data.options import DataOptions
+from veilrec.data.spelling import check_same_ids
 from veilrec.errors import DataError
 
 USERS_PER_BLOCK = 4096
@@ -67,6 +68,8 @@ def with_test(train: Dataset, source: Any, options: DataOptions) -> Split:
 
     tested = load_rows(source, options, train.catalogue if len(train.users) == 1 else None)
     name = tested.description.source
+    check_same_ids(name, tested.users, train.users)
+    check_same_ids(name, tested.catalogue.ids, train.catalogue.ids)
     user_rows = {user: row for row, user in enumerate(train.users)}
     rows = np.array([user_rows.get(user, -1) for user in tested.users], np.int32)
     columns = np.array([train.catalogue.positions.get(item, -1) for item in tested.catalogue.ids], np.int32)

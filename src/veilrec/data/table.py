@@ -7,6 +7,10 @@ import polars as pl
 from veilrec.data.names import USUAL_NAMES, simplify
 from veilrec.errors import DataError
 
+_MISSING = ["", "na", "n/a", "#n/a", "nan", "nat", "<na>", "null", "none", "\\n", "-", "?"]
+_FORMULA_ERROR = r"^#([A-Z/0]+[!?]|N/A|NV)$"
+_ROUNDED = r"^\d([.,]\d+)?[eE]\+\d+$"
+
 
 @dataclass(frozen=True, eq=False)
 class Table:
@@ -69,3 +73,24 @@ class Table:
             raise DataError(
                 f"{self.source}: {self.label(column)} holds {values.dtype}, not text or numbers"
             ) from error
+
+    def distinct_ids(self, column: int) -> pl.Series:
+        """A word for a missing value, such as NA, is an id unless all the other ids are numbers."""
+        values, ids = self.columns[column], self.text(column).unique()
+        if values.dtype.is_float():
+            self._refuse_rounded(
+                column, values.fill_nan(None).abs() >= 2 ** (24 if values.dtype == pl.Float32 else 53)
+            )
+        elif ids.str.contains(_ROUNDED).any():
+            self._refuse_rounded(column, self.text(column).str.contains(_ROUNDED))
+        ids = ids.filter((ids != "") & ~ids.str.contains(_FORMULA_ERROR))
+        others = ids.filter(~is_missing(ids))
+        return others if len(others) and others.str.contains(r"^[\d.]+$").all() else ids
+
+    def _refuse_rounded(self, column: int, rounded: pl.Series) -> None:
+        if len(rows := rounded.arg_true()):
+            raise self.error(column, rows[0], "is an id that has been rounded; export the ids as text")
+
+
+def is_missing(text: pl.Series) -> pl.Series:
+    return text.str.to_lowercase().is_in(_MISSING)

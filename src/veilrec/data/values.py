@@ -1,12 +1,13 @@
 """Numbers and times, however they are spelt. A column that reads in two ways is refused."""
 
+from dataclasses import replace
+
 import numpy as np
 import polars as pl
 
 from veilrec.data.options import DataOptions
-from veilrec.data.table import Table
+from veilrec.data.table import Table, is_missing
 
-MISSING = ["", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n", "-", "?"]
 # For each decimal mark: the mark, and the characters that may group thousands.
 MARKS = {"point": (".", ",' \u00a0\u202f"), "comma": (",", ".' \u00a0\u202f")}
 PLAIN_DATES = ("%Y-%m-%d", "%d-%B-%Y", "%B-%d-%Y", "%A-%d-%B-%Y", "%A-%B-%d-%Y", "%d-%B-%y")
@@ -35,6 +36,20 @@ def numbers(table: Table, column: int, options: DataOptions) -> np.ndarray:
         readings = readings[:1]
     ambiguous = "can be read in two ways; give --decimal point or --decimal comma"
     return _finite(table, column, _only_reading(table, column, text, readings, "is not a number", ambiguous))
+
+
+def shares(table: Table, column: int, options: DataOptions) -> np.ndarray:
+    """Numbers from 0 to 1, or percentages with their sign. NaN where missing."""
+    text = table.text(column)
+    columns = [*table.columns]
+    columns[column] = text.str.replace(r"\s*%$", "")
+    percent = text.str.ends_with("%").to_numpy()
+    found = numbers(replace(table, columns=columns) if percent.any() else table, column, options)
+    found = np.where(percent, found / 100, found)
+    if len(outside := np.flatnonzero((found < 0) | (found > 1))):
+        problem = "is not between 0 and 1; rescale the column, or write percentages with a % sign"
+        raise table.error(column, int(outside[0]), problem)
+    return found
 
 
 def times(table: Table, column: int, options: DataOptions) -> np.ndarray:
@@ -68,7 +83,7 @@ def looks_like_dates(table: Table, column: int) -> bool:
 
 def _without_missing(text: pl.Series) -> pl.Series:
     text = text.str.strip_chars()
-    return pl.select(pl.when(~text.str.to_lowercase().is_in(MISSING)).then(text)).to_series()
+    return pl.select(pl.when(~is_missing(text)).then(text)).to_series()
 
 
 def _finite(table: Table, column: int, values: pl.Series) -> np.ndarray:

@@ -17,7 +17,7 @@ from veilrec.privacy.accounting import Budget
 from veilrec.privacy.journal import Journal
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.rounds import new_task
-from veilrec.runs.run import CATALOGUE, LEDGER, MODEL, RESULT, SETTINGS, Run
+from veilrec.runs.run import AUDIT, CATALOGUE, LEDGER, MODEL, REPORT, RESULT, SETTINGS, Run
 from veilrec.storage import read_json, write_atomically, write_json
 
 # Holds the noisy sums so far and a hash of the data, and goes when the run is finished.
@@ -26,7 +26,6 @@ _IDENTITY = f"{WORK}/identity.json"
 # Where the successor of an overwritten run is made, so that the old one stays whole until then.
 _NEXT = "replacement"
 _LOCK = ".training.lock"
-_DERIVED = ("audit.json", "report.html")
 
 
 class Identity(BaseModel):
@@ -83,7 +82,7 @@ class Draft:
             return run
         run.write(self.path)
         if self.path != self.home:
-            for name in (RESULT, *_DERIVED):
+            for name in (RESULT, AUDIT, REPORT):
                 (self.home / name).unlink(missing_ok=True)
             for name in (LEDGER, SETTINGS, MODEL, CATALOGUE, RESULT):
                 write_atomically(self.home / name, (self.path / name).read_bytes())

@@ -1,6 +1,5 @@
 """A trained model with its catalogue, ledger and result. It holds no per-user value."""
 
-import hashlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -11,11 +10,11 @@ from veilrec.models.base import Model
 from veilrec.models.registry import restore
 from veilrec.privacy.ledger import Ledger
 from veilrec.runs.summary import summary
-from veilrec.storage import read_arrays, read_json, write_arrays, write_atomically, write_json
+from veilrec.storage import checksum, read_arrays, read_json, write_arrays, write_json
 
 RESULT, SETTINGS, LEDGER = "result.json", "settings.json", "ledger.json"
 MODEL, CATALOGUE = "model.safetensors", "catalogue.json"
-_PARTS = ("settings", "metrics", "cost", "privacy", "files")
+AUDIT, REPORT = "audit.json", "report.html"
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,27 +38,21 @@ class Run:
                 raise StorageError(f"the run in {path} is unfinished; repeat its command to resume it")
             raise StorageError(f"{path} is not a run folder: it has no {RESULT}")
         result = read_json(path / RESULT)
-        if missing := [part for part in _PARTS if not isinstance(result.get(part), dict)]:
-            raise StorageError(f"{path / RESULT} is damaged: it has no {missing[0]}")
-        for name in (MODEL, CATALOGUE):
-            if _checksum(path / name) != result["files"].get(name):
+        try:
+            # This reads every part that a command shows.
+            summary(result)
+            checksums = {name: result["files"][name] for name in (MODEL, CATALOGUE)}
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise StorageError(f"{path / RESULT} is damaged: a part is missing or wrong ({error})") from error
+        for name, expected in checksums.items():
+            if checksum(path / name) != expected:
                 raise StorageError(f"{path / name} is damaged: its checksum is not the one in {RESULT}")
-        model = restore(read_arrays(path / MODEL))
-        catalogue = Catalogue.from_json((path / CATALOGUE).read_bytes())
+        model, catalogue = restore(read_arrays(path / MODEL)), Catalogue.read(path / CATALOGUE)
         return cls(model, catalogue, Ledger.open(path / LEDGER), result, path)
 
     def write(self, path: Path) -> None:
         """The result goes last: a folder that has one is whole."""
         write_arrays(path / MODEL, self.model.state())
-        write_atomically(path / CATALOGUE, self.catalogue.to_json().encode())
-        write_json(
-            path / RESULT, self.result | {"files": {n: _checksum(path / n) for n in (MODEL, CATALOGUE)}}
-        )
-
-
-def _checksum(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise StorageError(f"cannot read {path}: {error.strerror}") from error
+        self.catalogue.write(path / CATALOGUE)
+        checksums = {name: checksum(path / name) for name in (MODEL, CATALOGUE)}
+        write_json(path / RESULT, self.result | {"files": checksums})
