@@ -1,14 +1,20 @@
+import json
 import math
+import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
+import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from veilrec.errors import BudgetError, RefusedError, StorageError
+from veilrec.errors import BudgetError, RefusedError, SettingsError, StorageError
 from veilrec.privacy.accounting import Budget, default_delta, epsilon_of
+from veilrec.privacy.journal import Journal
 from veilrec.privacy.ledger import Charge, Ledger
 from veilrec.privacy.release import Release
+from veilrec.storage import MAX_STORED_BYTES
 
 BUDGET = Budget(4, 1e-5)
 
@@ -35,6 +41,40 @@ def test_sampled_steps_fill_what_gaussian_releases_leave():
     multiplier = BUDGET.sampled_noise_multiplier(0.6, 0.1, 50)
     steps = Release(name="x", noise_multiplier=multiplier, sampling_rate=0.1, steps=50)
     assert 3.95 < epsilon_of([charge(0.4).release, steps], BUDGET.noise_delta) <= 4
+
+
+@pytest.mark.parametrize("epsilon", [1e-4, 0.01, 50, 1e3, 1e6, 1e300])
+def test_sampled_steps_fit_an_extreme_budget_at_every_stage(epsilon):
+    ledger = Ledger(Budget(epsilon, 1e-10))
+    multiplier = ledger.budget.sampled_noise_multiplier(0.5, 0.1, 20)
+    steps = Charge(release=Release(name="x", noise_multiplier=multiplier, sampling_rate=0.1, steps=10))
+    for key, own in enumerate([charge(0.4, ledger.budget), steps, steps, charge(0.1, ledger.budget)]):
+        ledger.charge(str(key), own)
+    assert 0.98 * min(epsilon, 1e6) < ledger.spent <= epsilon
+
+
+@pytest.mark.parametrize(("multiplier", "rate", "steps"), [(1.0, 0.1, 80), (5.0, 0.01, 3000)])
+def test_sampled_steps_cost_what_a_second_accountant_says(multiplier, rate, steps):
+    from opacus.accountants import PRVAccountant
+
+    other = PRVAccountant()
+    other.history = [(multiplier, rate, steps)]
+    release = Release(name="x", noise_multiplier=multiplier, sampling_rate=rate, steps=steps)
+    # Its figure is an upper bound, up to 0.02 above the truth.
+    assert -0.02 <= epsilon_of([release], 1e-5) - other.get_epsilon(1e-5) <= 0.01
+
+
+@pytest.mark.parametrize("mechanism", ["gaussian", "laplace"])
+def test_a_budget_too_small_for_any_noise_is_refused(mechanism):
+    with pytest.raises(SettingsError, match="too small"):
+        Budget(1e-12, 1e-10).noise_multiplier(0.5, mechanism)
+
+
+@given(st.floats(0, 0.1), st.floats(0, 1, exclude_min=True), st.sampled_from(["gaussian", "laplace"]))
+def test_hardly_any_noise_is_refused_and_cannot_crash_the_accountant(multiplier, rate, mechanism):
+    release = Release(name="x", noise_multiplier=multiplier, sampling_rate=rate, mechanism=mechanism)
+    with pytest.raises(BudgetError):
+        Ledger(BUDGET).charge("a", Charge(release=release))
 
 
 def test_spending_survives_a_restart_and_a_refusal_is_not_charged(tmp_path):
@@ -79,11 +119,116 @@ def test_what_shares_leak_counts_against_delta():
         Ledger(BUDGET).charge("a", charge(0.1, leak=2e-7))
 
 
-@pytest.mark.parametrize("content", ["", "{", "[]", '{"format": 1}', '{"format": 9, "epsilon": 4}'])
+@pytest.mark.parametrize(
+    "content",
+    ["", "{", "[]", '{"format": 1}', '{"format": 9, "epsilon": 4}', pytest.param("[" * 9999, id="deep")],
+)
 def test_a_damaged_ledger_is_never_taken_for_an_empty_one(tmp_path, content):
     (tmp_path / "ledger.json").write_text(content)
     with pytest.raises(StorageError):
         Ledger.open(tmp_path / "ledger.json")
+
+
+def damaged(content):
+    """`content` cut short, with a stretch replaced, or with one bit flipped."""
+    places = st.integers(0, len(content) - 1)
+    return st.one_of(
+        places.map(lambda at: content[:at]),
+        st.builds(
+            lambda at, gone, new: content[:at] + new + content[at + gone :],
+            places,
+            st.integers(0, 40),
+            st.binary(max_size=4),
+        ),
+        st.builds(
+            lambda at, bit: content[:at] + bytes([content[at] ^ 1 << bit]) + content[at + 1 :],
+            places,
+            st.integers(0, 7),
+        ),
+    )
+
+
+def stored_ledger(folder):
+    ledger = Ledger.create(BUDGET, folder / "ledger.json")
+    for key in "ab":
+        ledger.charge(key, charge(0.3, leak=1e-9))
+    return ledger, folder / "ledger.json"
+
+
+def test_a_damaged_ledger_reads_as_it_was_or_not_at_all(tmp_path):
+    ledger, path = stored_ledger(tmp_path)
+
+    @settings(max_examples=300)
+    @given(damaged(path.read_bytes()))
+    def check(content):
+        path.write_bytes(content)
+        with suppress(StorageError):
+            found = Ledger.open(path)
+            assert (found.budget, found.charges) == (ledger.budget, ledger.charges)
+
+    check()
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda fields: fields["charges"].pop("a"),
+        lambda fields: fields["charges"]["a"].pop("leak"),
+        lambda fields: fields["charges"]["a"]["release"].update(noise_multiplier=99),
+        lambda fields: fields["charges"].update(a=fields["charges"].pop("a")),
+        lambda fields: fields.update(delta=0.1),
+        lambda fields: fields.update(epsilon="inf"),
+        lambda fields: fields.pop("checksum"),
+    ],
+)
+def test_an_edited_ledger_is_refused(tmp_path, edit):
+    _, path = stored_ledger(tmp_path)
+    edit(fields := json.loads(path.read_text()))
+    path.write_text(json.dumps(fields))
+    with pytest.raises(StorageError, match="checksum"):
+        Ledger.open(path)
+
+
+def test_an_open_ledger_notices_that_an_older_copy_was_put_back(tmp_path):
+    ledger, path = stored_ledger(tmp_path)
+    older = path.read_bytes()
+    ledger.charge("c", charge(0.3))
+    path.write_bytes(older)
+    with pytest.raises(StorageError, match="lost charges"):
+        ledger.charge("d", charge(0.3))
+
+
+def test_a_damaged_journal_entry_reads_as_it_was_or_not_at_all(tmp_path):
+    journal, path = Journal(tmp_path), tmp_path / "a.safetensors"
+    journal.put("a", {"total": np.arange(20), "turnout": {"users": 12}})
+
+    @settings(max_examples=300)
+    @given(damaged(path.read_bytes()))
+    def check(content):
+        path.write_bytes(content)
+        with suppress(StorageError):
+            np.testing.assert_equal(journal.get("a"), {"total": np.arange(20), "turnout": {"users": 12}})
+
+    check()
+
+
+def test_one_rounds_entry_does_not_pass_for_anothers(tmp_path):
+    Journal(tmp_path).put("a", {"total": np.arange(3)})
+    (tmp_path / "a.safetensors").rename(tmp_path / "b.safetensors")
+    with pytest.raises(StorageError, match="another entry"):
+        Journal(tmp_path).get("b")
+
+
+def test_a_huge_ledger_or_journal_entry_is_refused(tmp_path):
+    (_, path), journal = stored_ledger(tmp_path), Journal(tmp_path)
+    journal.put("a", {})
+    for file, read in (
+        (path, lambda: Ledger.open(path)),
+        (tmp_path / "a.safetensors", lambda: journal.get("a")),
+    ):
+        os.truncate(file, MAX_STORED_BYTES + 1)
+        with pytest.raises(StorageError, match="over the limit"):
+            read()
 
 
 @given(st.integers(1, 10**9))

@@ -1,10 +1,12 @@
 """One party's record of what has been released, and the refusal of anything past its budget."""
 
+import hashlib
+import json
 import math
 import threading
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from filelock import FileLock
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -23,6 +25,8 @@ class Charge(BaseModel):
 
 
 class _Stored(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
     epsilon: Annotated[float, Field(gt=0)]
     delta: Annotated[float, Field(gt=0, lt=1)]
     charges: dict[str, Charge]
@@ -32,7 +36,8 @@ class Ledger:
     """Charges are keyed by round, so a round that is taken up again after a crash is paid for once.
 
     That is safe only because each party also answers a round once. With a `path`, a charge is on disk
-    before `charge` returns, and processes that share the file take turns.
+    before `charge` returns, and processes that share the file take turns. A checksum shows damage and edits
+    by hand. It cannot stop the file's owner from forging one.
     """
 
     def __init__(self, budget: Budget, path: Path | None = None) -> None:
@@ -97,13 +102,18 @@ class Ledger:
 
     def _reload(self) -> None:
         if self._path:
-            self.budget, self.charges = _read(self._path)
+            budget, charges = _read(self._path)
+            if not self.charges.items() <= charges.items():
+                raise StorageError(
+                    f"{self._path} has lost charges since it was read; put the newest copy back"
+                )
+            self.budget, self.charges = budget, charges
 
     def _write(self, budget: Budget, charges: dict[str, Charge]) -> None:
         if self._path:
             entries = {key: charge.model_dump() for key, charge in charges.items()}
             fields = {"epsilon": json_number(budget.epsilon), "delta": budget.delta, "charges": entries}
-            write_json(self._path, fields)
+            write_json(self._path, fields | {"checksum": _checksum(fields)})
         self.budget, self.charges = budget, charges
 
 
@@ -113,8 +123,16 @@ def json_number(value: float) -> float | str:
 
 
 def _read(path: Path) -> tuple[Budget, dict[str, Charge]]:
+    fields = read_json(path)
+    checksum = fields.pop("checksum", None)
     try:
-        stored = _Stored.model_validate(read_json(path))
+        stored = _Stored.model_validate(fields)
     except ValidationError as error:
         raise StorageError(f"{path} is damaged: {error.errors()[0]['msg']}") from error
+    if checksum != _checksum(fields):
+        raise StorageError(f"{path} is damaged: its checksum is for other charges or another budget")
     return Budget(stored.epsilon, stored.delta), stored.charges
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(fields).encode()).hexdigest()
