@@ -1,9 +1,12 @@
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy import stats
 
+from veilrec.crypto import noise
 from veilrec.crypto.noise import discrete_gaussian, discrete_laplace
-from veilrec.crypto.randomness import Randomness
+from veilrec.crypto.randomness import Randomness, Stream
 from veilrec.errors import SettingsError
 
 SAMPLERS = [discrete_gaussian, discrete_laplace]
@@ -25,12 +28,35 @@ def test_each_integer_has_its_exact_probability(sampler, scale):
 @pytest.mark.parametrize("sampler", SAMPLERS)
 @pytest.mark.parametrize("scale", [2**22 + 1, 3 * 2**40, 2**50])
 def test_wide_noise_has_the_right_shape_and_random_low_bits(sampler, scale):
-    noise = sampler(scale, 100_000, Randomness.seeded(scale))
-    assert noise.dtype == np.int64
-    assert stats.kstest(noise / scale, LIMITS[sampler]).pvalue > 1e-3
-    assert stats.chisquare(np.bincount(noise & 255)).pvalue > 1e-3
-    assert len(np.unique(noise)) > 99_000
-    assert abs(np.corrcoef(noise[1:], noise[:-1])[0, 1]) < 0.015
+    values = sampler(scale, 100_000, Randomness.seeded(scale))
+    assert values.dtype == np.int64
+    assert stats.kstest(values / scale, LIMITS[sampler]).pvalue > 1e-3
+    assert stats.chisquare(np.bincount(values & 255)).pvalue > 1e-3
+    assert len(np.unique(values)) > 99_000
+    assert abs(np.corrcoef(values[1:], values[:-1])[0, 1]) < 0.015
+
+
+@given(st.sampled_from(SAMPLERS), st.integers(1, 2**50))
+def test_no_proposal_has_a_chance_above_one(sampler, scale):
+    density, steps = noise._Density(2 - SAMPLERS.index(sampler), scale), np.arange(64)
+    assert (steps * np.log(2) <= EXPONENTS[sampler](steps * density.width / scale) + density.damping).all()
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.parametrize("scale", [1, 300, 2**50])
+def test_floats_decide_as_arbitrary_precision_does(sampler, scale, monkeypatch):
+    fast = sampler(scale, 300, Randomness.seeded(0))
+    monkeypatch.setattr(noise, "_DOUBT", 1.0)
+    assert np.array_equal(sampler(scale, 300, Randomness.seeded(0)), fast)
+
+
+def test_a_draw_too_close_to_call_is_settled_by_further_bits():
+    """At scale 1 a Laplace proposal of 1 is kept with chance 2/e. No step is out of reach."""
+    density, bits = noise._Density(1, 1), Stream(bytes(32), b"")
+    draw, fraction = divmod(2**33 / np.e, 1)
+    kept = [density._settle(0, 0b10, int(draw), bits)[1] for _ in range(2000)]
+    assert np.mean(kept) == pytest.approx(fraction, abs=0.04)
+    assert density._settle(0, 0, 0, bits)[0] >= 32
 
 
 @pytest.mark.parametrize("sampler", SAMPLERS)

@@ -1,140 +1,94 @@
-"""Exact discrete Gaussian and Laplace noise, in integer arithmetic. Neither sampler runs in constant time.
+"""Exact discrete Gaussian and Laplace noise, by rejection. Neither sampler runs in constant time.
 
-The Gaussian is Karney's algorithm D ("Sampling exactly from the normal distribution"). The Laplace and the
-exp(-x) coin follow Canonne, Kamath and Steinke ("The discrete Gaussian for differential privacy").
-The kernels read random bytes from `pool` at position `at`, and return their result with the new position.
+A proposal is a sign, a step k drawn with chance 2^-(k + 1), and a uniform integer x within that step. It is
+kept with chance 2^k exp(-(x / scale)^power / power - damping), which is at most 1. Floats decide that only
+when the outcome is beyond doubt, and arbitrary precision decides the rest.
 """
 
+import decimal
+import math
 import operator
+from dataclasses import dataclass
 
 import numpy as np
-from numba import njit
 
 from veilrec.crypto.randomness import Randomness, Stream
 from veilrec.errors import SettingsError
 
 LARGEST_SCALE = 2**50
-_POOL_BYTES = 1 << 16
+
+_MOST_PROPOSALS = 1 << 14  # at once, so that they stay in cache
+_DRAW_BITS = 32
+_DOUBT = 2.0**-30  # a draw is short of its real number by under 2^-32, and a float chance errs by under 2^-40
 
 
 def discrete_gaussian(sigma: int, size: int, randomness: Randomness) -> np.ndarray:
     """Integers x with probability proportional to exp(-x^2 / (2 sigma^2)). Zeros if sigma is 0."""
-    return _sample(True, sigma, size, randomness)
+    return _Density(2, operator.index(sigma)).sample(size, randomness.key())
 
 
 def discrete_laplace(scale: int, size: int, randomness: Randomness) -> np.ndarray:
     """Integers x with probability proportional to exp(-|x| / scale). Zeros if scale is 0."""
-    return _sample(False, scale, size, randomness)
+    return _Density(1, operator.index(scale)).sample(size, randomness.key())
 
 
-def _sample(gaussian: bool, scale: int, size: int, randomness: Randomness) -> np.ndarray:
-    scale = operator.index(scale)
-    if not 0 <= scale <= LARGEST_SCALE:
-        raise SettingsError(f"A noise scale of {scale} is outside 0 to 2^50. Use a larger epsilon.")
-    noise = np.zeros(size, np.int64)
-    stream = Stream(randomness.key(), b"noise")
-    pool = np.empty(_POOL_BYTES, np.uint8)
-    unfilled, used = noise.reshape(-1), _POOL_BYTES
-    while scale and len(unfilled):
-        # An unfinished sample starts again on the same bytes: dropping them would favour short draws.
-        pool[: _POOL_BYTES - used] = pool[used:]
-        stream.fill(pool[_POOL_BYTES - used :])
-        filled, used = _fill(unfilled, gaussian, scale, (scale - 1).bit_length(), pool)
-        unfilled = unfilled[filled:]
-    return noise
+@dataclass(frozen=True)
+class _Density:
+    power: int
+    scale: int
+
+    @property
+    def width(self) -> int:
+        """A step is a power of two, and over ln 2 scales long, which keeps a Laplace chance within 1."""
+        return 1 << (7 * self.scale // 10).bit_length()
+
+    @property
+    def damping(self) -> float:
+        """Keeps a Gaussian chance within 1, as k ln 2 - (k r)^2 / 2 never reaches 1 / (4 r^2)."""
+        return (self.scale / self.width) ** 2 / 4 if self.power == 2 else 0.0
+
+    def sample(self, size: int, key: bytes) -> np.ndarray:
+        if not 0 <= self.scale <= LARGEST_SCALE:
+            raise SettingsError(f"a noise scale of {self.scale:,} is past 2^50; use a larger epsilon")
+        unfilled = noise = np.zeros(size, np.int64)
+        stream, more_bits = Stream(key, b"proposals"), Stream(key, b"more bits")
+        while self.scale and len(unfilled):
+            kept = self._propose(min(3 * len(unfilled), _MOST_PROPOSALS), stream, more_bits)[: len(unfilled)]
+            unfilled[: len(kept)] = kept
+            unfilled = unfilled[len(kept) :]
+        return noise
+
+    def _propose(self, count: int, stream: Stream, more_bits: Stream) -> np.ndarray:
+        """Those of `count` proposals that are kept."""
+        places = stream.words(count)
+        coins, draws = stream.words(count).view(np.uint32).reshape(2, count)
+        steps = np.bitwise_count(~coins & (coins - 1))  # trailing zeros
+        magnitudes = steps.astype(np.int64) * self.width + (places & (self.width - 1))
+        exponents = (magnitudes * (1 / self.scale)) ** self.power * (1 / self.power)
+        margins = np.exp(steps * math.log(2) - self.damping - exponents) - draws * 2.0**-_DRAW_BITS
+        is_kept = margins > 0
+        for at in np.flatnonzero((np.abs(margins) <= _DOUBT) | (coins == 0)):
+            magnitudes[at], is_kept[at] = self._settle(
+                int(places[at]), int(coins[at]), int(draws[at]), more_bits
+            )
+        is_kept &= (magnitudes > 0) | (places >= 0)  # zero would otherwise come up under both signs
+        return np.compress(is_kept, magnitudes * (places >> 63 | 1))
+
+    def _settle(self, place: int, coins: int, draw: int, more_bits: Stream) -> tuple[int, bool]:
+        """One proposal's magnitude and whether it is kept, with as many more random bits as that takes."""
+        step, bits = 0, _DRAW_BITS
+        while not coins:
+            step, coins = step + _DRAW_BITS, _draw(more_bits)
+        step += (~coins & (coins - 1)).bit_count()
+        magnitude = step * self.width + place % self.width
+        while True:
+            with decimal.localcontext(decimal.Context(prec=bits)):  # in digits, so far finer than the draw
+                exponent = (decimal.Decimal(magnitude) / self.scale) ** self.power / self.power
+                threshold = (-exponent - decimal.Decimal(self.damping)).exp() * 2 ** (step + bits)
+            if not draw - 1 < threshold < draw + 2:
+                return magnitude, draw < threshold
+            draw, bits = draw << _DRAW_BITS | _draw(more_bits), bits + _DRAW_BITS
 
 
-@njit(cache=True)
-def _fill(noise: np.ndarray, gaussian: bool, scale: int, bits: int, pool: np.ndarray) -> tuple[int, int]:
-    """Sample until `noise` is full or the pool runs out. Returns the samples made and the bytes they used."""
-    filled = used = 0
-    while filled < len(noise):
-        draw, at = _signed_offset(bits, pool, used)
-        negative, offset = draw & 1, draw >> 1
-        steps = -1
-        if offset < scale:
-            if gaussian:
-                steps, at = _gaussian_steps(offset, scale, pool, at)
-            else:
-                steps, at = _laplace_steps(offset, scale, pool, at)
-        if at > _POOL_BYTES:
-            break
-        used = at
-        magnitude = steps * scale + offset
-        if steps >= 0 and magnitude >= negative:  # zero would otherwise come up under both signs
-            noise[filled] = magnitude * (1 - 2 * negative)
-            filled += 1
-    return filled, used
-
-
-@njit(cache=True)
-def _gaussian_steps(offset: int, sigma: int, pool: np.ndarray, at: int) -> tuple[int, int]:
-    """k with probability proportional to exp(-(k + x)^2 / 2), where x = offset / sigma, or -1 to reject."""
-    steps, at = _run_length(2, pool, at)
-    kept, at = _exp_coin(offset, sigma, True, pool, at)
-    # exp(-k/2) exp(-x^2/2) so far; what remains is exp(-k(k-1)/2) exp(-kx).
-    for _ in range(steps * (steps - 1) // 2):
-        if kept:
-            kept, at = _exp_coin(1, 1, False, pool, at)
-    for _ in range(steps):
-        if kept:
-            kept, at = _exp_coin(offset, sigma, False, pool, at)
-    return (steps if kept else -1), at
-
-
-@njit(cache=True)
-def _laplace_steps(offset: int, scale: int, pool: np.ndarray, at: int) -> tuple[int, int]:
-    """k with probability proportional to exp(-(k + offset / scale)), or -1 to reject."""
-    kept, at = _exp_coin(offset, scale, False, pool, at)
-    return _run_length(1, pool, at) if kept else (-1, at)
-
-
-@njit(cache=True)
-def _run_length(divisor: int, pool: np.ndarray, at: int) -> tuple[int, int]:
-    """k with probability proportional to exp(-k / divisor)."""
-    length = 0
-    while True:
-        heads, at = _exp_coin(1, divisor, False, pool, at)
-        if not heads:
-            return length, at
-        length += 1
-
-
-@njit(cache=True)
-def _exp_coin(top: int, bottom: int, half_square: bool, pool: np.ndarray, at: int) -> tuple[bool, int]:
-    """True with probability exp(-g), where g is x = top / bottom <= 1, or x^2 / 2 if `half_square`."""
-    term = 1
-    while True:
-        heads, at = _coin(top, bottom, pool, at)
-        if half_square:
-            again, at = _coin(top, 2 * bottom, pool, at)
-            heads &= again
-        again, at = _coin(1, term, pool, at)
-        if not heads & again:  # the series goes on with probability g / term
-            return term % 2 == 1, at
-        term += 1
-
-
-@njit(cache=True)
-def _coin(top: int, bottom: int, pool: np.ndarray, at: int) -> tuple[bool, int]:
-    """True with probability top / bottom: compares a uniform real with it, one byte at a time."""
-    while True:
-        top = (top << 8) - _byte(pool, at) * bottom
-        at += 1
-        if np.uint64(top - 1) >= np.uint64(bottom - 1):  # top <= 0 or top >= bottom, in one branch
-            return top > 0, at
-
-
-@njit(cache=True)
-def _signed_offset(bits: int, pool: np.ndarray, at: int) -> tuple[int, int]:
-    """`bits` + 1 uniform bits."""
-    count, draw = bits // 8 + 1, 0
-    for index in range(count):
-        draw = draw << 8 | _byte(pool, at + index)
-    return draw & ((2 << bits) - 1), at + count
-
-
-@njit(cache=True)
-def _byte(pool: np.ndarray, at: int) -> int:
-    """Reading wraps around, and `_fill` redoes any attempt that went past the end."""
-    return np.int64(pool[at & (_POOL_BYTES - 1)]).item()
+def _draw(stream: Stream) -> int:
+    return int(stream.words(1)[0]) % 2**_DRAW_BITS
