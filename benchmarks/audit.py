@@ -82,9 +82,9 @@ def lists():
     models = [trained(seed).model for seed in SEEDS]
     row("none", models)
     for name, levels in (
-        ("risk_cap", (0.6, 0.54, 0.5)),
+        ("risk_cap", (0.6, 0.54, 0.515)),
         ("max_item_risk", (0.8,)),
-        ("calibrate", (0.2, 0.5)),
+        ("calibrate", (0.2, 0.47)),
         ("discover", (0.07,)),
         ("demote", (["genres=Action"],)),
     ):

@@ -120,6 +120,7 @@ def test_limits_set_the_exit_status(more, status):
         ("--max-recgap 0.5", "needs groups"),
         ("--group kind", "give a table with --users"),
         ("--users users.csv --group kind --group-names A", "needs 2 to"),
+        ("--users users.csv --group kind --group-names a,B", "spelt both 'A' and 'a'"),
         ("--trait colour", "no attribute"),
     ],
 )
@@ -165,7 +166,10 @@ def test_a_new_item_is_recommended_from_its_features_and_explained(capsys):
     command("similar", "run", "new", "--items", "items.csv")
     assert capsys.readouterr().out.splitlines()[1].startswith("1,0,'=T0")
     assert "no item 'new'" in command("similar", "run", "new")
-    assert command("factors", "run", "--count", 1, "--top", 2) is None
+    Path("latin.csv").write_text("item,title\n0,Été\n", "latin-1")
+    factors = ("factors", "run", "--count", 1, "--top", 2, "--items", "latin.csv")
+    assert "--encoding" in command(*factors)
+    assert command(*factors, "--encoding", "cp1252") is None
     assert len(capsys.readouterr().out.splitlines()) == 5
 
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from audit_support import model, prepared
 from memory_sums import direct_sums
+from scipy.sparse import csr_array
 
 from veilrec.client.audit import RerankedAudit
 from veilrec.evaluation.exact import exact_audit
@@ -26,9 +27,16 @@ def covers(figure, exact):
     return figure.low - 1e-3 <= exact.value <= figure.high + 1e-3
 
 
+def emptied(users, rows):
+    kept = ~np.isin(np.arange(len(users)), rows)[:, None]
+    histories, held_out = (csr_array(own.toarray() * kept) for own in (users.histories, users.held_out))
+    return replace(users, histories=histories, held_out=held_out)
+
+
 @pytest.mark.parametrize("options", [{}, {"risk_cap": 0.4, "discover": 0.1, "alpha": 0.5}])
 def test_without_noise_the_private_audit_is_the_exact_one(options):
     ranker, plan, users = prepared(**options)
+    users = emptied(users, range(100))
     ask = partial(RerankedAudit, ranker=ranker.state())
     private = flat(private_audit(direct_sums(users, np.inf), model(), plan, ask))
     exact = flat(exact_audit(users, ranker.top, plan))
@@ -65,6 +73,21 @@ def test_a_contribution_needs_no_clipping_and_depends_on_its_user_alone(threshol
     assert rows.shape[1] == query.shape.terms[0][0]
     assert 0.5 < np.linalg.norm(rows, axis=1).max() <= 1 + 1e-9
     assert query.contribute(users[7:8])[0].left.toarray()[0] == pytest.approx(rows[7])
+
+
+@pytest.mark.parametrize("thresholds", [None, np.full((1, 3), 0.5)])
+@pytest.mark.parametrize(("brief", "has_tests"), [(False, True), (False, False), (True, True)])
+def test_emptying_a_user_leaves_the_sum_of_the_others(thresholds, brief, has_tests):
+    _, plan, users = prepared()
+    query = AuditQuery(model().state(), replace(plan, brief=brief).state(), thresholds)
+
+    def total(users):
+        users = users if has_tests else replace(users, held_out=None)
+        return direct_sums(users, np.inf)(query, 1.0).parts[0]
+
+    whole, neighbour, others = total(users[:20]), total(emptied(users[:20], [19])), total(users[:19])
+    assert np.array_equal(neighbour, others)
+    assert 0.3 < np.linalg.norm(whole - neighbour) <= 1
 
 
 def test_a_device_without_the_attribute_answers_like_any_other():

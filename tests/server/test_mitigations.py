@@ -80,7 +80,7 @@ def test_a_private_audit_neither_names_a_rare_group_nor_clears_an_attacked_run()
     data.user_attributes["group"] = ("only me", *data.user_attributes["group"][1:])
     run = veilrec.attack(data, attack="random", sums="direct", workers=1, quiet=True)
     audit = veilrec.audit(run, data, epsilon=1, workers=1)
-    assert "only me" not in str(audit) and len(audit["fairness"]["too_small"]) == 1
+    assert "only me" not in str(audit) and not audit["fairness"]["too_small"]
     assert not audit["privacy"]["private"]
 
 
@@ -97,7 +97,7 @@ def test_a_model_over_a_limit_is_not_stored_or_served(tmp_path, capsys):
     ("settings", "message"),
     [
         ({"rebalance": True, "group": "group"}, "need public groups"),
-        ({"max_recgap": 0.1, "group": "group", "group_names": "A,b"}, "too few users have group b"),
+        ({"max_recgap": 0.1, "group": "group", "group_names": "A,C"}, "too few users have group C"),
         ({"max_cvar": 0.5, "noise_at": "device", "mechanism": "laplace"}, "gaussian"),
     ],
 )

@@ -1,6 +1,6 @@
 """`veilrec.recommend`, `veilrec.load`, and views of a model that need no history."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -10,10 +10,12 @@ import polars as pl
 from veilrec.client.attributes import with_attributes
 from veilrec.client.features import with_item_table
 from veilrec.client.lists import list_frame
-from veilrec.client.options import RecommendOptions
+from veilrec.client.options import ListOptions, RecommendOptions
 from veilrec.client.overview import main_factors, similar_items
 from veilrec.client.ranking import Ranker
+from veilrec.data.dataset import Dataset
 from veilrec.data.load import load_histories
+from veilrec.data.options import DataOptions
 from veilrec.errors import RefusedError, SettingsError
 from veilrec.evaluation.health import risk_for
 from veilrec.options import parse
@@ -55,35 +57,42 @@ def recommend(
         progress = Progress(quiet)
         if history is not None:
             progress.say(f"Read {histories.description}")
-        groups = ranker.model.groups_of(histories.user_attributes, len(histories.users))
-        if ranker.model.attribute and (blind := (groups < 0).sum()):
-            progress.say(
-                f"{blind:,} of {len(groups):,} users have no {ranker.model.attribute} that the model knows, "
-                "so their lists use the history alone; see --users and --attribute"
-            )
-        if ranker.risk is not None and (risk := risk_for(catalogue, parsed)):
-            unscored = lists["item"].is_in(list(compress(catalogue.ids, ~risk.scored))).sum()
-            progress.say(f"{unscored:,} of {len(lists):,} recommendations have no risk score; {risk.rule}")
-        if missing := len(histories.users) * parsed.top - len(lists):
-            progress.say(f"{missing:,} places are empty, as no unseen item that is allowed could fill them")
+        for caveat in _caveats(lists, histories, ranker, parsed):
+            progress.say(caveat)
     return lists
 
 
-def similar(
-    run: Run | str | Path, item: object, *, top: int = 10, items: str | Path | None = None
-) -> pl.DataFrame:
-    """The items most like `item`. The table `items` adds features, and items newer than the model."""
-    parsed, opened = parse(RecommendOptions, {"top": top, "items": items}), load(run)
-    catalogue = with_item_table(opened.catalogue, parsed, new_items=True)
-    return similar_items(opened.model, catalogue, str(item), parsed.top)
+def _caveats(lists: pl.DataFrame, histories: Dataset, ranker: Ranker, options: ListOptions) -> Iterator[str]:
+    users, catalogue, model = len(histories.users), histories.catalogue, ranker.model
+    if model.attribute and (blind := (model.groups_of(histories.user_attributes, users) < 0).sum()):
+        yield (
+            f"{blind:,} of {users:,} users have no {model.attribute} that the model knows, "
+            "so their lists use the history alone; see --users and --attribute"
+        )
+    if ranker.risk is not None and (risk := risk_for(catalogue, options)):
+        unscored = lists["item"].is_in(list(compress(catalogue.ids, ~risk.scored))).sum()
+        yield f"{unscored:,} of {len(lists):,} recommendations have no risk score; {risk.rule}"
+    if missing := users * options.top - len(lists):
+        yield f"{missing:,} places are empty, as no unseen item that is allowed could fill them"
 
 
-def factors(
-    run: Run | str | Path, *, count: int = 5, top: int = 5, items: str | Path | None = None
-) -> pl.DataFrame:
+def similar(run: Run | str | Path, item: object, *, top: int = 10, **options: Any) -> pl.DataFrame:
+    """The items most like `item`. A table given as `items` adds features, and items newer than the model."""
+    _require_positive(top=top)
+    opened = load(run)
+    catalogue = with_item_table(opened.catalogue, parse(DataOptions, options), new_items=True)
+    return similar_items(opened.model, catalogue, str(item), top)
+
+
+def factors(run: Run | str | Path, *, count: int = 5, top: int = 5, **options: Any) -> pl.DataFrame:
     """The model's `count` strongest factors, each with the `top` items at both of its ends."""
-    parsed, opened = parse(RecommendOptions, {"top": top, "items": items}), load(run)
-    if count < 1:
-        raise SettingsError(f"count cannot be {count}: it must be at least 1")
-    catalogue = with_item_table(opened.catalogue, parsed, new_items=False)
-    return main_factors(opened.model, catalogue, count, parsed.top)
+    _require_positive(count=count, top=top)
+    opened = load(run)
+    catalogue = with_item_table(opened.catalogue, parse(DataOptions, options), new_items=False)
+    return main_factors(opened.model, catalogue, count, top)
+
+
+def _require_positive(**counts: int) -> None:
+    for name, count in counts.items():
+        if count < 1:
+            raise SettingsError(f"{name} cannot be {count}: it must be at least 1")

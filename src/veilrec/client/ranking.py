@@ -83,18 +83,15 @@ class Ranker:
 
     def state(self) -> dict[str, Any]:
         """All but the model, as arrays and JSON values."""
-        state = {name: getattr(self, name) for name in self.__dataclass_fields__ if name != "model"}
+        state = {name: value for name, value in vars(self).items() if name != "model"}
         if (features := self.features) is not None:
             state["features"] = [features.data, features.indices, features.indptr]
         return state
 
     @classmethod
     def restore(cls, model: Model, state: Mapping[str, Any]) -> Self:
-        fields: dict[str, Any] = {
-            **state,
-            "features": state["features"] and csr_array(tuple(state["features"])),
-        }
-        return cls(model, **fields)
+        features = state["features"] and csr_array(tuple(state["features"]))
+        return cls(model, **dict(state, features=features))
 
     def top(
         self, histories: csr_array, count: int = 10, attributes: Attributes | None = None
@@ -115,7 +112,7 @@ class Ranker:
             histories = csr_array(histories.shape, dtype=np.float32)
         reranks = self.calibrate or self.discover or self.demoted is not None or self.risk_cap is not None
         if not (reranks or self.blocked is not None) or not histories.shape[0]:
-            return Lists(*self.model.top(self.known(histories), count, attributes))
+            return Lists(*self.model.top(self._known(histories), count, attributes))
         step, count = max(1, _BATCH_SCORES // histories.shape[1]), min(count, histories.shape[1])
         groups = self.model.groups_of(attributes, histories.shape[0])
         parts = [
@@ -128,7 +125,7 @@ class Ranker:
             {name: np.vstack([part.ranks[name] for part in parts]) for name in parts[0].ranks},
         )
 
-    def known(self, histories: csr_array) -> csr_array:
+    def _known(self, histories: csr_array) -> csr_array:
         """Histories less the items that are newer than the model."""
         items = len(self.model.popularity)
         return histories if histories.shape[1] == items else histories[:, :items]
@@ -156,7 +153,7 @@ class Ranker:
         model, (users, items) = self.model, histories.shape
         rest = np.concatenate([model.tail, np.arange(len(model.popularity), items)])
         scores = np.empty((users, items), np.float32)
-        scores[:, model.head] = head = model.own_scores(self.known(histories), groups)
+        scores[:, model.head] = head = model.own_scores(self._known(histories), groups)
         lowest = head.min(1, keepdims=True) if head.size else 0.0
         scores[:, rest] = lowest - np.arange(1, len(rest) + 1) / max(1, len(rest))
         scores[histories.nonzero()] = -np.inf
@@ -177,7 +174,8 @@ class Ranker:
         if self.features is not None:
             yield DISCOVERY, self._discovered(self.features, histories, order, usable, count)
         if self.risk is not None and self.risk_cap is not None:
-            chosen = reranking.under_cap(worth, self.risk[order], np.full(users, self.risk_cap), count)
+            caps = np.full(users, self.risk_cap)
+            chosen = reranking.under_cap(worth, self.risk[order], caps, count, use_slack=True)
             yield RISK_CAP, reranking.to_front(chosen, items)
 
     def _calibrated(

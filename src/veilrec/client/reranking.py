@@ -20,11 +20,13 @@ def demoted(flagged: np.ndarray, usable: np.ndarray, positions: int) -> np.ndarr
     return np.argsort(np.where(usable, keys, np.inf), axis=1, kind="stable")
 
 
-def under_cap(worth: np.ndarray, cost: np.ndarray, cap: np.ndarray, count: int) -> np.ndarray:
+def under_cap(
+    worth: np.ndarray, cost: np.ndarray, cap: np.ndarray, count: int, *, use_slack: bool = False
+) -> np.ndarray:
     """`count` places of high total worth whose mean cost is within `cap`, or else the cheapest.
 
     A list that is within its cap stays as it is. Any other gets the least penalty on cost that brings it
-    within. Places of worth -inf are unusable, and come last.
+    within, and with `use_slack` then takes back what still fits. Places of worth -inf are unusable, and last.
     """
     chosen = np.tile(np.arange(count), (len(worth), 1))
     full = np.isfinite(worth[:, count - 1])
@@ -37,19 +39,27 @@ def under_cap(worth: np.ndarray, cost: np.ndarray, cap: np.ndarray, count: int) 
     cheapest = near + np.argsort(cost[:, near:], axis=1, kind="stable")[:, :count]
     window = np.hstack([np.tile(np.arange(near), (len(over), 1)), cheapest])
     worth, cost = (np.take_along_axis(own, window, axis=1).astype(float) for own in (worth, cost))
-    chosen[over] = np.take_along_axis(window, _least_penalty(worth, cost, cap, count), axis=1)
+    loss = _losses(worth, count)
+    best = _least_penalty(loss, cost, cap, count)
+    if use_slack:
+        best = _refilled(best, loss, cost, cap)
+    chosen[over] = np.take_along_axis(window, best, axis=1)
     return chosen
 
 
-def _least_penalty(worth: np.ndarray, cost: np.ndarray, cap: np.ndarray, count: int) -> np.ndarray:
-    usable = np.isfinite(worth)
-    loss, price = _unit_range(-worth, usable), _unit_range(cost, usable)
+def _losses(worth: np.ndarray, count: int) -> np.ndarray:
+    """What a list gives up by showing each place instead of the first."""
+    usable, places = np.isfinite(worth), np.arange(worth.shape[1])
     # Dropping an item moves all below it up a place, and users heed the first places most.
-    discounts = 1 / np.log2(np.arange(worth.shape[1]).clip(1, count) + 1)
-    loss = (np.diff(loss, prepend=0) * discounts).cumsum(1)
-    loss = np.where(usable, loss + 1e-9 * np.arange(worth.shape[1]), np.inf)
+    discounts = 1 / np.log2(places.clip(1, count) + 1)
+    loss = (np.diff(_unit_range(-worth, usable), prepend=0) * discounts).cumsum(1)
+    return np.where(usable, loss + 1e-9 * places, np.inf)
+
+
+def _least_penalty(loss: np.ndarray, cost: np.ndarray, cap: np.ndarray, count: int) -> np.ndarray:
+    price = _unit_range(cost, np.isfinite(cost))
     best = np.argsort(cost, axis=1, kind="stable")[:, :count]
-    low, high = np.full(len(worth), -16.0), np.full(len(worth), 16.0)
+    low, high = np.full(len(loss), -16.0), np.full(len(loss), 16.0)
     for _ in range(_BISECTIONS):
         middle = (low + high) / 2
         tried = np.argpartition(loss + np.exp(middle)[:, None] * price, count - 1, axis=1)[:, :count]
@@ -57,6 +67,18 @@ def _least_penalty(worth: np.ndarray, cost: np.ndarray, cap: np.ndarray, count: 
         best[fits] = tried[fits]
         low, high = np.where(fits, low, middle), np.where(fits, middle, high)
     return best
+
+
+def _refilled(chosen: np.ndarray, loss: np.ndarray, cost: np.ndarray, cap: np.ndarray) -> np.ndarray:
+    """A penalty overshoots the cap. Each chosen place, worst first, gives way to the best that then fits."""
+    chosen, users = np.sort(chosen, axis=1), np.arange(len(chosen))[:, None]
+    for slot in reversed(range(chosen.shape[1])):
+        spent = cost[users, chosen]
+        fits = cost <= (cap * chosen.shape[1] - spent.sum(1) + spent[:, slot])[:, None]
+        fits[users, chosen] = False
+        fits[users, chosen[:, [slot]]] = True
+        chosen[:, slot] = np.where(fits, loss, np.inf).argmin(1)
+    return chosen
 
 
 def _unit_range(values: np.ndarray, usable: np.ndarray) -> np.ndarray:

@@ -4,6 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+ITEM_TABLE_SETTINGS = frozenset({"items", "item_column", "encoding", "decimal"})
+
 
 class DataOptions(BaseModel):
     """Settings of the data layer. The defaults read most files and keep every row."""

@@ -26,8 +26,9 @@ def labels_of(text: str) -> list[str]:
 
 
 def item_groups(column: Sequence[str], most: int) -> tuple[list[str], np.ndarray]:
-    """The `most` largest groups of an item attribute, and an items x groups mask."""
-    labels = [labels_of(text) for text in column]
+    """The `most` largest groups of an item attribute, and an items x groups mask. Case does not count."""
+    spelt: dict[str, str] = {}
+    labels = [{spelt.setdefault(label.casefold(), label) for label in labels_of(text)} for text in column]
     sizes = Counter(label for own in labels for label in own)
     names = sorted(sizes, key=lambda name: (-sizes[name], name))[:most]
     mask = np.array([[name in own for name in names] for own in labels], bool)

@@ -45,7 +45,8 @@ def accuracy_names(plan: AuditPlan) -> list[str]:
 
 def measures(plan: AuditPlan) -> dict[str, Measure]:
     """RecGap and CVaR get most of the budget, since limits rest on them."""
-    found = {"users": Measure(0, 0.06), "tested": Measure(0.01, 0.04)}
+    # Every mean is centred, so it takes on the noise in the number of users. CVaR magnifies that.
+    found = {"users": Measure(0.15 if plan.risk else 0.03, 0.06), "tested": Measure(0.01, 0.04)}
     for name in accuracy_names(plan):
         found[name] = (
             Measure(0.02, 0.16, per="tested") if name == plan.ndcg else Measure(0.005, 0.015, per="tested")
@@ -65,6 +66,12 @@ def measures(plan: AuditPlan) -> dict[str, Measure]:
         found[f"share {place}"] = found[f"reach {place}"] = Measure(weight)
         found[f"first {place}"] = Measure(weight, high=plan.top, per=f"reach {place}")
     return found
+
+
+def has_data(users: Users) -> np.ndarray:
+    """Who counts in an audit. A user with no history and no test items is the guarantee's absent one."""
+    own = np.diff(users.histories.indptr) > 0
+    return own if users.held_out is None else own | (np.diff(users.held_out.indptr) > 0)
 
 
 def measure(plan: AuditPlan, top: Top, users: Users) -> tuple[dict[str, np.ndarray], csr_array]:

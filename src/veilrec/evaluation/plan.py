@@ -52,6 +52,7 @@ class AuditPlan:
         elif options.max_recgap is not None:
             raise SettingsError("--max-recgap needs groups to compare; name a user attribute with --group")
         columns = catalogue.attributes
+        genres = columns.get("genres", ())
         if provider or any(columns.get("provider", ())):
             provider = column_named(provider or "provider", columns, "items")
         provider_names, providers = item_groups(columns[provider] if provider else (), _MOST_PROVIDERS)
@@ -62,9 +63,7 @@ class AuditPlan:
             group_names=names if options.group else (),
             risk=risk_for(catalogue, options, needed=options.max_cvar is not None),
             alphas=sorted({USUAL_ALPHA, options.alpha}),
-            genres=item_groups(columns["genres"], _MOST_GENRES)[1]
-            if any(columns.get("genres", ()))
-            else None,
+            genres=item_groups(genres, _MOST_GENRES)[1] if any(genres) else None,
             provider=provider,
             provider_names=provider_names,
             providers=providers,

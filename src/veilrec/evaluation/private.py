@@ -59,23 +59,23 @@ class _Released:
         """A block of the sum with its scale undone, and the deviation of its noise."""
         block = self.query.blocks[name, group is not None]
         start = block.start + (group or 0) * block.width
-        return self.total.parts[0][
-            start : start + block.width
-        ] / block.scale, self.total.noise_std / block.scale
+        entries = self.total.parts[0][start : start + block.width]
+        return entries / block.scale, self.total.noise_std / block.scale
 
     def draws(self, name: str, group: int | None) -> np.ndarray:
         entries, deviation = self.entries(name, group)
-        rng = np.random.default_rng(zlib.crc32(f"{name} {group}".encode()))
+        # By name, since a group's place would tell how many unpublished ones come before it.
+        label = None if group is None else self.query.audited.group_names[group]
+        rng = np.random.default_rng(zlib.crc32(repr((name, label)).encode()))
         noise = rng.normal(0, deviation, (_DRAWS, len(entries)))
         return entries + np.vstack([np.zeros(len(entries)), noise, -noise])
 
     def sum(self, name: str, group: int | None) -> np.ndarray:
+        users = self.draws("users", group)[:, 0]
         if name == "users":
-            return np.array([float(self.total.users)]) if group is None else self.draws(name, group)[:, 0]
-        measure, users = self.query.measures[name], self.sum("users", group)
-        return users * measure.low + (self.draws(name, group)[:, 0] + users) / 2 * (
-            measure.high - measure.low
-        )
+            return users
+        measure, uncentred = self.query.measures[name], (self.draws(name, group)[:, 0] + users) / 2
+        return users * measure.low + uncentred * (measure.high - measure.low)
 
     def tail_counts(self, name: str, group: int | None) -> np.ndarray:
         """Draws of the number of users at or above each edge, made to fall from edge to edge."""
@@ -127,9 +127,8 @@ class _Private:
 
     def tail(self, alpha: float, group: int | None) -> tuple[Figure, np.ndarray]:
         _, room = self._query.tail_range(alpha, -1 if group is None else group)
-        return self._risks.quantile("risk histogram", alpha, group), room * self.mean(
-            f"excess {alpha}", group
-        )
+        var = self._risks.quantile("risk histogram", alpha, group)
+        return var, room * self.mean(f"excess {alpha}", group)
 
     def risk_shares(self) -> np.ndarray:
         counts = self._risks.tail_counts("risk histogram", None)[0]
@@ -142,9 +141,10 @@ class _Private:
         counts, deviation = entries * np.sqrt(plan.top), deviation * np.sqrt(plan.top)
         floor = max(0.5, -ndtri(0.01 / len(watched)) * deviation)
         seen = counts[counts > floor]
-        items, places = len(plan.popularity), self._totals.total.users * min(plan.top, len(plan.popularity))
-        hidden, doubt = items - len(seen), 3 * deviation * np.sqrt(len(seen))
-        least, most = (max(0.0, places - seen.sum() + sign * doubt) for sign in (-1, 1))
+        items = len(plan.popularity)
+        places = self._totals.sum("users", None) * min(plan.top, items)
+        hidden, doubt = items - len(seen), 3 * np.hypot(deviation * np.sqrt(len(seen)), places.std())
+        least, most = (max(0.0, places[0] - seen.sum() + sign * doubt) for sign in (-1, 1))
         crowded = min(hidden, int(least / (2 * floor)))
         packed = np.concatenate([seen, np.full(crowded, 2 * floor), np.zeros(hidden - crowded)])
         even = np.concatenate([seen, np.full(hidden, most / max(hidden, 1))])

@@ -14,6 +14,7 @@ from veilrec.client.options import ListOptions
 from veilrec.client.ranking import Ranker
 from veilrec.data.dataset import Dataset
 from veilrec.data.load import load_histories
+from veilrec.data.spelling import check_one_spelling
 from veilrec.data.split import Split, with_test
 from veilrec.errors import DataError, StorageError
 from veilrec.evaluation.exact import exact_audit, with_exact_popularity
@@ -62,19 +63,19 @@ def prepare(model: Model, split: Split, options: ComparisonOptions) -> tuple[Ran
     """Unless the options list the groups, the user table's set of names is declared public."""
     data = split.train
     group = _group(data, options.group)
+    found = set(data.user_attributes.get(group or "", ())) - {""}
+    if group:
+        check_one_spelling("the user table or --group-names", group, [*found, *options.named_groups])
     plan = AuditPlan.of(
         data.catalogue,
         model.popularity,
         options.model_copy(update={"group": group}),
-        group_names=options.named_groups or sorted(set(data.user_attributes.get(group or "", ())) - {""}),
+        group_names=options.named_groups or sorted(found),
         provider=options.provider,
         top=min(options.top, len(data.catalogue)),
     )
-    return (
-        Ranker.of(model, data.catalogue, options),
-        plan,
-        Users.of(data.matrix, data.user_attributes, split.test),
-    )
+    users = Users.of(data.matrix, data.user_attributes, split.test)
+    return Ranker.of(model, data.catalogue, options), plan, users
 
 
 def audit_run(
@@ -99,8 +100,8 @@ def audit_split(run: Run, split: Split, settings: AuditSettings, progress: Progr
         else:
             tree, spent = _charged(run, ranker, plan, users, settings, settings.epsilon, progress)
         if spent and not settings.named_groups:
-            # A value that few users have could tell that one of them is there.
-            tree["fairness"]["too_small"] = ["(name withheld)"] * len(tree["fairness"]["too_small"])
+            # Even the number of rare values would tell that a user who has one is there.
+            tree["fairness"]["too_small"] = []
         lists = settings.model_dump(include=set(ListOptions.__annotations__) - {"top"}, exclude_defaults=True)
         notes = _notes(plan, settings, tested=split.test is not None)
         return publish(run, tree, plan, settings, spent=spent, lists=lists, notes=notes, puppets=puppets)
@@ -228,7 +229,7 @@ def _notes(plan: AuditPlan, settings: AuditSettings, *, tested: bool) -> list[st
         notes.append("Item popularity is the model's privately released one.")
         if plan.group and not settings.named_groups:
             notes.append(
-                f"The set of {plan.group} values in the user table is treated as public. If it is not, "
-                "list the groups with --group-names."
+                f"The set of {plan.group} values in the user table is treated as public, and groups too "
+                "small to tell are not mentioned. To state the groups yourself, give --group-names."
             )
     return notes

@@ -7,10 +7,8 @@ import veilrec
 from veilrec.cli.parameters import LIMIT_NOT_MET, Config, Quiet, RunFolder, with_options
 from veilrec.simulations.audit_settings import AuditSettings
 
-# Apart from 1 for an error and 2 for a wrong option, so that a pipeline can tell them apart.
 
-
-@with_options(AuditSettings, without=("k_core", "split", "holdout"))
+@with_options(AuditSettings, without=("k_core", "split", "holdout", "listed_only"))
 def audit(
     run: RunFolder,
     history: Annotated[str, typer.Option(help="The users' interactions, as the model would see them.")],
@@ -23,10 +21,11 @@ def audit(
 ) -> None:
     """Measure whom a run's model serves badly or exposes to harm, and write a report."""
     from veilrec.report.verdict import verdict
+    from veilrec.runs.run import AUDIT, REPORT
 
     opened = veilrec.load(run)
     found = veilrec.audit(opened, history, test, config=config, quiet=quiet, **options)
     print(verdict(opened.result, found), *(f"  Note: {note}" for note in found["notes"]), sep="\n")
-    print(f"Wrote {run / 'audit.json'} and {run / 'report.html'}")
+    print(f"Wrote {run / AUDIT} and {run / REPORT}")
     if not found["limits"]["passed"]:
         raise typer.Exit(LIMIT_NOT_MET)

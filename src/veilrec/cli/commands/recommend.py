@@ -10,7 +10,7 @@ from veilrec.client.options import RecommendOptions
 from veilrec.errors import SettingsError
 
 
-@with_options(RecommendOptions, without=("k_core", "split", "holdout"))
+@with_options(RecommendOptions, without=("k_core", "split", "holdout", "listed_only"))
 def recommend(
     run: RunFolder,
     history: Annotated[Path | None, typer.Option(help="Interactions of one user or many.")] = None,

@@ -1,22 +1,21 @@
 import sys
-from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from veilrec.cli.parameters import RunFolder
+import veilrec
+from veilrec.cli.parameters import RunFolder, with_options
+from veilrec.data.options import ITEM_TABLE_SETTINGS, DataOptions
 
 
+@with_options(DataOptions, without=DataOptions.model_fields.keys() - ITEM_TABLE_SETTINGS)
 def similar(
     run: RunFolder,
     item: Annotated[str, typer.Argument(help="An item's id.")],
     top: Annotated[int, typer.Option(help="Items to list.")] = 10,
-    items: Annotated[
-        Path | None, typer.Option(help="Table of item attributes. It may add new items.")
-    ] = None,
+    **options: Any,
 ) -> None:
     """List the items most like one item, as CSV."""
-    from veilrec.api.recommend import similar as find
     from veilrec.client.lists import csv_text
 
-    sys.stdout.write(csv_text(find(run, item, top=top, items=items)))
+    sys.stdout.write(csv_text(veilrec.similar(run, item, top=top, **options)))
