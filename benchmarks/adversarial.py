@@ -15,6 +15,7 @@ import math
 import numpy as np
 from common import data_folder
 from memory_sums import direct_sums
+from perturbation import perturbed
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import balanced_accuracy_score
 from sklearn.neural_network import MLPClassifier
@@ -28,7 +29,6 @@ from veilrec.data.split import hold_out
 from veilrec.evaluation.accuracy import summarize
 from veilrec.models.base import Task
 from veilrec.models.gradient.matching import score_metric
-from veilrec.models.gradient.perturbation import perturbed
 from veilrec.models.gradient.trainer import train
 from veilrec.models.options import ModelOptions
 from veilrec.simulations.training import users_of

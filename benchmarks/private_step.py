@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from veilrec.crypto.randomness import Randomness
+from veilrec.models.gradient.losses import multinomial
 from veilrec.models.gradient.networks import MultVaeNetwork
 from veilrec.models.gradient.private_sgd import PrivateSgd
 
@@ -21,7 +22,9 @@ REPEATS = 25
 
 def losses(network, histories):
     mask = torch.nn.functional.dropout(torch.ones_like(histories), 0.5)
-    return network.losses(network.encode(histories, mask), histories, torch.randn(BATCH, LATENT), beta=0.2)
+    encoding = network.encode(histories, mask)
+    scores = network.decode(encoding.sample(torch.randn_like(encoding.mean)))
+    return multinomial(scores, histories) + 0.2 * encoding.divergence()
 
 
 def plain_step(histories):

@@ -6,12 +6,11 @@ part and takes its setting from the second. Items of both are left out of the li
 Usage: VEILREC_DATA=FOLDER python benchmarks/references.py [NAME ...]
 """
 
-import os
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
+from common import data_folder
 
 from veilrec.data.dataset import binary_matrix, kept_lengths
 from veilrec.data.load import load
@@ -43,7 +42,7 @@ def tested(model, validation, test):
 
 
 def main():
-    dataset = load(Path(os.environ["VEILREC_DATA"], "ml-1m"), DataOptions(min_rating=3, k_core=10))
+    dataset = load(data_folder() / "ml-1m", DataOptions(min_rating=3, k_core=10))
     print(dataset.description)
     validation, test = three_parts(dataset)
     for name in sys.argv[1:] or ["popularity", *PUBLISHED]:

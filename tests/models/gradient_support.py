@@ -7,6 +7,7 @@ import numpy as np
 from memory_sums import direct_sums
 from scipy.sparse import csr_array
 
+from veilrec.crypto.randomness import Randomness
 from veilrec.data.options import DataOptions
 from veilrec.data.split import hold_out
 from veilrec.data.synthetic import generate
@@ -16,6 +17,7 @@ from veilrec.models.gradient.objective import Objective
 from veilrec.models.gradient.queries import GradientStep, SiloSteps
 from veilrec.models.gradient.start import first_weights, gains
 from veilrec.models.options import ModelOptions
+from veilrec.privacy.release import Release
 from veilrec.privacy.users import Users
 from veilrec.simulations.training import users_of
 
@@ -50,12 +52,17 @@ def without_first(users):
     return replace(users, histories=csr_array(rows))
 
 
-def network_parts(variant):
+def network_parts(variant, device="cpu"):
     """An objective, weights with no zeros, and gains."""
     rng = np.random.default_rng(1)
     head = rng.permutation(ITEMS)[:70]
     objective = Objective(
-        head=head, log_popularity=-np.log1p(np.arange(70.0)), rank=4, input_dropout=0.4, **VARIANTS[variant]
+        head=head,
+        log_popularity=-np.log1p(np.arange(70.0)),
+        rank=4,
+        input_dropout=0.4,
+        device=device,
+        **VARIANTS[variant],
     )
     weights = {
         name: (array + rng.normal(0, 0.3, array.shape)).astype(np.float32)
@@ -64,15 +71,26 @@ def network_parts(variant):
     return objective, weights, gains(objective, weights, 0.5)
 
 
-def gradient_step(variant, clip=0.01, cap=None):
-    objective, weights, scales = network_parts(variant)
+def gradient_step(variant, clip=0.01, cap=None, device="cpu"):
+    objective, weights, scales = network_parts(variant, device)
     return GradientStep(vars(objective), weights, scales, clip, cap)
 
 
-def silo_steps(variant, **changes):
-    objective, weights, scales = network_parts(variant)
+def silo_steps(variant, device="cpu", **changes):
+    objective, weights, scales = network_parts(variant, device)
     fields = {"objective": vars(objective), "parameters": weights, "gains": scales, "clip": 0.01}
     return SiloSteps(**fields | {"sampling_rate": 1.0, "steps": 1, "step_size": 0.1, "unit": 1.0} | changes)
+
+
+def flat(parts):
+    return np.concatenate([np.ravel(part) for part in parts])
+
+
+def silo_update(query, users, randomness=None, **release):
+    terms = query.train(
+        users, Release(**{"name": "", "noise_multiplier": 0} | release), randomness or Randomness.seeded(0)
+    )
+    return flat(term.left for term in terms)
 
 
 @cache

@@ -8,11 +8,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from models.gradient_support import (
+    ITEMS,
     VARIANTS,
+    flat,
     gradient_step,
     network_parts,
     population,
     silo_steps,
+    silo_update,
     without_first,
 )
 from scipy import stats
@@ -20,23 +23,13 @@ from support import one_sum
 from torch import nn
 
 from veilrec.crypto.randomness import Randomness
+from veilrec.models.gradient.erasure import GroupCovariances, GroupMoments
 from veilrec.models.gradient.ghost import GhostClipping
+from veilrec.models.gradient.objective import Objective
 from veilrec.models.gradient.private_sgd import add_gaussian, poisson_batch
 from veilrec.models.gradient.queries import CLIP_VOTE
-from veilrec.privacy.release import Release
 
 every_variant = pytest.mark.parametrize("variant", VARIANTS)
-
-
-def flat(parts):
-    return np.concatenate([np.ravel(part) for part in parts])
-
-
-def silo_update(query, users, randomness=None, **release):
-    terms = query.train(
-        users, Release(**{"name": "", "noise_multiplier": 0} | release), randomness or Randomness.seeded(0)
-    )
-    return flat(term.left for term in terms)
 
 
 def autograd_gradients(variant, users):
@@ -111,6 +104,16 @@ def test_no_weights_or_clip_can_stretch_a_gradient(inputs, slopes, clip):
     assert torch.cat([gradients.total(name).ravel() for name in ("weight", "bias")]).double().norm() <= 1
 
 
+def test_rounding_in_a_wide_layers_norm_cannot_stretch_a_gradient():
+    layer, rng = nn.Linear(50_000, 1), np.random.default_rng(0)
+    ghost = GhostClipping(layer, {"weight": 1.0})
+    # Beside a large entry, a running sum of squares loses the small ones.
+    for small in rng.uniform(1e-4, 3e-4, 10):
+        inputs = torch.full((1, 50_000), small)
+        inputs[:, :16] = 1
+        assert ghost.gradients(layer(inputs).sum(1), 0.1).total("weight").double().norm() <= 1
+
+
 def test_a_loss_that_reads_a_weight_cannot_escape_the_clip():
     layer = nn.Linear(5, 3)
     ghost, inputs = GhostClipping(layer, {"weight": 1.0}), torch.ones(1, 5)
@@ -129,13 +132,49 @@ def test_a_layer_that_is_called_twice_or_on_several_rows_a_user_is_refused():
         ghost.gradients(layer(torch.ones(1, 2, 5)).sum((1, 2)), 1.0)
 
 
-def test_a_user_whose_loss_is_nan_adds_nothing_in_a_silo():
+@every_variant
+def test_a_user_with_no_history_sends_no_gradient_and_no_vote(variant):
+    nobody = without_first(population(1))
+    assert not flat(one_sum(nobody, gradient_step(variant), epsilon=np.inf).parts).any()
+    assert not silo_update(silo_steps(variant), nobody).any()
+
+
+@pytest.mark.parametrize("kind", [GroupMoments, GroupCovariances])
+def test_the_adversarys_moments_without_a_history_are_those_without_the_user(kind):
+    objective, weights, _ = network_parts("adversary")
+    users, query = population(), kind("g", ["a", "b"], objective.model(weights, np.ones(ITEMS)).state(), 4)
+    having, lacking, absent = (
+        flat(one_sum(each, query, epsilon=np.inf).parts) for each in (users, without_first(users), users[1:])
+    )
+    np.testing.assert_array_equal(lacking, absent)
+    assert 0.1 < np.linalg.norm(having - lacking) <= 1
+
+
+def test_a_silo_logs_a_user_who_fails_and_keeps_the_broadcast_as_it_was(monkeypatch, caplog):
+    users, query, losses = population(), silo_steps("mult-vae"), Objective.losses
+    expected = silo_update(query, without_first(users), steps=2)
+    assert not caplog.messages
+
+    def failing(objective, network, batch):
+        values = losses(objective, network, batch)
+        if np.diff(batch.histories.indptr).max() > 70:
+            raise IndexError
+        return values
+
+    monkeypatch.setattr(Objective, "losses", failing)
+    np.testing.assert_allclose(silo_update(query, users, steps=2), expected, atol=1e-5)
+    assert caplog.messages == ["DP-SGD left out 2 users' gradients (IndexError)"]
+    np.testing.assert_equal(query.parameters, silo_steps("mult-vae").parameters)
+
+
+def test_a_user_whose_loss_is_nan_adds_nothing_in_a_silo(caplog):
     users, query = population(), silo_steps("mult-vae")
     poisoned = replace(users, histories=users.histories.copy())
     poisoned.histories.data[: poisoned.histories.indptr[1]] = np.nan
     np.testing.assert_allclose(
         silo_update(query, poisoned), silo_update(query, without_first(users)), atol=1e-6
     )
+    assert "(not finite)" in caplog.text
 
 
 def test_a_silo_obeys_the_release_and_not_the_query():

@@ -1,24 +1,27 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from memory_sums import MemoryCollector
 from models.gradient_support import VARIANTS, ndcg, network_parts, population, split, task
+from perturbation import perturbed
 
 import veilrec
 from veilrec.crypto.randomness import Randomness
 from veilrec.errors import SettingsError
 from veilrec.models.gradient import losses
 from veilrec.models.gradient.guard import ItemGuard
-from veilrec.models.gradient.perturbation import perturbed
+from veilrec.models.gradient.plan import random_sizes
 from veilrec.models.gradient.queries import GradientStep
 from veilrec.models.gradient.trainer import train
 from veilrec.models.popularity import Popularity
 from veilrec.models.spectral import train as train_spectral
 from veilrec.privacy.accounting import Budget
+from veilrec.privacy.contribution import MAX_ENTRIES
 from veilrec.privacy.journal import Journal
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.private_sum import PrivateSum
@@ -238,6 +241,7 @@ def test_adversarial_training_leaves_the_groups_with_the_same_mean():
         ({"trainer": "dp-sgd", "hidden": [8]}, "--hidden needs --model mult-vae"),
         (VAE | {"hidden": [0]}, "1 to 4,096 units"),
         (VAE | {"hidden": [4096] * 3}, "a report holds"),
+        (VAE | {"silos": 2, "noise_at": "silo", "local_steps": 10_000}, "at most 100,000 steps"),
         (VAE | {"hidden": [4], "rank": 5}, "--rank cannot be above"),
         (VAE | {"local_steps": 3}, "--local-steps needs --noise-at silo"),
         (VAE | {"adversary_column": "group"}, "two or more different --adversary-groups"),
@@ -249,6 +253,35 @@ def test_adversarial_training_leaves_the_groups_with_the_same_mean():
 def test_options_that_cannot_work_are_refused(options, reason):
     with pytest.raises(SettingsError, match=reason):
         veilrec.train(TINY, quiet=True, workers=1, epsilon=np.inf, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"head": 10**6, "rank": 1}, "at most 50,000 items"),
+        ({"head": 20_000, "rank": 512}, "a report holds"),
+        (VAE | {"head": 5_000, "hidden": (2_000,)}, "a report holds"),
+    ],
+)
+def test_a_network_past_the_limits_is_refused_before_anything_is_spent(options, reason):
+    job = replace(task(4, start="random", **options), catalogue=range(10**6))
+    with pytest.raises(SettingsError, match=reason):
+        train(job)
+    assert not job.sums.rounds
+
+
+def test_the_default_rank_of_a_large_head_fits_in_a_report():
+    head, rank = random_sizes(replace(task(4, start="random", head=40_000), catalogue=range(10**6)))
+    assert head == 40_000 and 2 * head * rank < MAX_ENTRIES
+
+
+def test_every_round_of_an_adversarial_run_is_in_the_ledger():
+    job = task(4, rounds=2, **ADVERSARY)
+    train(job)
+    charges = {round_.key: round_.charge for round_, _ in job.sums.rounds}
+    names = [charge.release.name for charge in charges.values()]
+    assert job.sums.ledger.charges == charges and 3.99 < job.sums.ledger.spent <= 4
+    assert [names[0], *names[-5:]] == ["group sizes", *["gradient", "validation"] * 2, "adversary's moments"]
 
 
 def test_cuda_without_a_gpu_is_refused_before_anything_is_spent(monkeypatch):

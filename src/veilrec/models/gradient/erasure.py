@@ -54,7 +54,9 @@ class GroupMoments(GroupSizes):
         model = restore(self.model)
         if not isinstance(model, MultVae):
             raise SettingsError("only mult-vae has an adversary")
-        return np.c_[model.user_vectors(users.histories) / math.sqrt(self.rank), np.ones(len(users))] / reach
+        rows = np.c_[model.user_vectors(users.histories) / math.sqrt(self.rank), np.ones(len(users))] / reach
+        # The encoder's bias would otherwise speak for a user who has no history.
+        return rows * (np.diff(users.histories.indptr) > 0)[:, None]
 
     def _by_group(self, users: Users, rows: np.ndarray) -> np.ndarray:
         spread = memberships(users, self.column, self.names)[:, :, None] * rows[:, None]
@@ -95,11 +97,8 @@ def present_groups(task: Task, share: float) -> dict[str, float]:
 
 def erased(task: Task, model: MultVae, groups: Mapping[str, float], share: float) -> MultVae:
     """`model` with the same mean latent vector in every group, and a layer for each where that is safe."""
-    column, rank, smallest = (
-        str(task.options.adversary_column),
-        len(model.encoder[-1][1]),
-        min(groups.values()),
-    )
+    column, smallest = str(task.options.adversary_column), min(groups.values())
+    rank = len(model.encoder[-1][1])
     fields = column, list(groups), model.state(), rank
     if (
         smallest >= _MEMBERS_PER_RANK * rank

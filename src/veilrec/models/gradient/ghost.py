@@ -8,7 +8,7 @@ import torch
 from opacus.grad_sample import GradSampleHooksFastGradientClipping
 from torch import Tensor, nn
 
-LEAST_CLIP = 1e-6
+_LEAST_CLIP = 1e-6
 # Added to each factor's norm, so that squares too small for a float cannot hide a large product.
 _UNDERFLOW = 1e-15
 # Room for the rounding of single-precision norms.
@@ -27,12 +27,15 @@ class Gradients:
 
     def scaled(self, name: str, turned: bool = False) -> tuple[Tensor, Tensor]:
         """A parameter's two factors, with the scale in the second."""
-        left, right = self.factors[name][:: -1 if turned else 1]
+        left, right = reversed(self.factors[name]) if turned else self.factors[name]
         return left, right * (self.scales * self.gains[name])[:, None]
 
     def total(self, name: str) -> Tensor:
         left, right = self.scaled(name)
-        return left.T @ right
+        if left.is_cpu and torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee"):  # type: ignore[attr-defined]
+            return left.T @ right
+        # TF32 and bfloat16 would round a clipped gradient past its bound. Neither applies to doubles.
+        return (left.T.double() @ right.double()).float()
 
 
 class GhostClipping(GradSampleHooksFastGradientClipping):
@@ -45,7 +48,7 @@ class GhostClipping(GradSampleHooksFastGradientClipping):
     def __init__(self, network: nn.Module, gains: Mapping[str, float]) -> None:
         super().__init__(network, loss_reduction="sum")
         self.NORM_SAMPLERS = {nn.Linear: self._keep}
-        self._gains, self._layers = gains, list(network.modules())
+        self._gains, self._network = gains, network
         self._names: dict[Tensor, str] = {parameter: name for name, parameter in network.named_parameters()}
         self._biases = [parameter for parameter, name in self._names.items() if name.endswith("bias")]
         self._factors: dict[str, tuple[Tensor, Tensor]] = {}
@@ -59,7 +62,7 @@ class GhostClipping(GradSampleHooksFastGradientClipping):
         norms = self.get_norm_sample()
         if losses.shape != norms.shape:
             raise ValueError("there must be one loss for each user")
-        scales = _SAFETY / norms.clamp(min=max(LEAST_CLIP, clip))
+        scales = _SAFETY / norms.clamp(min=max(_LEAST_CLIP, clip))
         broken = ~norms.isfinite()
         factors = {name: self._factors[name] for name in self._gains}
         self._factors.clear()
@@ -74,7 +77,7 @@ class GhostClipping(GradSampleHooksFastGradientClipping):
     def forget(self) -> None:
         """Drop what a failed pass has left in the hooks, which would make the next pass fail too."""
         self._factors.clear()
-        for layer in self._layers:
+        for layer in self._network.modules():
             vars(layer).pop("activations", None)
             vars(layer).pop("max_batch_len", None)
         for parameter in self._names:
@@ -83,7 +86,7 @@ class GhostClipping(GradSampleHooksFastGradientClipping):
     def _keep(self, layer: nn.Linear, inputs: list[Tensor], backprops: Tensor) -> dict[Tensor, Tensor]:
         if backprops.dim() != 2:
             raise ValueError("a layer must see one row for each user")
-        backprop_norms, norms = backprops.norm(dim=1) + _UNDERFLOW, {}
+        backprop_norms, norms = _norms(backprops), {}
         for parameter, activations in (
             (layer.weight, inputs[0]),
             (layer.bias, torch.ones_like(backprops[:, :1])),
@@ -91,5 +94,10 @@ class GhostClipping(GradSampleHooksFastGradientClipping):
             name = self._names[parameter]
             self._factors[name] = backprops, activations
             gain = abs(self._gains.get(name, 0.0))
-            norms[parameter] = gain * backprop_norms * (activations.norm(dim=1) + _UNDERFLOW)
+            norms[parameter] = gain * backprop_norms * _norms(activations)
         return norms
+
+
+def _norms(rows: Tensor) -> Tensor:
+    """`Tensor.norm` rounds more, and on long rows falls short by more than `_SAFETY` allows."""
+    return rows.square().sum(1).sqrt() + _UNDERFLOW

@@ -13,6 +13,11 @@ def without(scores: Tensor, items: Tensor) -> Tensor:
     return scores.masked_fill(items > 0, _IMPOSSIBLE)
 
 
+def multinomial(scores: Tensor, targets: Tensor) -> Tensor:
+    """The negative log-likelihood of the targets."""
+    return -(torch.log_softmax(scores, 1) * targets).sum(1)
+
+
 def pointwise(scores: Tensor, targets: Tensor) -> Tensor:
     """The logistic loss of each item. A local user bias makes the chances add up to the number of targets."""
     fixed, wanted = scores.detach(), targets.sum(1, keepdim=True).clamp(min=0.5)

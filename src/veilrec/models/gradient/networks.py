@@ -3,17 +3,12 @@
 Every parameter belongs to a linear layer that sees one row a user, once. Per-user clipping relies on that.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-
-
-def multinomial(logits: Tensor, targets: Tensor) -> Tensor:
-    """Each user's negative log-likelihood of their targets."""
-    return -(torch.log_softmax(logits, 1) * targets).sum(1)
 
 
 class FactorNetwork(nn.Module):
@@ -31,6 +26,14 @@ class FactorNetwork(nn.Module):
 class Encoding(NamedTuple):
     mean: Tensor
     log_variance: Tensor
+
+    def sample(self, noise: Tensor) -> Tensor:
+        """`noise` is standard normal."""
+        return self.mean + noise * torch.exp(self.log_variance / 2)
+
+    def divergence(self) -> Tensor:
+        """Each user's KL divergence from the standard normal."""
+        return (self.mean.square() + self.log_variance.exp() - self.log_variance - 1).sum(1) / 2
 
 
 class MultVaeNetwork(nn.Module):
@@ -63,20 +66,6 @@ class MultVaeNetwork(nn.Module):
     def forward(self, histories: Tensor) -> Tensor:
         """The scores by which items are ranked."""
         return self.decode(self.encode(histories).mean)
-
-    def losses(
-        self,
-        encoding: Encoding,
-        targets: Tensor,
-        noise: Tensor,
-        beta: float,
-        misfit: Callable[[Tensor, Tensor], Tensor] = multinomial,
-    ) -> Tensor:
-        """Each user's `misfit` plus `beta` times their KL term. `noise` is standard normal."""
-        mean, log_variance = encoding
-        logits = self.decode(mean + noise * torch.exp(log_variance / 2))
-        divergence = (mean.square() + log_variance.exp() - log_variance - 1).sum(1) / 2
-        return misfit(logits, targets) + beta * divergence
 
 
 class Adversary(nn.Module):

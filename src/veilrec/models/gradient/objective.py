@@ -9,23 +9,19 @@ import torch
 from scipy.special import ndtri
 from torch import Tensor, nn
 
-from veilrec.errors import SettingsError
 from veilrec.models.base import Model
 from veilrec.models.factors import FactorModel
 from veilrec.models.gradient import losses
-from veilrec.models.gradient.networks import Adversary, FactorNetwork, MultVaeNetwork, multinomial
+from veilrec.models.gradient.networks import Adversary, FactorNetwork, MultVaeNetwork
 from veilrec.models.mult_vae import MultVae
 from veilrec.privacy.groups import memberships
 from veilrec.privacy.users import Users
 
 Weights = dict[str, np.ndarray]
 """Parameters by their torch names. Those of `Objective.item_parameters` have one row an item."""
-
-
-def torch_device(name: str) -> torch.device:
-    if name == "cuda" and not torch.cuda.is_available():
-        raise SettingsError("--device cuda needs a GPU and a CUDA build of torch, and there is none here")
-    return torch.device(name)
+Network = FactorNetwork | MultVaeNetwork
+Misfit = Callable[[Tensor], Tensor]
+"""Each user's loss, from their scores."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,18 +68,22 @@ class Objective:
         """From torch's layout to that of `Weights`, or back."""
         return {name: array.T if name == self.input_matrix else array for name, array in arrays.items()}
 
-    def blank_network(self) -> nn.Module:
-        if not self.is_vae:
-            return FactorNetwork(len(self.head), self.rank)
-        network = MultVaeNetwork(len(self.head), self.rank, self.hidden)
-        if self.adversary_column:
-            network.adversary = Adversary(self.rank, len(self.adversary_groups))
-        return network
+    def blank_network(self) -> Network:
+        """Shapes alone: it takes no memory, and draws no random weights."""
+        with torch.device("meta"):
+            if not self.is_vae:
+                return FactorNetwork(len(self.head), self.rank)
+            network = MultVaeNetwork(len(self.head), self.rank, self.hidden)
+            if self.adversary_column:
+                network.adversary = Adversary(self.rank, len(self.adversary_groups))
+            return network
 
-    def network(self, weights: Weights) -> nn.Module:
+    def network(self, weights: Weights) -> Network:
+        """On the CPU its parameters are `weights` themselves, so whoever trains it must pass a copy."""
         network = self.blank_network()
-        network.load_state_dict({name: torch.tensor(array) for name, array in self.turned(weights).items()})
-        return network.to(torch_device(self.device))
+        tensors = {name: self._tensor(array) for name, array in self.turned(weights).items()}
+        network.load_state_dict(tensors, assign=True)
+        return network
 
     def model(self, weights: Weights, popularity: np.ndarray) -> Model:
         """What is published. It leaves out the variance layer and the adversary."""
@@ -99,44 +99,43 @@ class Objective:
         bias = weights["scores.bias"] + factors @ weights["mean.bias"]
         return FactorModel(popularity, self.head, encoder=encoder[0][0], factors=factors, bias=bias)
 
-    def losses(self, network: nn.Module, users: Users) -> Tensor:
+    def losses(self, network: Network, users: Users) -> Tensor:
         """One loss a user, from that user's row and seed alone. With no item of the head, it is zero."""
         own = replace(users, histories=users.histories[:, self.head], held_out=None)
-        parts = own.set_aside(self.input_dropout)
-        shown = self._tensor(parts.histories.toarray())
+        shown = self._tensor(own.set_aside(self.input_dropout).histories.toarray())
         targets = self._tensor(own.histories.toarray()) - shown
 
-        def misfit(scores: Tensor, targets: Tensor) -> Tensor:
+        def misfit(scores: Tensor) -> Tensor:
             return self._misfit(losses.without(scores, shown), targets, own.reseeded(1))
 
-        if isinstance(network, MultVaeNetwork):
-            encoding = network.encode(shown)
-            noise = self._tensor(ndtri(own.uniform(self.rank).clip(min=2.0**-54)))
-            values = network.losses(encoding, targets, noise, self.beta, misfit)
-            if self.adversary_column:
-                groups = self._tensor(memberships(users, self.adversary_column, self.adversary_groups))
-                guesses = network.get_submodule("adversary")(encoding.mean, self.reversal)
-                values = values + multinomial(guesses, groups)
-        elif isinstance(network, FactorNetwork):
-            values = misfit(
-                self._scores(network, shown, lambda scores: misfit(scores, targets), own), targets
-            )
+        if isinstance(network, FactorNetwork):
+            values = misfit(self._factor_scores(network, shown, misfit, own))
+        else:
+            values = self._vae_losses(network, shown, misfit, own)
         return values * targets.any(1)
+
+    def _vae_losses(self, network: MultVaeNetwork, shown: Tensor, misfit: Misfit, users: Users) -> Tensor:
+        encoding = network.encode(shown)
+        noise = self._tensor(ndtri(users.uniform(self.rank).clip(min=2.0**-54)))
+        values = misfit(network.decode(encoding.sample(noise))) + self.beta * encoding.divergence()
+        if not self.adversary_column:
+            return values
+        groups = self._tensor(memberships(users, self.adversary_column, self.adversary_groups))
+        guesses = network.get_submodule("adversary")(encoding.mean, self.reversal)
+        return values + losses.multinomial(guesses, groups)
 
     def _misfit(self, scores: Tensor, targets: Tensor, users: Users) -> Tensor:
         if self.loss == "bpr":
             draws = users.uniform(max(1, int(targets.sum(1).max())))
             values = losses.bpr(scores, targets, self._tensor(draws))
         else:
-            values = (multinomial if self.is_vae else losses.pointwise)(scores, targets)
+            values = (losses.multinomial if self.is_vae else losses.pointwise)(scores, targets)
         if self.popularity_penalty:
             excess = losses.popularity_excess(scores, targets, self._tensor(self.log_popularity))
             values = values + self.popularity_penalty * excess
         return values
 
-    def _scores(
-        self, network: FactorNetwork, shown: Tensor, misfit: Callable[[Tensor], Tensor], users: Users
-    ) -> Tensor:
+    def _factor_scores(self, network: FactorNetwork, shown: Tensor, misfit: Misfit, users: Users) -> Tensor:
         """With `apr`, scores after the worst small change of the user's and the items' vectors.
 
         APR (He et al. 2018) adds the clean and the perturbed loss, which would call the layer twice. Tossing

@@ -9,6 +9,7 @@ import numpy as np
 
 from veilrec.errors import SettingsError
 from veilrec.models.base import Task
+from veilrec.models.spectral.plan import LARGEST_RANK, ONE_ROUND_HEAD
 from veilrec.privacy.contribution import BLOCKS, MAX_ENTRIES
 
 CHECK_SHARE = 0.005
@@ -18,8 +19,10 @@ _CHECKS = 2
 _COUNT_NOISE = 0.007
 # Without noise, small rounds learn more for their cost than full ones.
 _OPEN_BATCH = 600
-# Neither start goes past these unless it is asked to.
-_LARGEST_HEAD, _LARGEST_RANK = 1500, 128
+# A batch of users' scores takes 100 MB at this head, and a backward pass holds about ten.
+_MOST_HEAD = 50_000
+# The accountant stalls on far more.
+_MOST_SILO_STEPS = 100_000
 
 
 @dataclass(frozen=True)
@@ -57,15 +60,19 @@ class Plan:
 
     @classmethod
     def of(cls, task: Task) -> Self:
+        _check_size(task)
         options, sums, recipe = task.options, task.sums, RECIPES[task.options.start]
         rounds = options.rounds
         if rounds is None:
             rounds = recipe.private_rounds if sums.is_private else recipe.open_rounds
+        if sums.protocol.noise_at == "silo" and rounds * options.local_steps > _MOST_SILO_STEPS:
+            raise SettingsError(
+                f"a silo takes at most {_MOST_SILO_STEPS:,} steps; lower --rounds or --local-steps"
+            )
         fraction = 1.0 if sums.is_private or sums.protocol.silos else min(1.0, _OPEN_BATCH / sums.users)
         checks = {math.ceil(rounds * part / _CHECKS) for part in range(1, _CHECKS + 1) if task.defend} - {0}
-        rest = (
-            1 - CHECK_SHARE * len(checks) - (GROUPS_SHARE + ERASURE_SHARE if options.adversary_column else 0)
-        )
+        for_adversary = GROUPS_SHARE + ERASURE_SHARE if options.adversary_column else 0
+        rest = 1 - CHECK_SHARE * len(checks) - for_adversary
         for_counts = min(
             (sums.noise_std(1.0) / sums.users / _COUNT_NOISE) ** 2, RECIPES["spectral"].start_share
         )
@@ -86,15 +93,17 @@ def random_sizes(task: Task) -> tuple[int, int]:
     """The head and rank of a random start. Both grow with the users for each unit of noise."""
     noise = task.sums.noise_std(1.0)
     reach = task.sums.users / noise if noise else math.inf
-    head = min(task.options.head or int(np.clip(reach / 10, 32, _LARGEST_HEAD)), len(task.catalogue))
-    return head, task.options.rank or max(2, head // 24)
+    head = min(task.options.head or int(np.clip(reach / 10, 32, ONE_ROUND_HEAD)), len(task.catalogue))
+    return head, task.options.rank or min(max(2, head // 24), LARGEST_RANK)
 
 
-def check_size(task: Task) -> None:
+def _check_size(task: Task) -> None:
     """Refuse a network whose gradient might not fit in a report, before the head and rank are known."""
     options = task.options
-    head = min(options.head or _LARGEST_HEAD, len(task.catalogue))
-    widths = [head, *options.hidden, options.rank or _LARGEST_RANK]
+    head = min(options.head or ONE_ROUND_HEAD, len(task.catalogue))
+    if head > _MOST_HEAD:
+        raise SettingsError(f"the dp-sgd trainer takes a --head of at most {_MOST_HEAD:,} items")
+    widths = [head, *options.hidden, options.rank or LARGEST_RANK]
     # Each layer has a twin in the decoder and the last one in the variance. Blocks pad the rows.
     sizes = [(inputs + BLOCKS) * (outputs + BLOCKS) for inputs, outputs in pairwise(widths)]
     if (entries := 2 * sum(sizes) + (sizes[-1] if options.hidden else 0)) > MAX_ENTRIES:

@@ -1,8 +1,9 @@
 """DP-SGD as a silo runs it: Opacus's optimizer, with batches and noise from a cryptographic generator."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
@@ -39,6 +40,7 @@ class PrivateSgd(DPOptimizerFastGradientClipping):
     """Gradients are in units of the clip bound, so the noise depends on `noise_multiplier` alone.
 
     `expected_batch` is the divisor. It must be public, and not the size of the batch that was drawn.
+    `failures` counts the gradients that were left out, by cause. It depends on users' data.
     """
 
     def __init__(
@@ -60,41 +62,45 @@ class PrivateSgd(DPOptimizerFastGradientClipping):
         )
         self._ghost, self._clip, self._randomness = GhostClipping(network, gains), clip, randomness
         self._trained = {name: network.get_parameter(name) for name in gains}
+        self.failures: Counter[str] = Counter()
 
-    def step_on(self, users: int, losses_of: Callable[[slice], Tensor]) -> dict[str, Any]:
+    def step_on(self, users: int, losses_of: Callable[[slice], Tensor]) -> dict[str, Tensor]:
         """One step on a batch, given the losses of any run of its users. Returns the noisy mean gradients.
 
         A user whose loss fails adds nothing. The noise is added all the same, even to an empty batch.
         """
         self.zero_grad(set_to_none=True)
         for first in range(0, users, _USERS_AT_ONCE):
-            last = min(first + _USERS_AT_ONCE, users)
-            if not self._add(losses_of, first, last):
-                for user in range(first, last):
-                    self._add(losses_of, user, user + 1)
+            self._add(losses_of, range(users)[first : first + _USERS_AT_ONCE])
         self.step()
-        return {name: parameter.grad for name, parameter in self._trained.items()}
+        return {name: cast(Tensor, parameter.grad) for name, parameter in self._trained.items()}
 
-    def _add(self, losses_of: Callable[[slice], Tensor], first: int, last: int) -> bool:
-        """Add the clipped gradients of all these users, or of none."""
+    def _add(self, losses_of: Callable[[slice], Tensor], users: range) -> None:
+        """If these users fail together, each is tried alone, so that none can change what another adds."""
         try:
-            gradients = self._ghost.gradients(losses_of(slice(first, last)), self._clip)
+            gradients = self._ghost.gradients(losses_of(slice(users.start, users.stop)), self._clip)
+            if len(gradients.norms) != len(users):
+                raise ValueError("there must be one gradient for each user")
             totals = {name: gradients.total(name).view_as(own) for name, own in self._trained.items()}
-        except Exception:
+        except Exception as error:
             self._ghost.forget()
-            return False
-        if len(gradients.norms) != last - first:
-            return False
+            if len(users) == 1:
+                self.failures[type(error).__name__] += 1
+            else:
+                for user in users:
+                    self._add(losses_of, range(user, user + 1))
+            return
+        self.failures += Counter({"not finite": int((~gradients.norms.isfinite()).sum())})
         for name, parameter in self._trained.items():
             parameter.grad = totals[name] if parameter.grad is None else parameter.grad.add_(totals[name])
-        return True
 
     def accumulate(self) -> None:
         """`step_on` has summed the clipped gradients already."""
 
     def add_noise(self) -> None:
+        """Opacus would draw from torch's generator, which keeps 32 bits of its seed."""
         for parameter in self.params:
             if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
+                parameter.grad = parameter.new_zeros(parameter.shape)
             if self.noise_multiplier:
                 add_gaussian(parameter.grad, self.noise_multiplier, self._randomness)

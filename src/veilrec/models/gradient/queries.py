@@ -1,5 +1,7 @@
 """What gradient training asks of users."""
 
+import copy
+import logging
 import math
 from dataclasses import dataclass
 from functools import partial
@@ -83,7 +85,7 @@ class SiloSteps(SiloTraining, _Broadcast):
         if release.mechanism != "gaussian":
             raise RefusedError("DP-SGD inside a silo adds Gaussian noise only")
         objective = Objective(**self.objective)
-        network = objective.network(self.parameters)
+        network = objective.network(copy.deepcopy(self.parameters))
         groups = [
             {"params": [network.get_parameter(name)], "lr": self.step_size * gain}
             for name, gain in self.gains.items()
@@ -108,6 +110,8 @@ class SiloSteps(SiloTraining, _Broadcast):
             taken = optimizer.step_on(len(batch), partial(losses_of, batch))
             for name, gradient in taken.items():
                 totals[name] += gradient
+        for cause, count in optimizer.failures.items():
+            logging.getLogger(__name__).warning("DP-SGD left out %d users' gradients (%s)", count, cause)
         scale = expected_batch / self.unit
         return [
             Term(scale * total.cpu().numpy().reshape(1, -1)) for total in objective.turned(totals).values()

@@ -3,22 +3,16 @@
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from veilrec.errors import SettingsError
 from veilrec.models.base import Task, Trained
 from veilrec.models.factors import FactorModel
 from veilrec.models.gradient.erasure import erased, present_groups
 from veilrec.models.gradient.guard import ItemGuard
-from veilrec.models.gradient.objective import Objective, Weights, torch_device
+from veilrec.models.gradient.objective import Objective, Weights
 from veilrec.models.gradient.optimizer import ServerOptimizer
-from veilrec.models.gradient.plan import (
-    CHECK_SHARE,
-    ERASURE_SHARE,
-    GROUPS_SHARE,
-    Plan,
-    check_size,
-    random_sizes,
-)
+from veilrec.models.gradient.plan import CHECK_SHARE, ERASURE_SHARE, GROUPS_SHARE, Plan, random_sizes
 from veilrec.models.gradient.sources import InSilos, OneStep
 from veilrec.models.gradient.start import first_weights, gains, spectral_start
 from veilrec.models.mult_vae import MultVae
@@ -70,8 +64,8 @@ def train(task: Task) -> Trained:
 def _check(task: Task) -> None:
     """Refuse what cannot work before any budget is spent."""
     options = task.options
-    torch_device(options.device)
-    check_size(task)
+    if options.device == "cuda" and not torch.cuda.is_available():
+        raise SettingsError("--device cuda needs a GPU and a CUDA build of torch, and there is none here")
     in_silos = task.sums.protocol.noise_at == "silo"
     if not in_silos and (unused := options.changed(["local_steps", "sampling_rate"])):
         raise SettingsError(f"{unused[0]} needs --noise-at silo: otherwise a round is a single step")

@@ -17,7 +17,8 @@ _MOST_NETWORK_ITEMS = 50_000
 @dataclass(frozen=True)
 class Method:
     name: str
-    home: str
+    function: str
+    """As `module:name`, so that its library is imported only when it runs."""
     setting: str | None = None
     ladder: tuple[float, ...] = (0,)
     """Values of `setting`, in the order in which they are tried."""
@@ -35,7 +36,7 @@ class Method:
             )
 
     def prepare(self, data: Dataset, seed: int) -> Fit:
-        start: Callable[[Dataset, int], Fit] = resolve_name(f"{__package__}.{self.home}")
+        start: Callable[[Dataset, int], Fit] = resolve_name(f"{__package__}.{self.function}")
         return start(data, seed)
 
 
@@ -50,10 +51,18 @@ METHODS = {
         Method("als", "factors:als", "penalty", (100, 50, 25, 12, 6, 3, 1), "implicit"),
         Method("slim", "linear:slim", "penalty", (1000, 250, 60, 15), "sklearn", _MOST_PAIRED_ITEMS),
         Method(
-            "ease", "linear:ease", "penalty", (4000, 1500, 600, 250, 100, 40, 15), None, _MOST_PAIRED_ITEMS
+            "ease",
+            "linear:ease",
+            "penalty",
+            (4000, 1500, 600, 250, 100, 40, 15),
+            most_items=_MOST_PAIRED_ITEMS,
         ),
         Method(
-            "mult-vae", "mult_vae:mult_vae", "epochs", (5, 10, 15, 22, 32, 48, 72), None, _MOST_NETWORK_ITEMS
+            "mult-vae",
+            "mult_vae:mult_vae",
+            "epochs",
+            (5, 10, 15, 22, 32, 48, 72),
+            most_items=_MOST_NETWORK_ITEMS,
         ),
     )
 }

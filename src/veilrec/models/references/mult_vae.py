@@ -8,6 +8,7 @@ import torch
 from scipy.sparse import csr_array
 
 from veilrec.data.dataset import Dataset
+from veilrec.models.gradient.losses import multinomial
 from veilrec.models.gradient.networks import MultVaeNetwork
 from veilrec.models.references.base import Fit, Reference, used_matrix
 
@@ -23,8 +24,8 @@ def mult_vae(data: Dataset, seed: int) -> Fit:
     """The setting is the number of epochs, and must rise from call to call."""
     matrix, rng = used_matrix(data), np.random.default_rng(seed)
     users, items = matrix.shape
-    with torch.random.fork_rng():
-        torch.manual_seed(int(rng.integers(2**63)))
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(int(rng.integers(2**63)))
         network = MultVaeNetwork(items, _LATENT)
     with torch.no_grad():
         network.scores.bias.copy_(torch.from_numpy(np.log(matrix.sum(0))))
@@ -36,8 +37,10 @@ def mult_vae(data: Dataset, seed: int) -> Fit:
         mask.data = (rng.random(mask.nnz, np.float32) >= _DROPOUT) / np.float32(1 - _DROPOUT)
         noise = torch.from_numpy(rng.standard_normal((histories.shape[0], _LATENT), np.float32))
         targets, beta = _dense(histories), _BETA * min(1, steps / _ANNEALING_STEPS)
+        encoding = network.encode(targets, _dense(mask))
+        misfit = multinomial(network.decode(encoding.sample(noise)), targets)
         optimizer.zero_grad()
-        network.losses(network.encode(targets, _dense(mask)), targets, noise, beta).mean().backward()
+        (misfit + beta * encoding.divergence()).mean().backward()
         optimizer.step()
 
     def fit(epochs: float) -> Reference:
