@@ -36,12 +36,12 @@ from veilrec.evaluation.measures import measure
 from veilrec.evaluation.private import private_audit
 from veilrec.privacy.accounting import Budget
 from veilrec.privacy.ledger import Ledger
+from veilrec.privacy.users import Users
 from veilrec.report.feedback import feedback_text
 from veilrec.server.settings import TrainingSettings
 from veilrec.server.training import Training
 from veilrec.simulations.audit import exact_figures, prepare
 from veilrec.simulations.audit_settings import ComparisonOptions
-from veilrec.simulations.training import users_of
 
 DATA = Path(os.environ["VEILREC_DATA"])
 MOVIES, RISK = DATA / "ml-1m", str(DATA / "ml-1m-violence.csv")
@@ -56,9 +56,10 @@ def split():
 
 @cache
 def trained(seed, **settings):
-    users = users_of(split().train)
+    data = split().train
+    users = Users.of(data.matrix, data.user_attributes, split().test if "max_recgap" in settings else None)
     protocol, ledger = direct_sums(users, 4).protocol, Ledger(Budget(4, 1e-5))
-    job = Training(split().train.catalogue, TrainingSettings(**settings), protocol, ledger, f"{seed:x}")
+    job = Training(data.catalogue, TrainingSettings(**settings), protocol, ledger, f"{seed:x}")
     return job.run(MemoryCollector(users, Randomness.seeded(seed))).trained
 
 
@@ -100,7 +101,9 @@ def training():
     row("gate", [own.model for own in gated])
     print(*(check["sentence"] for check in gated[0].choices["gate"]["checks"]), sep="\n")
     whole = exact_figures(gated[0].model, Split(load(MOVIES), None))
-    print(f"RecGap as the gate measures it, on whole histories: {whole['fairness']['recgap']['ndcg@10']:.3f}")
+    print(
+        f"RecGap as the gate would measure it with no test items: {whole['fairness']['recgap']['ndcg@10']:.3f}"
+    )
 
 
 def flat(tree, prefix=""):

@@ -1,9 +1,10 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
 from audit_support import DATA
 from memory_sums import direct_sums
+from scipy.sparse import csr_array
 from support import command, random_users, simulation, sketch, with_sums
 
 import veilrec
@@ -46,6 +47,18 @@ def test_rebalancing_weights_the_larger_group_down_in_any_query():
     total = with_sums(simulation(users, epsilon=np.inf), work)
     women, men = (direct_sums(part, np.inf)(query, 1.0).parts[0] for part in (users[:12], users[12:]))
     assert total.parts[0] == pytest.approx(women + men / 3, abs=1e-3) and total.users == 24
+
+
+def test_a_user_with_no_history_adds_nothing_to_a_rebalanced_sum():
+    users = population(12, 12)
+    histories = users.histories.toarray()
+    histories[-1] = 0
+
+    def total(users):
+        return Rebalanced(direct_sums(users, np.inf), GROUPS, np.array([10, 30]))(sketch(), 1.0).parts[0]
+
+    emptied = total(replace(users, histories=csr_array(histories)))
+    assert np.array_equal(emptied, total(users[:-1])) and not np.array_equal(emptied, total(users))
 
 
 def test_training_inside_silos_uses_as_many_of_each_group():
