@@ -101,9 +101,7 @@ def training():
     row("gate", [own.model for own in gated])
     print(*(check["sentence"] for check in gated[0].choices["gate"]["checks"]), sep="\n")
     whole = exact_figures(gated[0].model, Split(load(MOVIES), None))
-    print(
-        f"RecGap as the gate would measure it with no test items: {whole['fairness']['recgap']['ndcg@10']:.3f}"
-    )
+    print(f"RecGap as the gate finds it with no test items: {whole['fairness']['recgap']['ndcg@10']:.3f}")
 
 
 def flat(tree, prefix=""):
