@@ -16,6 +16,7 @@ from veilrec.data.load import load
 from veilrec.federation.home import Home
 from veilrec.federation.options import JobOptions
 from veilrec.flower import Message, start_local_run
+from veilrec.flower.node import Connection, https_client
 from veilrec.models.spectral.queries import ItemCounts
 from veilrec.privacy.accounting import Budget
 from veilrec.privacy.messages import SUM, Request, read_reports
@@ -41,7 +42,7 @@ class TakingTurns(Device):
 
 class Parties:
     def __init__(self, folder, data=THREE_USERS, nodes=3, **settings):
-        found_federation(folder, data, nodes, **{"min_cohort": 3, "reply_step": 0.005} | settings)
+        found_federation(folder, data, nodes, **{"min_cohort": 3, "reply_jitter": 0.005} | settings)
         start_local_run()
         self.folder, self.data = folder, data
         self.names = [f"device-{number + 1}" for number in range(nodes)]
@@ -73,6 +74,16 @@ class Parties:
     def reports(self, round_, round_key=b""):
         replies = [self.ask(name, round_, round_key=round_key) for name in self.names]
         return [report for reply in replies for report in read_reports(reply.content)]
+
+    def client(self):
+        return https_client(self.federation.server.address, self.federation.server.certificate, 1 << 20)
+
+    @contextlib.contextmanager
+    def connected(self, name):
+        with self.client() as client:
+            connection = Connection(client, self.home(name).keys.node, lambda: None)
+            with connection.online():
+                yield connection
 
     @contextlib.contextmanager
     def aggregators(self):

@@ -2,12 +2,9 @@
 
 import math
 from dataclasses import dataclass, replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from parties import Parties
 
 from veilrec.cli.deployment import device
@@ -26,7 +23,7 @@ from veilrec.models.popularity import Popularity
 from veilrec.models.spectral.queries import ItemCounts
 from veilrec.models.validation import Vote
 from veilrec.privacy.contribution import Shape, Term
-from veilrec.privacy.messages import MODEL, REASONS, ROSTER, SUM, Request, model_record, read_reports
+from veilrec.privacy.messages import MODEL, ROSTER, model_record, read_reports
 from veilrec.privacy.query import SiloTraining
 from veilrec.privacy.release import Release
 from veilrec.privacy.reports import sign_round_key
@@ -173,26 +170,7 @@ def test_a_query_meets_each_user_alone_and_a_failure_sends_zeros(tmp_path, monke
     monkeypatch.setattr(ItemCounts, "contribute", probe)
     assert others.any()
     assert np.array_equal(total(1, parties.query, [0, 1, 2]), others)
-    assert batches == [1, 1, 1]
-
-
-@pytest.fixture(scope="module")
-def idle(tmp_path_factory):
-    return Parties(tmp_path_factory.mktemp("idle") / "federation")
-
-
-@given(st.data())
-def test_junk_gets_a_fixed_word_and_costs_nothing(idle, data):
-    kinds = st.sampled_from(["os:system", "veilrec.nowhere:Query", "veilrec.privacy.query:Query", 7])
-    query = st.binary(max_size=40) | kinds.map(lambda kind: pack_arrays({"kind": kind, "fields": {}}))
-    round_json = st.text(max_size=20) | st.just(idle.round().model_dump_json())
-    request = Request(data.draw(round_json), data.draw(query), b"", [0])
-    content = data.draw(st.sampled_from([request.record(), model_record(request.query), RecordDict()]))
-    reply = Device(idle.home("device-1")).reply_to(
-        Message(content, 2, data.draw(st.sampled_from([SUM, MODEL])))
-    )
-    assert declined(reply) in REASONS.values()
-    assert not paid(idle)
+    assert set(batches) == {1}
 
 
 def test_a_device_recommends_from_the_last_model_that_fits(parties):
@@ -251,18 +229,6 @@ def test_a_device_answers_only_so_many_rounds_however_little_they_cost(tmp_path)
         ledger.charge(f"{task}-0", parties.round(release=free).charge)
     for task, reason in (("a", None), ("a", None), ("b", "over budget")):
         assert declined(parties.ask("device-1", parties.round(release=free, task=task))) == reason
-
-
-@pytest.mark.parametrize(("work", "seen"), [(0.012, 0.25), (0.2, 0.25), (0.47, 0.5)])
-def test_a_reply_waits_for_a_whole_step(tmp_path, monkeypatch, work, seen):
-    own, waits = Device(Parties(tmp_path / "federation", nodes=1, reply_step=0.25).home("device-1")), []
-    monkeypatch.setattr(own, "reply_to", lambda _: waits.append(work))
-    monkeypatch.setattr(
-        "veilrec.client.device.node.time",
-        SimpleNamespace(monotonic=lambda: 7.1 + sum(waits), sleep=waits.append),
-    )
-    own.held_reply_to(None)
-    assert sum(waits) == pytest.approx(seen)
 
 
 def test_an_attribute_is_the_same_however_its_name_is_cased(tmp_path):

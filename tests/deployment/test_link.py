@@ -1,6 +1,5 @@
 """The server's port and a device's connection: who gets in, and what can travel."""
 
-import contextlib
 import http.server
 import ssl
 import threading
@@ -41,20 +40,6 @@ def link(parties):
         yield server.link
 
 
-def client_of(parties, address=None, limit=1 << 20):
-    return https_client(
-        address or parties.federation.server.address, parties.federation.server.certificate, limit
-    )
-
-
-@contextlib.contextmanager
-def connected(parties, key, **options):
-    with client_of(parties, **options) as client:
-        connection = Connection(client, key, lambda: None)
-        with connection.online():
-            yield connection
-
-
 def send_to(parties, link, name, content):
     node = next(node for node in parties.home("server").enrolment().nodes if node.name == name)
     return list(link.grid.push_messages([Message(model_record(content), link.node_id(node.node_key), MODEL)]))
@@ -64,36 +49,36 @@ def send_to(parties, link, name, content):
     "path", ["/v1/control/start-run", "/v1/runtime/pull-task-input", "/docs", "/openapi.json"]
 )
 def test_the_port_has_no_control_or_runtime_api(parties, link, path):
-    with client_of(parties) as client:
+    with parties.client() as client:
         assert {client.post(path).status_code, client.get(path).status_code} == {404}
     check_health(parties.home("server"), None)
 
 
 def test_an_enrolled_node_can_fetch_no_bundle_and_register_no_other(parties, link):
-    with connected(parties, parties.home("device-1").keys.node) as connection:
+    with parties.connected("device-1") as connection:
         public_key = parties.home("server").enrolment().nodes[0].node_key
         calls = {
-            connection._fleet.GetFab: GetFabRequest(node=connection._node),
-            connection._fleet.RegisterNode: fleet.RegisterNodeFleetRequest(public_key=public_key),
+            "get-fab": GetFabRequest(node=connection._node),
+            "register-node": fleet.RegisterNodeFleetRequest(public_key=public_key),
         }
         for call, request in calls.items():
             with pytest.raises(Exception, match="404"):
-                call(request)
+                connection._post(call, request.SerializeToString())
 
 
 def test_unenrolled_and_revoked_nodes_are_turned_away(parties, link):
-    with pytest.raises(UnreachableError, match="not enrolled"), connected(parties, new_node_key()[0]):
+    stranger = Connection(parties.client(), new_node_key()[0], lambda: None)
+    with pytest.raises(UnreachableError, match="not enrolled"), stranger.online():
         pass
     enrol(parties.folder, ["later"], 1)
-    with connected(parties, parties.home("later").keys.node) as connection:
+    with parties.connected("later") as connection:
         revoke(parties.folder, ["later"])
         with pytest.raises(UnreachableError, match="revoked"):
             connection.receive()
 
 
 def test_a_node_cannot_take_or_answer_anothers_message_or_send_it_one(parties, link):
-    keys = [parties.home(name).keys.node for name in parties.names[:2]]
-    with connected(parties, keys[0]) as owner, connected(parties, keys[1]) as other:
+    with parties.connected("device-1") as owner, parties.connected("device-2") as other:
         ids = send_to(parties, link, "device-1", b"question")
         message = owner.receive()
         other.send(Message(model_record(b"forged"), reply_to=message))
@@ -110,8 +95,7 @@ def test_a_node_cannot_take_or_answer_anothers_message_or_send_it_one(parties, l
 
 
 def test_oversized_messages_are_refused_both_ways(parties, link):
-    key = parties.home("device-1").keys.node
-    with connected(parties, key) as connection:
+    with parties.connected("device-1") as connection:
         ids = send_to(parties, link, "device-1", b"question")
         with pytest.raises(UnreachableError):
             connection.send(Message(model_record(bytes(16 << 20)), reply_to=connection.receive()))
@@ -122,12 +106,17 @@ def test_oversized_messages_are_refused_both_ways(parties, link):
 
 
 def test_a_device_trusts_the_pinned_certificate_only(parties, link, tmp_path):
-    other = Parties(tmp_path / "other")
-    with (
-        pytest.raises(UnreachableError, match="CERTIFICATE_VERIFY_FAILED"),
-        connected(other, parties.home("device-1").keys.node, address=parties.federation.server.address),
-    ):
+    other = Parties(tmp_path / "other").federation.server.certificate
+    client = https_client(parties.federation.server.address, other)
+    connection = Connection(client, parties.home("device-1").keys.node, lambda: None)
+    with pytest.raises(UnreachableError, match="CERTIFICATE_VERIFY_FAILED"), connection.online():
         pass
+
+
+def test_a_device_starts_whatever_proxy_is_set(parties, link, monkeypatch):
+    monkeypatch.setenv("all_proxy", f"socks4://{parties.federation.server.address}")
+    with parties.connected("device-1") as connection:
+        assert connection._node.node_id in link.grid.get_node_ids()
 
 
 def test_a_port_in_use_is_a_clear_error(parties, link):
@@ -182,7 +171,7 @@ def test_a_body_is_considered_only_after_a_fresh_signature(parties, link, signer
         FLEET_HTTP_SIGNATURE_HEADER: b64encode(signature),
         TIMESTAMP_HEADER: stamp,
     }
-    with client_of(parties) as client:
+    with parties.client() as client:
         assert (
             client.post("/v1/fleet/pull-messages", headers=headers, content=bytes(5000)).status_code == status
         )

@@ -2,11 +2,14 @@
 
 import copy
 import dataclasses
+import inspect
+import pkgutil
+import re
 
 import numpy as np
 import pytest
 import torch
-from parties import Parties
+from parties import ROOT, Parties
 
 from veilrec.client.device.screening import Screen
 from veilrec.crypto.randomness import Randomness
@@ -98,6 +101,23 @@ def test_every_field_of_every_query_is_checked(silo):
         for fields in spoilt(values["fields"]):
             with pytest.raises(RefusedError):
                 screen.decode(pack_arrays(values | {"fields": fields}))
+
+
+def test_every_query_class_in_the_package_has_its_forms(silo):
+    """A new one needs a line in `Screen`, or no device would ever answer it."""
+    bases, found = {"Query"}, set()
+    classes = [
+        (path.relative_to(ROOT / "src").with_suffix("").as_posix().replace("/", "."), *match)
+        for path in (ROOT / "src/veilrec").rglob("*.py")
+        if "simulations" not in path.parts
+        for match in re.findall(r"^class (\w+)\((.*)\):", path.read_text(), re.MULTILINE)
+    ]
+    while new := {(module, name) for module, name, own in classes if bases & set(own.split(", "))} - found:
+        found, bases = found | new, bases | {name for _, name in new}
+    kinds = {f"{module}:{name}" for module, name in found}
+    assert {kind for kind in kinds if not inspect.isabstract(pkgutil.resolve_name(kind))} == Screen(
+        silo.federation
+    ).known
 
 
 def test_sizes_and_kinds_past_the_pinned_trainers_are_refused_unpaid(silo):

@@ -17,6 +17,7 @@ from veilrec.federation.founding import enrol, revoke
 from veilrec.federation.keys import TLS_NAME
 from veilrec.privacy.journal import as_array
 from veilrec.privacy.release import Release
+from veilrec.server.services.frames import by_client
 from veilrec.server.services.remote import durable_aggregation
 from veilrec.server.services.rpc import Channel
 
@@ -116,7 +117,10 @@ def test_a_round_is_released_once_and_never_one_short(bench):
 
 def test_an_aggregator_refuses_less_noise_and_other_terms(bench):
     (peer,), protocol = bench.aggregation.peers, bench.federation.protocol
-    fields = {"vouchers": {}} if protocol.helper_keys else {"tokens": {}, "ciphertext": as_array(b"x")}
+    nobody = by_client({})
+    fields = (
+        {"vouchers": nobody} if protocol.helper_keys else {"tokens": nobody, "ciphertext": as_array(b"x")}
+    )
     with bench.aggregators():
         for weak in (bench.round(share=1.1), bench.round(release=Release(name="x", noise_multiplier=0))):
             with pytest.raises(BudgetError):
@@ -136,12 +140,13 @@ def test_a_helper_sums_only_what_it_has_verified_for_this_round(tmp_path):
         assert bench.tally(
             round_, [bench.forged(round_, 0, bench.home("device-1").keys.signing, 2**30)]
         ).rejected
-        (vouchers,) = bench.aggregation.close(bench.tally(round_, bench.answers(round_)))["vouchers"]
+        vouchers = bench.tally(round_, bench.answers(round_)).helpers[0].vouchers
         for other, given in ((bench.round(index=1), vouchers), (round_, vouchers | {2: vouchers[1]})):
             with pytest.raises(ReportError, match="not been verified"):
-                peer.call("release", other, vouchers=given)
+                peer.call("release", other, vouchers=by_client(given))
         with pytest.raises(RefusedError, match="needs reports from 3"):
-            peer.call("release", round_, vouchers={"0": vouchers[0], "00": vouchers[0], "1": vouchers[1]})
+            _, ends, joined = by_client({0: vouchers[0], 1: vouchers[0], 2: vouchers[1]})
+            peer.call("release", round_, vouchers=[np.array([0, 0, 1]), ends, joined])
     assert not bench.home("helper").ledger.charges
 
 

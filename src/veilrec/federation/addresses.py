@@ -30,7 +30,8 @@ def listen(address: str) -> socket.socket:
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
         )
     except OSError as error:
-        raise SettingsError(f"cannot listen on {address}: {error.strerror}; see --listen") from error
+        reason = str(error.strerror).partition(" (while")[0].lower()
+        raise SettingsError(f"cannot listen on {address}: {reason}; free it, or see --listen") from error
     # Connections inherit this. Without it, each small answer waits 40 ms for an acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

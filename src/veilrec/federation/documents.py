@@ -6,7 +6,7 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from veilrec.errors import StorageError
+from veilrec.errors import SettingsError, StorageError
 from veilrec.storage import read_json, write_json
 
 
@@ -28,6 +28,8 @@ class Document(BaseModel):
             problem = error.errors()[0]
             place, reason = ".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")
             raise StorageError(f"{path} is damaged: {place and place + ': '}{reason}") from error
+        except SettingsError as error:
+            raise StorageError(f"{path} is damaged: {error}") from error
 
     def write(self, path: Path, *, secret: bool = False) -> None:
         write_json(path, json.loads(self.model_dump_json()), secret=secret)

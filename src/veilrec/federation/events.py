@@ -25,6 +25,7 @@ class Events:
         """The events with these names, or all. A line that a crash cut short is skipped."""
         entries = []
         for line in self._path.read_bytes().splitlines() if self._path.exists() else []:
-            with contextlib.suppress(ValueError):
-                entries.append(json.loads(line))
-        return [entry for entry in entries if not names or entry["event"] in names]
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                if (entry := json.loads(line))["event"] in names or not names:
+                    entries.append(entry)
+        return entries

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,8 @@ from veilrec.data.dataset import Catalogue
 from veilrec.errors import SettingsError
 from veilrec.federation.enrolment import ENROLMENT, NAME, Enrolled, Node
 from veilrec.federation.home import Home
-from veilrec.federation.keys import KEYS, Card, Keys, new_aggregator, new_folder, new_server
-from veilrec.federation.options import FederationOptions
+from veilrec.federation.keys import KEY_BYTES, KEYS, Card, Keys, new_aggregator, new_folder, new_server
+from veilrec.federation.options import MAX_CLIENTS, FederationOptions
 from veilrec.federation.terms import FEDERATION, VERIFY_KEY_LABEL, Federation, protocol_keys
 from veilrec.flower.node import new_node_key
 from veilrec.privacy.accounting import Budget, default_delta
@@ -27,6 +28,14 @@ _FIRST_AGGREGATOR_PORT = 8701
 _SPARE_RUNS = 4
 
 
+@dataclass(frozen=True)
+class Needs:
+    """The most that one run can take."""
+
+    rounds: int
+    message_mb: int
+
+
 def found(
     folder: Path,
     catalogue: Catalogue,
@@ -34,19 +43,22 @@ def found(
     privacy: PrivacyOptions,
     training: Mapping[str, Any],
     protocol_for: Callable[..., Protocol],
-    run_rounds: int,
+    needs: Needs,
 ) -> Federation:
-    """`run_rounds` is the most rounds that one run can take."""
     total = options.total_epsilon or privacy.epsilon
     if total < privacy.epsilon:
         raise SettingsError(
             f"--total-epsilon {total:g} cannot pay for one run at --epsilon {privacy.epsilon:g}"
         )
-    if (options.max_rounds or run_rounds) < run_rounds:
-        raise SettingsError(f"--max-rounds must be at least {run_rounds}, which one run can take")
+    for name, given, least in (
+        ("--max-rounds", options.max_rounds, needs.rounds),
+        ("--max-message-mb", options.max_message_mb, needs.message_mb),
+    ):
+        if given and given < least:
+            raise SettingsError(f"{name} must be at least {least}, which one run can take")
     users = options.devices * options.users_each
     delta = privacy.delta or default_delta(users)
-    _check_delta(delta, users)
+    _check_room(delta, users, options.devices if options.silos else users)
     cards = [Card.read(Path(card)) for card in options.card]
     homes = _aggregator_homes(folder, options, privacy, cards)
 
@@ -61,9 +73,9 @@ def found(
         run_epsilon=privacy.epsilon,
         total_epsilon=total,
         delta=delta,
-        max_message_bytes=options.max_message_mb << 20,
-        max_rounds=options.max_rounds or _ample_rounds(privacy.epsilon, total, delta, run_rounds),
-        reply_step=options.reply_step,
+        max_message_bytes=(options.max_message_mb or needs.message_mb) << 20,
+        max_rounds=options.max_rounds or _ample_rounds(privacy.epsilon, total, delta, needs.rounds),
+        reply_jitter=options.reply_jitter,
         server=server,
         aggregators=tuple(cards),
         verify_keys=tuple(sealing.seal(key, verify_key, VERIFY_KEY_LABEL) for key in protocol.helper_keys),
@@ -92,7 +104,8 @@ def enrol(folder: Path, names: list[str], users: int) -> None:
             if name in taken:
                 raise SettingsError(f"the name {name} is taken in {folder}; choose another")
             taken.add(name)
-        _check_delta(delta, sum(node.users for node in enrolled.active.values()) + len(names) * users)
+        total = sum(node.users for node in enrolled.active.values()) + len(names) * users
+        _check_room(delta, total, enrolled.clients + len(names) if enrolled.silos else total)
         for name in names:
             nodes.append(_new_node(folder, name, nodes[-1].first + nodes[-1].users if nodes else 0, users))
         _publish(folder, Enrolled(silos=enrolled.silos, nodes=tuple(nodes)))
@@ -112,6 +125,8 @@ def _terms(folder: Path) -> Federation:
     """A party's copy of the enrolment must not be edited alone, or two nodes could get the same ids."""
     if (folder / KEYS).exists():
         raise SettingsError(f"{folder} is one party's folder; give the folder that init made")
+    if not (folder / FEDERATION).exists():
+        raise SettingsError(f"{folder} has no {FEDERATION}; give the folder that init made")
     return Federation.read(folder / FEDERATION)
 
 
@@ -125,7 +140,7 @@ def _aggregator_homes(
         raise SettingsError(
             f"--aggregator and --card name {given} parties, and these settings need {count} beside the server"
         )
-    if len({card.sealing for card in cards}) < len(cards) or not all(len(c.sealing) == 32 for c in cards):
+    if len({c.sealing for c in cards if len(c.sealing) == len(c.signing) == KEY_BYTES}) < len(cards):
         raise SettingsError("each --card must be another party's, as `veilrec deploy keys` made it")
     role = "key-holder" if privacy.aggregation == "ckks" else "helper"
     addresses = (
@@ -142,7 +157,9 @@ def _ample_rounds(run: float, total: float, delta: float, run_rounds: int) -> in
     return run_rounds * (round(runs) + _SPARE_RUNS)
 
 
-def _check_delta(delta: float, users: int) -> None:
+def _check_room(delta: float, users: int, clients: int) -> None:
+    if clients > MAX_CLIENTS:
+        raise SettingsError(f"that makes {clients:,} clients, over the limit of {MAX_CLIENTS:,}; see --silos")
     if delta * users >= 1:
         raise SettingsError(
             f"delta {delta:g} would allow a whole history to be published; "
@@ -151,7 +168,8 @@ def _check_delta(delta: float, users: int) -> None:
 
 
 def _new_node(folder: Path, name: str, first: int, users: int) -> Node:
-    (node_key, node_public), (signing_key, signing_public) = new_node_key(), signing.new_key_pair()
+    node_key, node_public = new_node_key()
+    signing_key, signing_public = signing.new_key_pair()
     new_folder(folder / name)
     keys = Keys(role="client", node=node_key, signing=signing_key, first=first, users=users)
     keys.write(folder / name / KEYS, secret=True)

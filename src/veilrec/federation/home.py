@@ -1,6 +1,5 @@
 """One party's folder: its keys, the federation that it has pinned, its ledger and its state."""
 
-import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,6 +14,7 @@ from veilrec.federation.keys import CARD, KEYS, TLS, Card, Keys
 from veilrec.federation.terms import FEDERATION, Federation
 from veilrec.privacy.journal import Journal
 from veilrec.privacy.ledger import Ledger
+from veilrec.storage import checksum
 
 _PIN, _LEDGER = "pin.json", "ledger.json"
 
@@ -28,7 +28,13 @@ class Home:
 
     def __init__(self, path: Path, *roles: str) -> None:
         if not (path / KEYS).exists():
-            raise StorageError(f"{path} is not a party's folder: it has no {KEYS}")
+            inside = sorted(str(keys.parent) for keys in path.glob(f"*/{KEYS}"))
+            fix = (
+                f"give one inside it, such as {inside[-1]}" if inside else "`veilrec deploy init` makes them"
+            )
+            raise StorageError(f"{path} is not a party's folder; {fix}")
+        if not (path / FEDERATION).exists():
+            raise StorageError(f"{path} has no {FEDERATION}; copy it from the folder that init made")
         self.path, self.tls = path, path / TLS
         self.keys, self.federation = Keys.read(path / KEYS), Federation.read(path / FEDERATION)
         if roles and self.role not in roles:
@@ -37,7 +43,7 @@ class Home:
             )
         if self.keys.role == "aggregator" and self.card not in self.federation.aggregators:
             raise StorageError(f"{path / FEDERATION} does not list {path / CARD}")
-        self.fingerprint = hashlib.sha256((path / FEDERATION).read_bytes()).hexdigest()
+        self.fingerprint = checksum(path / FEDERATION)
         self._pin()
         self.ledger, self.log = self._ledger(), Events(path / "events.jsonl")
         self._enrolment: tuple[object, Enrolled] | None = None

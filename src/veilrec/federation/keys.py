@@ -2,22 +2,25 @@
 
 import datetime
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal, Self
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-from pydantic import Field
+from pydantic import AfterValidator, Field, model_validator
 
 from veilrec.crypto import sealing, signing
 from veilrec.errors import StorageError
 from veilrec.federation.addresses import Address, checked
 from veilrec.federation.documents import Document
+from veilrec.federation.enrolment import ClientId
+from veilrec.federation.options import MAX_USERS_EACH
 from veilrec.storage import write_atomically
 
 KEYS, TLS, CARD = "keys.json", "tls.pem", "card.json"
 TLS_NAME = "veilrec"
 """The name in every certificate. A peer pins the whole certificate, so addresses are free to change."""
+KEY_BYTES = 32
 
 Role = Literal["server", "aggregator", "client"]
 
@@ -32,15 +35,29 @@ class Keys(Document):
     sealing: bytes = Field(default=b"", repr=False)
     verify: bytes = Field(default=b"", repr=False)
     node: bytes = Field(default=b"", repr=False)
-    first: int = 0
-    users: int = 0
+    first: ClientId = 0
+    users: Annotated[int, Field(ge=1, le=MAX_USERS_EACH)] = 1
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        own = {"server": [self.verify], "aggregator": [self.signing, self.sealing], "client": [self.signing]}
+        if any(len(key) != KEY_BYTES for key in own[self.role]):
+            raise ValueError(f"a key is not {KEY_BYTES} bytes long")
+        if self.role == "client":
+            serialization.load_pem_private_key(self.node, None)
+        return self
+
+
+def _certificate(text: str) -> str:
+    x509.load_pem_x509_certificate(text.encode("ascii"))
+    return text
 
 
 class Card(Document):
     """How to reach a party and know it."""
 
     address: Address
-    certificate: str
+    certificate: Annotated[str, AfterValidator(_certificate)]
     sealing: bytes = b""
     signing: bytes = b""
 
@@ -60,12 +77,10 @@ def new_server(folder: Path, address: str, verify_key: bytes) -> Card:
 
 def new_aggregator(folder: Path, address: str) -> Card:
     """Keys that serve a helper or a key holder, whichever the federation turns out to need."""
-    (sealing_key, sealing_public), (signing_key, signing_public) = (
-        sealing.new_key_pair(),
-        signing.new_key_pair(),
-    )
     checked(address)
     new_folder(folder)
+    sealing_key, sealing_public = sealing.new_key_pair()
+    signing_key, signing_public = signing.new_key_pair()
     Keys(role="aggregator", sealing=sealing_key, signing=signing_key).write(folder / KEYS, secret=True)
     card = Card(
         address=address, certificate=_new_certificate(folder), sealing=sealing_public, signing=signing_public

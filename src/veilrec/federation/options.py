@@ -4,7 +4,10 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from veilrec.federation.addresses import Address, Addresses
 
-MAX_USERS_EACH = 1_000_000
+MAX_ITEMS = 2_000_000
+MAX_CLIENTS = MAX_USERS_EACH = 1_000_000
+LEAST_MESSAGE_MB, MAX_MESSAGE_MB = 16, 1024
+LONGEST_JITTER = 60
 
 
 class FederationOptions(BaseModel):
@@ -30,14 +33,20 @@ class FederationOptions(BaseModel):
     silos: bool = Field(
         default=False, description="Each node is a silo, and sends one report for all its users."
     )
-    max_message_mb: int = Field(
-        default=128, ge=16, le=1024, description="Largest message that any party accepts, in MiB."
+    max_message_mb: int | None = Field(
+        default=None,
+        ge=LEAST_MESSAGE_MB,
+        le=MAX_MESSAGE_MB,
+        description="Largest message that any party accepts, in MiB. Default: what these settings can need.",
     )
     max_rounds: int | None = Field(
         default=None, ge=1, description="Rounds that a device ever answers. Default: ample for the budget."
     )
-    reply_step: float = Field(
-        default=0.25, gt=0, le=300, description="A device replies at a multiple of this many seconds."
+    reply_jitter: float = Field(
+        default=0.2,
+        gt=0,
+        le=LONGEST_JITTER,
+        description="A device delays each reply by a secret time of up to this many seconds.",
     )
 
 

@@ -11,6 +11,9 @@ from veilrec.data.dataset import Catalogue
 from veilrec.errors import BudgetError, RefusedError
 from veilrec.federation.documents import Document
 from veilrec.federation.keys import Card
+from veilrec.federation.limits import FRAMING_BYTES
+from veilrec.federation.options import LONGEST_JITTER, MAX_ITEMS, MAX_MESSAGE_MB
+from veilrec.models.options import ModelOptions
 from veilrec.privacy.accounting import Budget, epsilon_of
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.options import Aggregation
@@ -19,9 +22,6 @@ from veilrec.privacy.rounds import Protocol, Round
 
 FEDERATION = "federation.json"
 VERIFY_KEY_LABEL = b"veilrec verify key"
-
-# Room in a message for its framing, and for a round's public key.
-_FRAMING_BYTES = 1 << 20
 
 
 def protocol_keys(aggregation: Aggregation, cards: Sequence[Card]) -> dict[str, Any]:
@@ -39,21 +39,21 @@ class Federation(Document):
     run_epsilon: Annotated[float, Field(gt=0)]
     total_epsilon: Annotated[float, Field(gt=0)]
     delta: Annotated[float, Field(gt=0, lt=1)]
-    max_message_bytes: int
+    max_message_bytes: Annotated[int, Field(gt=0, le=MAX_MESSAGE_MB << 20)]
     max_rounds: PositiveInt | None
     """For all runs and audits together. It bounds how often the server can time a device."""
-    reply_step: Annotated[float, Field(gt=0, allow_inf_nan=False)]
-    """A device holds each reply until a multiple of this many seconds after the request."""
+    reply_jitter: Annotated[float, Field(gt=0, le=LONGEST_JITTER)]
+    """A device delays each reply by a secret time of up to this many seconds."""
     server: Card
     aggregators: tuple[Card, ...]
     """The helpers, or the key holder."""
     verify_keys: tuple[bytes, ...]
     """The key of the proofs' challenges, sealed to each helper. Devices must not learn it."""
-    items: tuple[str, ...]
+    items: Annotated[tuple[str, ...], Field(min_length=2, max_length=MAX_ITEMS)]
     item_attributes: dict[str, tuple[str, ...]]
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check_protocol(self) -> Self:
         """A helper vouches for a file that lists its card, so the card must be what protects the reports."""
         protocol, cards = self.protocol, len(self.aggregators)
         if cards != {"shares": max(1, cards), "ckks": 1, "plain": 0}[protocol.aggregation]:
@@ -67,7 +67,23 @@ class Federation(Document):
         # A silo's or a noised report is over one user's bound, and its proof would reveal by how much.
         if protocol.verify and (protocol.silos or protocol.noise_at != "aggregators"):
             raise ValueError("the protocol's proofs cannot cover silos or noised reports")
+        if len(self.verify_keys) != len(protocol.helper_keys):
+            raise ValueError("each helper needs a verify key")
         return self
+
+    @model_validator(mode="after")
+    def _check_training(self) -> Self:
+        if missing := {*ModelOptions.model_fields, "rebalance", "max_recgap"} - self.training.keys():
+            raise ValueError(f"the training settings have no {min(missing)}")
+        if self.model_options.device != "cpu":
+            raise ValueError("devices train on their CPUs")
+        if any(len(column) != len(self.items) for column in self.item_attributes.values()):
+            raise ValueError("an item attribute does not have one value for each item")
+        return self
+
+    @cached_property
+    def model_options(self) -> ModelOptions:
+        return ModelOptions(**{name: self.training[name] for name in ModelOptions.model_fields})
 
     @cached_property
     def catalogue(self) -> Catalogue:
@@ -79,7 +95,7 @@ class Federation(Document):
         return Budget(self.total_epsilon, self.delta)
 
     def check_size(self, what: str, size: int) -> None:
-        if size + _FRAMING_BYTES > self.max_message_bytes:
+        if size + FRAMING_BYTES > self.max_message_bytes:
             raise RefusedError(f"{what} of {size:,} bytes is past the federation's --max-message-mb")
 
     def admit(self, round_: Round, ledger: Ledger) -> None:
@@ -104,7 +120,7 @@ class Federation(Document):
     def _is_accountable(self, round_: Round) -> bool:
         """Many steps or tiny noise would stall the accountant, so they are turned down without it."""
         release, rate = round_.release, round_.release.sampling_rate
-        pinned = self.training["sampling_rate"], self.training["local_steps"]
+        pinned = self.model_options.sampling_rate, self.model_options.local_steps
         if round_.is_sampled and (rate, release.steps) != pinned:
             raise RefusedError("the round's sampling rate or steps are not the ones agreed")
         # Sampling gains no more than this for one step, so no round that fits has half as little noise.

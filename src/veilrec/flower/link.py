@@ -10,55 +10,35 @@ import contextlib
 import logging
 import socket
 import threading
-from base64 import b64decode
 from collections.abc import Callable, Collection, Iterator
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, cast
 
 import uvicorn
-from fastapi import APIRouter, FastAPI, Response
-from flwr.common.constant import (
-    HEARTBEAT_MIN_INTERVAL,
-    NOOP_ACCOUNT_NAME,
-    NOOP_FLWR_AID,
-    SYSTEM_TIME_TOLERANCE,
-    TIMESTAMP_HEADER,
-    TIMESTAMP_TOLERANCE,
-)
-from flwr.common.serde import message_from_proto, message_to_proto
+from fastapi import APIRouter, FastAPI, Request, Response
+from flwr.common.constant import HEARTBEAT_MIN_INTERVAL, NOOP_ACCOUNT_NAME, NOOP_FLWR_AID
 from flwr.proto import fleet_pb2 as fleet
 from flwr.server.superlink.linkstate import InMemoryLinkState
-from flwr.supercore.constant import (
-    FLEET_HTTP_PUBLIC_KEY_HEADER,
-    FLEET_HTTP_SIGNATURE_HEADER,
-    FLWR_IN_MEMORY_DB_NAME,
-    NodeStatus,
-)
+from flwr.supercore.constant import FLWR_IN_MEMORY_DB_NAME, NodeStatus
 from flwr.supercore.error import http_error_translator
-from flwr.supercore.primitives.asymmetric import bytes_to_public_key, verify_signature
 from flwr.supercore.protobuf.routing import ProtobufRoute
 from flwr.supercore.protobuf.translation import PROTOBUF_REQUEST_DEPENDENCY, ProtobufTranslationMiddleware
 from flwr.superlink.config_loader import get_federation_manager, get_objectstore_linkstate_factories
 from flwr.superlink.routers.fleet.node_auth import NodeAuthMiddleware
 from flwr.superlink.routers.fleet.router import fleet_send_node_heartbeat
-from starlette.datastructures import Headers
 from starlette.middleware import Middleware
-from starlette.middleware.base import BaseHTTPMiddleware
-from starlette.types import Receive, Scope, Send
+from starlette.middleware.base import BaseHTTPMiddleware, RequestResponseEndpoint
 
+from veilrec.flower.gate import PUSH, Gate, Visit
 from veilrec.flower.mailbox import Mailbox
-from veilrec.flower.node import HEALTH, HOLD_SECONDS
-
-_PUSH = "/v1/fleet/push-messages"
-_SMALL_REQUEST_BYTES = 4096
+from veilrec.flower.wire import HOLD_SECONDS, check_values, from_wire, to_wire
 
 
 class Link:
     """`enrolled` gives the public keys of the nodes that may connect, and is asked at each request."""
 
     def __init__(self, enrolled: Callable[[], Collection[bytes]], max_message_bytes: int) -> None:
-        self._enrolled, self._max_message_bytes = enrolled, max_message_bytes
+        self._enrolled = enrolled
         _, self._states = get_objectstore_linkstate_factories(
             FLWR_IN_MEMORY_DB_NAME, get_federation_manager(is_simulation=False)
         )
@@ -66,7 +46,7 @@ class Link:
         self._registering = threading.Lock()
         self._loop, self._mail = asyncio.new_event_loop(), asyncio.Event()
         self._closing = False
-        self._api = self._fleet_api()
+        self._gate = Gate(self._fleet_api(), enrolled, max_message_bytes)
         self.grid = Mailbox(self._online, lambda: self._loop.call_soon_threadsafe(self._wake))
 
     def node_id(self, public_key: bytes) -> int:
@@ -82,12 +62,15 @@ class Link:
         config = uvicorn.Config(
             self._gate,
             interface="asgi3",
+            http=Visit,
             ssl_certfile=tls_identity,
             lifespan="off",
             ws="none",
             log_level="critical",
             proxy_headers=False,
             server_header=False,
+            # Longer than a node keeps an idle connection, or it could send on one that is being closed.
+            timeout_keep_alive=HOLD_SECONDS,
             timeout_graceful_shutdown=1,
         )
         server = uvicorn.Server(config)
@@ -118,35 +101,6 @@ class Link:
         self._mail.set()
         self._mail.clear()
 
-    async def _gate(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Flower reads a whole body before it authenticates, so strangers and floods are stopped first."""
-        status = self._verdict(scope["path"], Headers(scope=scope))
-        await (Response(status_code=status) if status else self._api)(scope, receive, send)
-
-    def _verdict(self, path: str, headers: Headers) -> int | None:
-        if not path.startswith("/v1/fleet/"):
-            return 204 if path == HEALTH else 404
-        if not self._is_signed(headers):
-            return 401
-        if "transfer-encoding" in headers:
-            return 411
-        limit = self._max_message_bytes if path == _PUSH else _SMALL_REQUEST_BYTES
-        return 413 if int(headers.get("content-length", 0)) > limit else None
-
-    def _is_signed(self, headers: Headers) -> bool:
-        """By an enrolled node, lately. Its public key alone is no secret."""
-        try:
-            key, stamp = b64decode(headers[FLEET_HTTP_PUBLIC_KEY_HEADER]), headers[TIMESTAMP_HEADER]
-            signature = b64decode(headers[FLEET_HTTP_SIGNATURE_HEADER])
-            age = (datetime.now(UTC) - datetime.fromisoformat(stamp)).total_seconds()
-        except (KeyError, ValueError, TypeError):
-            return False
-        return (
-            key in self._enrolled()
-            and -SYSTEM_TIME_TOLERANCE < age < TIMESTAMP_TOLERANCE + SYSTEM_TIME_TOLERANCE
-            and verify_signature(bytes_to_public_key(key), stamp.encode(), signature)
-        )
-
     def _fleet_api(self) -> FastAPI:
         router = APIRouter(prefix="/v1/fleet", route_class=ProtobufRoute)
         router.post("/send-node-heartbeat")(fleet_send_node_heartbeat)
@@ -170,7 +124,7 @@ class Link:
                 async with asyncio.timeout(HOLD_SECONDS):
                     while not self._closing and node.public_key in self._enrolled():
                         if message := self.grid.next_for(node.node_id):
-                            return fleet.PullMessagesResponse(messages_list=[message_to_proto(message)])
+                            return fleet.PullMessagesResponse(messages_list=[to_wire(message)])
                         await self._mail.wait()
             return fleet.PullMessagesResponse()
 
@@ -178,8 +132,9 @@ class Link:
         def push(
             request: Annotated[fleet.PushMessagesRequest, PROTOBUF_REQUEST_DEPENDENCY],
         ) -> fleet.PushMessagesResponse:
-            for reply in request.messages_list:
-                self.grid.answer(request.node.node_id, message_from_proto(reply))
+            for reply in request.messages_list[:1]:
+                with contextlib.suppress(ValueError):
+                    self.grid.answer(request.node.node_id, from_wire(reply))
             return fleet.PushMessagesResponse()
 
         api = FastAPI(
@@ -187,6 +142,7 @@ class Link:
             redirect_slashes=False,
             middleware=[
                 Middleware(BaseHTTPMiddleware, dispatch=http_error_translator),
+                Middleware(BaseHTTPMiddleware, dispatch=_count_values),
                 Middleware(ProtobufTranslationMiddleware),
                 Middleware(NodeAuthMiddleware),
             ],
@@ -194,3 +150,12 @@ class Link:
         api.state.linkstate_factory = self._states
         api.include_router(router)
         return api
+
+
+async def _count_values(request: Request, call_next: RequestResponseEndpoint) -> Response:
+    if request.scope["path"] == PUSH:
+        try:
+            await asyncio.to_thread(check_values, await request.body(), fleet.PushMessagesRequest.DESCRIPTOR)
+        except ValueError:
+            return Response(status_code=400)
+    return await call_next(request)

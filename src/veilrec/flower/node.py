@@ -4,26 +4,26 @@ It pulls messages and pushes replies. It never asks for a run or an app bundle, 
 """
 
 import contextlib
+import random
 import ssl
 import threading
+from base64 import b64encode
 from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
 
 import httpx
-from flwr.common.constant import HEARTBEAT_MIN_INTERVAL
-from flwr.common.serde import message_from_proto, message_to_proto
+from flwr.common.constant import HEARTBEAT_MIN_INTERVAL, TIMESTAMP_HEADER
 from flwr.proto import fleet_pb2 as fleet
 from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
 from flwr.proto.node_pb2 import Node
+from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER, FLEET_HTTP_SIGNATURE_HEADER
 from flwr.supercore.primitives import asymmetric
-from flwr.supernode.fleet_http_client import FleetHttpClient
-from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
+from flwr.supercore.protobuf.constants import PROTOBUF_MEDIA_TYPE
+from google.protobuf.message import DecodeError
 
 from veilrec.errors import UnreachableError
 from veilrec.flower import Message
-
-HEALTH = "/health"
-HOLD_SECONDS = 15
-"""How long the server may hold a node's request for a message."""
+from veilrec.flower.wire import FLEET, HOLD_SECONDS, check_values, from_wire, to_wire
 
 _STATUSES = {
     401: "the server does not accept this device: it is revoked or not enrolled, or its clock is wrong",
@@ -68,32 +68,32 @@ def reaching() -> Iterator[None]:
     except httpx.HTTPStatusError as error:
         status = error.response.status_code
         raise UnreachableError(_STATUSES.get(status, f"the server answered with status {status}")) from error
-    except (httpx.HTTPError, ValueError, TypeError) as error:
+    except (httpx.HTTPError, DecodeError, ValueError) as error:
         raise UnreachableError(f"no usable answer from the server: {error}") from error
 
 
 class Connection:
-    """`on_contact` is called whenever the server has confirmed that it counts this node as online."""
+    """`on_contact` is called whenever the server has confirmed that it counts this node as online.
+
+    Flower's own client reads proxy settings, follows redirects and parses an answer of any size.
+    """
 
     def __init__(self, client: httpx.Client, node_key: bytes, on_contact: Callable[[], object]) -> None:
-        private = asymmetric.bytes_to_private_key(node_key)
-        self._public_key, self._on_contact = asymmetric.public_key_to_bytes(private.public_key()), on_contact
-        self._fleet = FleetHttpClient(
-            str(client.base_url),
-            interceptors=[NodeAuthHttpInterceptor(private, private.public_key())],
-            verify=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
-        )
-        self._fleet.close()
-        self._fleet._client = client
+        self._client, self._on_contact = client, on_contact
+        self._private_key = asymmetric.bytes_to_private_key(node_key)
+        self._public_key = asymmetric.public_key_to_bytes(self._private_key.public_key())
         self._node = Node()
 
     @contextlib.contextmanager
     def online(self) -> Iterator[None]:
+        request = fleet.ActivateNodeRequest(
+            public_key=self._public_key, heartbeat_interval=HEARTBEAT_MIN_INTERVAL
+        )
         with reaching():
-            request = fleet.ActivateNodeRequest(
-                public_key=self._public_key, heartbeat_interval=HEARTBEAT_MIN_INTERVAL
+            answer = fleet.ActivateNodeResponse.FromString(
+                self._post("activate-node", request.SerializeToString())
             )
-            self._node = Node(node_id=self._fleet.ActivateNode(request).node_id)
+        self._node = Node(node_id=answer.node_id)
         self._on_contact()
         stopped = threading.Event()
         threading.Thread(target=self._beat, args=[stopped], daemon=True).start()
@@ -104,17 +104,32 @@ class Connection:
 
     def receive(self) -> Message | None:
         with reaching():
-            pulled = self._fleet.PullMessages(fleet.PullMessagesRequest(node=self._node)).messages_list
-            return message_from_proto(pulled[0]) if pulled else None
+            body = self._post("pull-messages", fleet.PullMessagesRequest(node=self._node).SerializeToString())
+            check_values(body, fleet.PullMessagesResponse.DESCRIPTOR)
+            pulled = fleet.PullMessagesResponse.FromString(body).messages_list
+            return from_wire(pulled[0]) if pulled else None
 
     def send(self, reply: Message) -> None:
-        request = fleet.PushMessagesRequest(node=self._node, messages_list=[message_to_proto(reply)])
+        request = fleet.PushMessagesRequest(node=self._node, messages_list=[to_wire(reply)])
         with reaching():
-            self._fleet.PushMessages(request)
+            self._post("push-messages", request.SerializeToString())
 
     def _beat(self, stopped: threading.Event) -> None:
+        """At secret intervals, since work on a history can delay a heartbeat."""
         request = SendNodeHeartbeatRequest(node=self._node, heartbeat_interval=HEARTBEAT_MIN_INTERVAL)
-        while not stopped.wait(0.8 * HEARTBEAT_MIN_INTERVAL):
+        while not stopped.wait(random.SystemRandom().uniform(0.4, 0.8) * HEARTBEAT_MIN_INTERVAL):
             with contextlib.suppress(UnreachableError), reaching():
-                self._fleet.SendNodeHeartbeat(request)
+                self._post("send-node-heartbeat", request.SerializeToString())
                 self._on_contact()
+
+    def _post(self, call: str, body: bytes) -> bytes:
+        stamp = datetime.now(UTC).isoformat()
+        signature = asymmetric.sign_message(self._private_key, stamp.encode())
+        headers = {
+            "content-type": PROTOBUF_MEDIA_TYPE,
+            TIMESTAMP_HEADER: stamp,
+            FLEET_HTTP_PUBLIC_KEY_HEADER: b64encode(self._public_key).decode(),
+            FLEET_HTTP_SIGNATURE_HEADER: b64encode(signature).decode(),
+        }
+        response = self._client.post(FLEET + call, content=body, headers=headers)
+        return response.raise_for_status().content

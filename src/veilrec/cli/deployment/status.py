@@ -7,7 +7,8 @@ from veilrec.client.device.store import CONTACT, Store
 from veilrec.errors import UnreachableError
 from veilrec.federation.addresses import checked
 from veilrec.federation.home import Home
-from veilrec.flower.node import HEALTH, https_client, reaching
+from veilrec.flower.node import https_client, reaching
+from veilrec.flower.wire import HEALTH
 from veilrec.privacy.guarantee import guarantee, sentence
 from veilrec.privacy.ledger import json_number
 from veilrec.server.services.rpc import Channel
@@ -50,7 +51,7 @@ def status_text(found: dict[str, Any]) -> str:
         f"Requests refused: {found['refusals']}",
     ]
     if found["role"] == "client":
-        lines.append(f"Stored: {found['interactions']:,} interactions of {found['users']:,} users")
+        lines.append(f"Users stored: {found['users']:,}, with {found['interactions']:,} interactions")
         lines.append(f"Model: {'received' if found['has_model'] else 'none yet'}")
         return "\n".join([*lines, *(["Withdrawn"] if found["withdrawn"] else [])])
     lines.append(f"Nodes: {found['nodes']:,} enrolled, {found['revoked']:,} revoked")

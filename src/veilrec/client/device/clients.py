@@ -2,13 +2,14 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 from scipy import sparse
 
 from veilrec.client.clients import Clients
+from veilrec.client.device.pacing import allowance, lasting
 from veilrec.client.device.store import Store
 from veilrec.crypto.randomness import Randomness
 from veilrec.errors import RefusedError
@@ -60,13 +61,25 @@ class DeviceClients(Clients):
             raise
 
     def clipped(self, round_: Round, query: Query, rows: np.ndarray) -> Clipped:
-        """The query meets one user at a time, so that no user can change what another adds."""
-        alone = [self._clipped_alone(round_, query, row) for row in rows]
-        return Clipped(
-            round_.bounds,
-            [_stacked(term) for term in zip(*(one.lefts for one in alone), strict=True)],
-            [np.vstack(term) for term in zip(*(one.rights for one in alone), strict=True)],
-        )
+        """It takes a time that is set before any history is touched.
+
+        The query meets one user at a time, so that no user can change what another adds.
+        """
+        home, federation = self.store.home, self.store.home.federation
+
+        def rehearse(stand_in: Users) -> None:
+            Clients.clipped(replace(self, users=stand_in), round_, query, np.arange(1))
+
+        seconds = allowance(rehearse, len(federation.items), len(rows), federation.reply_jitter)
+        with lasting(seconds, lambda late: home.log("overran", round=round_.key, seconds=round(late, 3))):
+            alone = [self._clipped_alone(round_, query, row) for row in rows]
+            clipped = Clipped(
+                round_.bounds,
+                [_stacked(term) for term in zip(*(one.lefts for one in alone), strict=True)],
+                [np.vstack(term) for term in zip(*(one.rights for one in alone), strict=True)],
+            )
+            # Squaring a sparse row would take a time that grows with the square of its length.
+            return clipped.dense() if round_.shape.square else clipped
 
     def _clipped_alone(self, round_: Round, query: Query, row: int) -> Clipped:
         """Whether a query fails can depend on a history, so a failure looks like any other report: zeros."""
@@ -78,8 +91,8 @@ class DeviceClients(Clients):
         except Exception as error:
             cause = type(error).__name__
         self.store.home.log("zeros", round=round_.key, cause=cause)
-        lefts, rights = ([np.zeros((1, n)) for n in sizes] for sizes in zip(*round_.shape.terms, strict=True))
-        return Clipped(round_.bounds, lefts, rights)
+        lefts = [sparse.csr_array((1, rows)) for rows, _ in round_.shape.terms]
+        return Clipped(round_.bounds, lefts, [np.zeros((1, columns)) for _, columns in round_.shape.terms])
 
     def _admit(self, round_: Round, query: Query, round_key: bytes, asked: Sequence[int]) -> None:
         home = self.store.home

@@ -5,13 +5,15 @@ import time
 
 from veilrec.client.app import client_app
 from veilrec.client.device.clients import DeviceClients
+from veilrec.client.device.pacing import dither
 from veilrec.client.device.store import CONTACT, Store
 from veilrec.errors import BudgetError, RefusedError, ReportError, UnreachableError
 from veilrec.federation.addresses import checked
 from veilrec.federation.home import Home
+from veilrec.federation.limits import MAX_TEXT_BYTES
 from veilrec.flower import Message, RecordDict, local_context
 from veilrec.flower.node import Connection, https_client
-from veilrec.privacy.messages import MODEL, SUM, read_model, refusal
+from veilrec.privacy.messages import MODEL, SUM, Request, read_model, refusal
 
 _LEAST_PAUSE, _LONGEST_PAUSE = 0.2, 10.0
 
@@ -32,13 +34,6 @@ class Device:
             self.home.log("declined", reason=reason, cause=f"{type(error).__name__}: {error}"[:300])
             return Message(refusal(reason), reply_to=message)
 
-    def held_reply_to(self, message: Message) -> Message:
-        """The work's duration can depend on a history, so the server sees it in whole steps only."""
-        started, step = time.monotonic(), self.home.federation.reply_step
-        reply = self.reply_to(message)
-        time.sleep(step - (time.monotonic() - started) % step)
-        return reply
-
     def run(self, server: str | None = None) -> None:
         """Serve until the owner withdraws. An absent server is tried less often the longer it is away."""
         home, federation = self.home, self.home.federation
@@ -49,27 +44,40 @@ class Device:
         connection = Connection(client, home.keys.node, (home.path / CONTACT).touch)
         with home.running(), client:
             home.log("started", server=address, federation=home.fingerprint)
-            last_seen, complaint = time.monotonic(), ""
-            while not self.store.is_withdrawn:
-                try:
-                    with connection.online():
-                        while not self.store.is_withdrawn:
-                            message = connection.receive()
-                            if message and not self.store.is_withdrawn:
-                                connection.send(self.held_reply_to(message))
-                            last_seen, complaint = time.monotonic(), ""
-                except UnreachableError as error:
-                    if str(error) != complaint:
-                        home.log("offline", reason=(complaint := str(error)))
-                    pause = min(max((time.monotonic() - last_seen) / 20, _LEAST_PAUSE), _LONGEST_PAUSE)
-                    time.sleep(pause * random.uniform(0.5, 1))
+            self._stay_online(connection)
             home.log("withdrawn")
 
+    def _stay_online(self, connection: Connection) -> None:
+        last_seen, complaint = time.monotonic(), ""
+        while not self.store.is_withdrawn:
+            try:
+                with connection.online():
+                    while not self.store.is_withdrawn:
+                        self._answer_one(connection)
+                        last_seen, complaint = time.monotonic(), ""
+            except UnreachableError as error:
+                if str(error) != complaint:
+                    complaint = str(error)
+                    self.home.log("offline", reason=complaint)
+                pause = min(max((time.monotonic() - last_seen) / 20, _LEAST_PAUSE), _LONGEST_PAUSE)
+                time.sleep(pause * random.uniform(0.5, 1))
+
+    def _answer_one(self, connection: Connection) -> None:
+        message = connection.receive()
+        if message and not self.store.is_withdrawn:
+            reply = self.reply_to(message)
+            dither(self.home.federation.reply_jitter)
+            connection.send(reply)
+
     def _handle(self, message: Message) -> Message:
+        if not message.has_content():
+            raise RefusedError("the message is empty")
         if message.metadata.message_type == MODEL:
             self.store.keep_model(read_model(message.content))
             self.home.log("model")
             return Message(RecordDict(), reply_to=message)
         if message.metadata.message_type != SUM:
             raise RefusedError("a device answers rounds and takes models, and does nothing else")
+        if len(Request.read(message.content).round_json) > MAX_TEXT_BYTES:
+            raise RefusedError("the round's terms are too long")
         return self._app(message, local_context())

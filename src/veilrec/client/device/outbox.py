@@ -4,10 +4,15 @@ import shutil
 from pathlib import Path
 
 from veilrec.errors import RefusedError
+from veilrec.federation.documents import Document
 from veilrec.privacy.journal import Journal, as_array
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.reports import Report
-from veilrec.storage import read_json, write_json
+
+
+class _Current(Document):
+    round: str = ""
+    request: str = ""
 
 
 class Outbox:
@@ -22,19 +27,19 @@ class Outbox:
 
     def open(self, key: str, request: str, ledger: Ledger) -> None:
         """Make round `key` the current one. `request` is a digest of all that the round asks."""
-        current = read_json(self._marker) if self._marker.exists() else {}
-        if current.get("round") == key:
-            if current["request"] != request:
+        current = _Current.read(self._marker) if self._marker.exists() else _Current()
+        if current.round == key:
+            if current.request != request:
                 raise RefusedError(f"round {key} has already been answered, for another query")
         elif key in ledger.charges:
             raise RefusedError(f"round {key} is over, and its reports are gone")
         else:
             self.close()
             self._folder.mkdir(mode=0o700)
-            write_json(self._marker, {"round": key, "request": request})
+            _Current(round=key, request=request).write(self._marker)
 
     def close(self) -> None:
-        write_json(self._marker, {})
+        _Current().write(self._marker)
         if self._folder.exists():
             shutil.rmtree(self._folder)
 

@@ -14,17 +14,14 @@ from veilrec.client.device import forms
 from veilrec.client.device.forms import Form, exactly, number, optional, reals, several, text, whole
 from veilrec.errors import RefusedError
 from veilrec.evaluation.fairness import MAX_GROUPS
+from veilrec.federation.limits import MAX_ITEM_GROUPS, ModelLimits, unpack_untrusted
 from veilrec.federation.terms import Federation
-from veilrec.models.options import ModelOptions
 from veilrec.models.registry import trainer_name
-from veilrec.models.spectral.plan import LARGEST_RANK, ONE_ROUND_HEAD, ROUNDS
 from veilrec.privacy.query import Query, decode_query
-from veilrec.storage import unpack_arrays
 
 Fields = dict[str, Any]
 Forms = dict[str, Form]
 
-_MOST_ITEM_GROUPS = 64
 _GROUP_NAMES = several(text, 0, MAX_GROUPS)
 _CAP = optional(number(1e-6, 1))
 
@@ -32,14 +29,12 @@ _CAP = optional(number(1e-6, 1))
 class Screen:
     def __init__(self, federation: Federation) -> None:
         training, self._items = federation.training, len(federation.items)
-        self._options = options = ModelOptions(**{name: training[name] for name in ModelOptions.model_fields})
-        self._most_head = min(options.head or ONE_ROUND_HEAD, self._items)
-        # A random start's rank grows with a very large head.
-        self._most_rank = options.rank or max(LARGEST_RANK, self._most_head // 20)
+        self._options = options = federation.model_options
+        self._most = ModelLimits.of(options, self._items)
         descends, in_silos = trainer_name(options) == "dp-sgd", federation.protocol.noise_at == "silo"
-        self._most_fits = ROUNDS if descends else options.rounds or ROUNDS
         has_adversary, rebalances = options.adversary_column is not None, training["rebalance"]
         counts_groups = has_adversary or rebalances or training["max_recgap"] is not None
+        # Every Query in the package has a line here: whether this federation sends it, and its forms.
         kinds: dict[str, tuple[bool, Callable[[Fields], Forms]]] = {
             "models.spectral.queries:ItemCounts": (True, self._counts),
             "models.spectral.queries:ItemPairs": (options.start == "spectral", self._pairs),
@@ -52,12 +47,19 @@ class Screen:
             "models.gradient.erasure:GroupCovariances": (has_adversary, self._moments),
             "server.rebalancing:Weighted": (rebalances, self._weighted),
             "server.rebalancing:WeightedInSilo": (rebalances and descends and in_silos, self._weighted_steps),
+            "client.audit:RerankedAudit": (False, self._audit),
         }
+        self.known = {f"veilrec.{kind}" for kind in kinds}
         self._kinds = {f"veilrec.{kind}": own for kind, (is_used, own) in kinds.items() if is_used}
 
     def decode(self, blob: bytes) -> Query:
         self._check_query(blob, lambda _: True)
-        return decode_query(blob)
+        query = decode_query(blob)
+        try:
+            _ = query.shape
+        except ValueError as error:
+            raise RefusedError("the query asks for a sum of no possible shape") from error
+        return query
 
     def check_model(self, state: Any) -> bool:
         """Raises, or is true, so that it serves as a form."""
@@ -67,7 +69,7 @@ class Screen:
         own: Forms = {"kind": text, "popularity": reals(self._items), "head": self._head}
         head = _size(state.get("head"))
         if kind == "mf":
-            matrix = reals(head, min(_size(state.get("factors"), 1), self._most_rank))
+            matrix = reals(head, min(_size(state.get("factors"), 1), self._most.rank))
             own |= {"encoder": matrix, "factors": matrix, "bias": reals(head)}
         elif kind == "mult-vae":
             own |= self._vae(state, head)
@@ -75,7 +77,7 @@ class Screen:
         return True
 
     def _check_query(self, blob: bytes, may_be: Callable[[str], bool]) -> bool:
-        values = unpack_arrays(blob)
+        values = unpack_untrusted(blob)
         kind, fields = values.get("kind"), values.get("fields")
         if type(kind) is not str or kind not in self._kinds or not may_be(kind) or type(fields) is not dict:
             raise RefusedError("the query is not of a kind that this federation's trainer or audit sends")
@@ -84,13 +86,13 @@ class Screen:
 
     def _head(self, head: Any) -> bool:
         return (
-            forms.array((np.int32, np.int64), range(self._most_head + 1))(head)
+            forms.array((np.int32, np.int64), range(self._most.head + 1))(head)
             and ((head >= 0) & (head < self._items)).all()
             and len(np.unique(head)) == len(head)
         )
 
     def _vae(self, state: Fields, head: int) -> Forms:
-        rank = min(_size(_at(state, "decoder", 0, 0)), self._most_rank)
+        rank = min(_size(_at(state, "decoder", 0, 0)), self._most.rank)
         widths = [head, *self._options.hidden, rank]
         encoder, decoder = (
             [forms.in_order(reals(inputs, outputs), reals(outputs)) for inputs, outputs in pairwise(own)]
@@ -109,18 +111,18 @@ class Screen:
         return {"items": whole(self._items, self._items), "ceiling": number(1e-6, 1), "capped": forms.flag}
 
     def _pairs(self, fields: Fields) -> Forms:
-        rank = min(_size(fields.get("boosts")), self._most_rank)
+        rank = min(_size(fields.get("boosts")), self._most.rank)
         directions = reals(_size(fields.get("head")), rank)
         return {"head": self._head, "directions": directions, "boosts": reals(rank), "cap": _CAP}
 
     def _vote(self, fields: Fields) -> Forms:
-        return {"earlier": several(self.check_model, 1, self._most_fits), "latest": self.check_model}
+        return {"earlier": several(self.check_model, 1, self._most.fits), "latest": self.check_model}
 
     def _audit(self, fields: Fields) -> Forms:
         # It imports polars, which a device that only trains need not hold in memory.
         from veilrec.evaluation.plan import AuditPlan
 
-        items, groups, share = self._items, range(_MOST_ITEM_GROUPS + 1), number(0, 1)
+        items, groups, share = self._items, range(MAX_ITEM_GROUPS + 1), number(0, 1)
         risk = {"scores": reals(items), "scored": forms.mask(items), "unknown": share, "rule": text}
 
         def providers(value: Any) -> bool:
@@ -128,7 +130,10 @@ class Screen:
             return forms.mask(items, names)(value) or (not names and forms.mask(0, 0)(value))
 
         def thresholds(value: Any) -> bool:
-            return reals(len(fields["plan"]["alphas"]), len(fields["plan"]["group_names"]) + 1)(value)
+            asked = fields["plan"]
+            if value is None:
+                return asked["risk"] is not None
+            return reals(len(asked["alphas"]), len(asked["group_names"]) + 1)(value)
 
         plan: Forms = {
             "popularity": reals(items),
@@ -139,14 +144,14 @@ class Screen:
             "alphas": several(share, 1, 2),
             "genres": optional(forms.mask(items, groups)),
             "provider": optional(text),
-            "provider_names": several(text, 0, _MOST_ITEM_GROUPS),
+            "provider_names": several(text, 0, MAX_ITEM_GROUPS),
             "providers": providers,
             "brief": forms.flag,
         }
         return {
             "model": self.check_model,
             "plan": forms.record("the audit", plan),
-            "thresholds": optional(thresholds),
+            "thresholds": thresholds,
         }
 
     def _groups(self, fields: Fields) -> Forms:
@@ -166,7 +171,7 @@ class Screen:
             "loss": exactly("multinomial" if options.model == "mult-vae" else options.loss),
             "head": lambda head: self._head(head) and len(head) > 0,
             "log_popularity": reals(_size(_at(fields, "objective", "head"))),
-            "rank": whole(1, self._most_rank),
+            "rank": whole(1, self._most.rank),
             "input_dropout": number(0, 1),
             "hidden": forms.in_order(*(whole(width, width) for width in options.hidden)),
             "beta": number(0, options.beta),

@@ -1,26 +1,35 @@
 """What a device keeps for its owner: the history and attributes, and the last model."""
 
+import sys
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from filelock import FileLock
 
+from veilrec.client.device import forms
 from veilrec.client.device.outbox import Outbox
 from veilrec.client.device.screening import Screen
 from veilrec.data.dataset import Dataset, binary_matrix
-from veilrec.errors import DataError, StorageError
+from veilrec.errors import DataError, RefusedError, StorageError
 from veilrec.federation.home import Home
+from veilrec.federation.limits import unpack_untrusted
 from veilrec.models.base import Model
 from veilrec.models.registry import restore
 from veilrec.privacy.users import Users
-from veilrec.storage import read_arrays, unpack_arrays, write_arrays, write_json
+from veilrec.storage import read_arrays, write_arrays, write_json
 
 CONTACT = "last-contact"
 """A file that is touched whenever the server has answered."""
 
-Person = dict[str, Any]
-"""`items`, as ascending positions in the catalogue, and `attributes`."""
+
+@dataclass
+class Person:
+    """`items` are ascending positions in the catalogue."""
+
+    items: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))
+    attributes: dict[str, str] = field(default_factory=dict)
 
 
 class Store:
@@ -35,10 +44,10 @@ class Store:
 
     def dataset(self) -> Dataset:
         people, catalogue = self._people(), self.home.federation.catalogue
-        rows = [person["items"] for person in people.values()]
+        rows = [person.items for person in people.values()]
         indices, lengths = np.concatenate([np.zeros(0, np.int32), *rows]), np.array(list(map(len, rows)), int)
-        names = dict.fromkeys(name for person in people.values() for name in person["attributes"])
-        attributes = {name: tuple(p["attributes"].get(name, "") for p in people.values()) for name in names}
+        names = dict.fromkeys(name for person in people.values() for name in person.attributes)
+        attributes = {name: tuple(p.attributes.get(name, "") for p in people.values()) for name in names}
         matrix = binary_matrix(indices, lengths, len(catalogue))
         return Dataset(tuple(people), catalogue, matrix, user_attributes=attributes)
 
@@ -58,15 +67,18 @@ class Store:
             people, room = self._people(), self.home.keys.users
             names = tuple(people) if room == len(people) == len(new.users) == 1 else new.users
             if (count := len({*people, *names})) > room:
-                raise DataError(f"that makes {count:,} users, and this node is enrolled for {room:,}")
+                raise DataError(
+                    f"that makes {count:,} users with those stored, and this node is enrolled for {room:,}"
+                )
             for row, name in enumerate(names):
-                person = people.setdefault(name, {"items": np.zeros(0, np.int32), "attributes": {}})
+                person = people.setdefault(name, Person())
                 items = new.matrix.indices[new.matrix.indptr[row] : new.matrix.indptr[row + 1]]
-                person["items"] = np.union1d(person["items"], items)
-                person["attributes"] |= {
+                person.items = np.union1d(person.items, items)
+                person.attributes |= {
                     key.lower(): own[row] for key, own in new.user_attributes.items() if own[row]
                 }
-            self._write(people)
+            if people:
+                self._write(people)
 
     def erase(self, user: str | None = None) -> None:
         """Remove one user or all, with the reports made from their data. The ledger stays as it is."""
@@ -89,11 +101,16 @@ class Store:
     def model(self) -> Model:
         if not self.has_model:
             raise StorageError(f"{self.home.path} has no model yet; it arrives when a run finishes")
-        return restore(read_arrays(self._model))
+        state = read_arrays(self._model)
+        try:
+            self.screen.check_model(state)
+        except RefusedError as error:
+            raise StorageError(f"{self._model} is damaged: {error}") from error
+        return restore(state)
 
     def keep_model(self, packed: bytes) -> None:
         """A model that cannot rank this catalogue never replaces one that can."""
-        state = unpack_arrays(packed)
+        state = unpack_untrusted(packed)
         self.screen.check_model(state)
         write_arrays(self._model, state)
 
@@ -113,16 +130,42 @@ class Store:
         if not self._history.exists():
             return {}
         stored = read_arrays(self._history)
+        try:
+            self._check_history(stored)
+        except RefusedError as error:
+            raise StorageError(
+                f"{self._history} is damaged; `veilrec deploy erase --all` clears it"
+            ) from error
         rows = np.split(stored["items"], stored["ends"][:-1])
         return {
-            name: {"items": items, "attributes": dict(attributes)}
+            name: Person(items, dict(attributes))
             for (name, attributes), items in zip(stored["users"], rows, strict=True)
         }
 
+    def _check_history(self, stored: dict[str, Any]) -> None:
+        """Compiled loops trust the positions."""
+        attributes = forms.several(forms.in_order(forms.text, forms.text), 0, sys.maxsize)
+        catalogue = len(self.home.federation.items)
+
+        def ends(value: Any) -> bool:
+            return (
+                forms.array((np.int64,), len(stored["users"]))(value)
+                and (np.diff(value, prepend=0) >= 0).all()
+            )
+
+        def items(value: Any) -> bool:
+            return (
+                forms.array((np.int32, np.int64), int(stored["ends"][-1]))(value)
+                and ((value >= 0) & (value < catalogue)).all()
+            )
+
+        users = forms.several(forms.in_order(forms.text, attributes), 1, self.home.keys.users)
+        forms.require(stored, "the history", {"users": users, "ends": ends, "items": items})
+
     def _write(self, people: Mapping[str, Person]) -> None:
-        rows = [person["items"] for person in people.values()]
+        rows = [person.items for person in people.values()]
         fields = {
-            "users": [(name, list(person["attributes"].items())) for name, person in people.items()],
+            "users": [(name, list(person.attributes.items())) for name, person in people.items()],
             "items": np.concatenate(rows),
             "ends": np.cumsum(list(map(len, rows))),
         }

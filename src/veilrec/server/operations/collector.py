@@ -79,9 +79,9 @@ class DurableCollector:
             except ReportError as error:
                 # The key holder has revoked a client since it counted the report, and has released nothing.
                 # If the very same reports fail twice, the cause is another.
-                if (tokens := entry["closed"].get("tokens")) is None or set(map(int, tokens)) == refused:
+                if (counted := self._aggregation.counted(entry["closed"])) in (None, refused):
                     raise
-                refused = set(map(int, tokens))
+                refused = counted
                 self._home.log("reopened", round=round_.key, reason=str(error))
                 entry = {"query": query}
 

@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TypeVar
 
+from scipy.optimize import brentq
+
 from veilrec.errors import BudgetError, RefusedError, SettingsError, VeilrecError
 from veilrec.federation.addresses import listen
 from veilrec.federation.enrolment import Node
@@ -29,6 +31,7 @@ from veilrec.storage import pack_arrays
 Result = TypeVar("Result")
 
 _POLL_SECONDS = 0.05
+_LEAST_EPSILON = 0.02
 
 
 def job_budget(home: Home, epsilon: float | None) -> Budget:
@@ -41,10 +44,12 @@ def job_budget(home: Home, epsilon: float | None) -> Budget:
 
 
 def require_room(home: Home, budget: Budget, task: str, rounds: int) -> None:
-    """A job that would run out of budget or rounds halfway is refused before it spends any."""
+    """A job that lacks the clients, the rounds or the budget to finish is refused before it spends any."""
     ledger, mechanism = home.ledger, home.federation.protocol.mechanism
     if f"{task}-0" in ledger.charges:
         return
+    if (clients := home.enrolment().clients) < (least := home.federation.protocol.min_cohort):
+        raise RefusedError(f"a round needs {least} clients, and {clients} are enrolled; enrol more")
     if (most := home.federation.max_rounds) and len(ledger.charges) + rounds > most:
         raise BudgetError(
             f"this job can take {rounds} rounds, and {most - len(ledger.charges)} of the federation's "
@@ -52,12 +57,19 @@ def require_room(home: Home, budget: Budget, task: str, rounds: int) -> None:
         )
     if math.isinf(ledger.budget.epsilon):
         return
-    whole = Release(name="", noise_multiplier=budget.noise_multiplier(1, mechanism), mechanism=mechanism)
-    if (total := epsilon_of([*ledger.releases, whole], budget.noise_delta)) > ledger.budget.epsilon:
-        raise BudgetError(
-            f"a job at epsilon {budget.epsilon:g} would take the federation from {ledger.spent:.3g} to "
-            f"{total:.3g}, past its total of {ledger.budget.epsilon:g}; a smaller --epsilon may fit"
-        )
+
+    def excess(epsilon: float) -> float:
+        noise = Budget(epsilon, budget.delta).noise_multiplier(1, mechanism)
+        whole = Release(name="", noise_multiplier=noise, mechanism=mechanism)
+        return epsilon_of([*ledger.releases, whole], budget.noise_delta) - ledger.budget.epsilon
+
+    if excess(budget.epsilon) <= 0:
+        return
+    spent = f"{ledger.spent:.3g} of the federation's --total-epsilon of {ledger.budget.epsilon:g} is spent"
+    if excess(_LEAST_EPSILON) > 0:
+        raise BudgetError(f"{spent}, which leaves room for no other job")
+    fits = math.floor(100 * brentq(excess, _LEAST_EPSILON, budget.epsilon)) / 100
+    raise BudgetError(f"{spent}, which leaves room for --epsilon {fits:g}, and not {budget.epsilon:g}")
 
 
 class Server:
@@ -65,7 +77,7 @@ class Server:
         self._home, self._options = home, options
         self._aggregation = durable_aggregation(home, options)
         self.link = Link(lambda: home.enrolment().active, home.federation.max_message_bytes)
-        self._waited = False
+        self._wait = options.wait
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
@@ -83,8 +95,6 @@ class Server:
         """Run `work` in the ServerApp. A job keeps the roster that it started with, in its `journal`."""
         home, enrolled = self._home, self._home.enrolment()
         if (stored := journal.get("roster")) is None:
-            if (clients := len(enrolled.signing_keys)) < (least := home.federation.protocol.min_cohort):
-                raise RefusedError(f"a sum needs {least} clients, and {clients} are enrolled; enrol more")
             journal.put("roster", stored := {"nodes": [node.name for node in enrolled.active.values()]})
         names = set(stored["nodes"])
         nodes = [node for node in enrolled.nodes if node.name in names]
@@ -129,9 +139,14 @@ class Server:
         return [self.link.node_id(node.node_key) for node in nodes]
 
     def _await_nodes(self) -> None:
-        deadline = time.monotonic() + (0 if self._waited else self._options.wait)
-        self._waited = True
-        while len(list(self.link.grid.get_node_ids())) < len(self._home.enrolment().active):
-            if time.monotonic() >= deadline:
+        """Only a server's first job or delivery waits."""
+        deadline, self._wait, announced = time.monotonic() + self._wait, 0, False
+        while time.monotonic() < deadline:
+            online, enrolled = len(list(self.link.grid.get_node_ids())), len(self._home.enrolment().active)
+            if online >= enrolled:
                 return
+            if not announced:
+                announced = True
+                reason = f"{online} of {enrolled} nodes are online; up to {self._options.wait:g} s (--wait)"
+                self._home.log("waiting", reason=reason)
             time.sleep(_POLL_SECONDS)

@@ -12,7 +12,7 @@ from veilrec.server.settings import TrainingSettings
 class AuditJob(JobOptions, LimitOptions):
     """Audit"""
 
-    epsilon: float = Field(ge=0.001, le=100, description="What the audit spends of the federation's budget.")
+    epsilon: float = Field(ge=0.001, le=100)
 
 
 class FoundingSettings(FederationOptions, TrainingSettings):

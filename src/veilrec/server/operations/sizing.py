@@ -1,15 +1,24 @@
-"""The most rounds that a job can take, known before it starts."""
+"""The most rounds and the largest messages that a job can take, known before it starts."""
 
 import math
+from itertools import pairwise
 
+from veilrec.errors import SettingsError
+from veilrec.federation.limits import FRAMING_BYTES, MAX_ITEM_GROUPS, ModelLimits
+from veilrec.federation.options import LEAST_MESSAGE_MB, MAX_MESSAGE_MB
 from veilrec.models.gradient.plan import RECIPES
 from veilrec.models.registry import trainer_name
-from veilrec.models.spectral.plan import ROUNDS
+from veilrec.models.spectral.plan import ROUNDS, check_options
+from veilrec.privacy.contribution import BLOCKS, MAX_ENTRIES
 from veilrec.server.settings import TrainingSettings
 
 AUDIT_ROUNDS = 2
 # Counts of items and groups, a spectral start, votes, erasure and the gate.
 _OTHER_ROUNDS = 16
+# A share is one word and a ciphertext two. The rest is for a proof or padding.
+_ENTRY_BYTES = {"plain": 8, "shares": 10, "ckks": 16}
+# An audit's masks of genres and providers, its popularity and its risk scores.
+_AUDIT_ITEM_BYTES = 2 * MAX_ITEM_GROUPS + 17
 
 
 def run_rounds(settings: TrainingSettings) -> int:
@@ -17,3 +26,36 @@ def run_rounds(settings: TrainingSettings) -> int:
     gradient_rounds = recipe.private_rounds if math.isfinite(settings.epsilon) else recipe.open_rounds
     usual = gradient_rounds if trainer_name(settings) == "dp-sgd" else ROUNDS
     return (usual if settings.rounds is None else settings.rounds) + _OTHER_ROUNDS
+
+
+def message_mb(settings: TrainingSettings, items: int) -> int:
+    """Enough for any query, report or model of a run or an audit. Settings past the limits are refused."""
+    most, descends = ModelLimits.of(settings, items), trainer_name(settings) == "dp-sgd"
+    if settings.start == "spectral":
+        check_options(settings.model_copy(update={"rounds": None}) if descends else settings, items)
+    widths = [most.head, *settings.hidden, most.rank]
+    layers = [(inputs + BLOCKS) * (outputs + BLOCKS) for inputs, outputs in pairwise(widths)]
+    # The decoder mirrors the encoder, whose last layer has a twin for the variance and one for each group.
+    weights, groups = 2 * sum(layers) + layers[-1] * bool(settings.hidden), len(settings.adversary_groups)
+    entries = max(
+        items + BLOCKS,
+        math.comb(most.head, 2) if settings.start == "spectral" else 0,
+        max(weights, groups * (most.rank + 1) ** 2) if descends else 0,
+    )
+    if entries > MAX_ENTRIES:
+        raise SettingsError(
+            f"a report could have {entries:,} entries, over the limit of {MAX_ENTRIES:,}; "
+            "lower --head, --rank or --hidden"
+        )
+    model = 4 * (weights + groups * layers[-1]) + 16 * items
+    largest = max(
+        entries * _ENTRY_BYTES[settings.aggregation],
+        (most.fits + 1) * model,
+        model + items * _AUDIT_ITEM_BYTES,
+    )
+    if (needed := math.ceil((largest + 2 * FRAMING_BYTES) / 2**20)) > MAX_MESSAGE_MB:
+        raise SettingsError(
+            f"a message could take {needed:,} MiB, over the limit of {MAX_MESSAGE_MB:,}; "
+            "lower --head, --rank or --rounds"
+        )
+    return max(needed, LEAST_MESSAGE_MB)

@@ -11,21 +11,19 @@ import numpy as np
 
 from veilrec.crypto import sealing
 from veilrec.errors import ReportError
+from veilrec.federation.enrolment import ClientId
 from veilrec.federation.home import Home
 from veilrec.federation.terms import VERIFY_KEY_LABEL
-from veilrec.privacy.journal import as_array
 from veilrec.privacy.reports import check_envelope, envelope_context
 from veilrec.privacy.rounds import Round
 from veilrec.server.helper import HelperKeys, challenge_key
-from veilrec.server.services.rpc import Fields
+from veilrec.server.services.frames import ByClient, Bytes, Method
 from veilrec.server.services.service import Service
 
 _MAC_BYTES = 32
 
 
 class HelperService(Service):
-    calls = ("check", "examine", "vouch", "release")
-
     def __init__(self, home: Home) -> None:
         super().__init__(home)
         federation, secret = home.federation, home.keys.sealing
@@ -35,21 +33,23 @@ class HelperService(Service):
         self._voucher_key = hmac.digest(secret, b"veilrec voucher", "sha256")
         self._answer = functools.lru_cache(maxsize=1)(self._compute_answer)
 
-    def examine(self, round_: Round, client: int, envelope: np.ndarray) -> Fields:
-        """The challenge follows from the round, the client and a pinned key, so it is always the same."""
-        return {"answer": as_array(self._answer(round_, client, self._sealed(round_, client, envelope)))}
+    def methods(self) -> dict[str, Method]:
+        return {call.__name__: call for call in (self.check, self.examine, self.vouch, self.release)}
 
-    def vouch(self, round_: Round, client: int, envelope: np.ndarray, answers: list[np.ndarray]) -> Fields:
+    def examine(self, round_: Round, client: ClientId, envelope: Bytes) -> bytes:
+        """The challenge follows from the round, the client and a pinned key, so it is always the same."""
+        return self._answer(round_, client, self._sealed(round_, client, envelope))
+
+    def vouch(self, round_: Round, client: ClientId, envelope: Bytes, answers: list[Bytes]) -> bytes:
         sealed = self._sealed(round_, client, envelope)
         answer = self._answer(round_, client, sealed)
-        if not round_.sharing.accepts([answer, *(other.tobytes() for other in answers)]):
+        if not round_.sharing.accepts([answer, *answers]):
             raise ReportError("the report is outside its bound")
-        return {"voucher": (self._mac(round_, client, sealed) + sealed).hex()}
+        return self._mac(round_, client, sealed) + sealed
 
-    def release(self, round_: Round, vouchers: dict[str, str]) -> Fields:
+    def release(self, round_: Round, vouchers: ByClient) -> bytes:
         seeds = {}
-        for name, text in vouchers.items():
-            client, voucher = int(name), bytes.fromhex(text)
+        for client, voucher in vouchers.items():
             seeds[client] = sealed = voucher[_MAC_BYTES:]
             if not hmac.compare_digest(voucher[:_MAC_BYTES], self._mac(round_, client, sealed)):
                 raise ReportError("a report has not been verified for this round")
@@ -63,10 +63,10 @@ class HelperService(Service):
         self.check(round_)
         return self.released(round_, len(seeds), self.party.release(round_, seeds, total))
 
-    def _sealed(self, round_: Round, client: int, envelope: np.ndarray) -> bytes:
+    def _sealed(self, round_: Round, client: int, envelope: bytes) -> bytes:
         self.admit(round_)
         context = envelope_context(round_, client, self._keys.index)
-        return check_envelope(envelope.tobytes(), context, client, self.party.enrolment)
+        return check_envelope(envelope, context, client, self.party.enrolment)
 
     def _compute_answer(self, round_: Round, client: int, sealed: bytes) -> bytes:
         key = challenge_key(self._keys.verify_key, round_, client)

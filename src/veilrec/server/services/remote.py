@@ -1,6 +1,7 @@
 """The aggregations of a deployment. Each closes a round in two steps, with a write to disk between them."""
 
 import functools
+import math
 import time
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -16,7 +17,8 @@ from veilrec.privacy.journal import as_array
 from veilrec.privacy.reports import ENVELOPE_ROOM
 from veilrec.privacy.rounds import Round
 from veilrec.server.aggregation import Aggregation, Plain, T
-from veilrec.server.services.rpc import Channel, Fields
+from veilrec.server.services.frames import Fields, by_client
+from veilrec.server.services.rpc import Channel
 from veilrec.server.tallies import CkksTally, PlainTally, SharesTally
 
 _RETRY_SECONDS = 0.2
@@ -28,27 +30,25 @@ class Peer:
     def __init__(self, home: Home, channel: Channel, patience: float) -> None:
         self._log, self._channel, self._patience = home.log, channel, patience
 
-    def call(self, method: str, round_: Round, **fields: Any) -> Fields:
-        deadline = None
+    def call(self, method: str, round_: Round, **fields: Any) -> bytes:
+        deadline, complaint = math.inf, ""
         while True:
             try:
                 return self._channel.call(method, round_, **fields)
             except UnreachableError as error:
-                if deadline is None:
-                    deadline = time.monotonic() + self._patience
-                    self._log("waiting", round=round_.key, reason=str(error))
+                deadline = min(deadline, time.monotonic() + self._patience)
+                if str(error) != complaint:
+                    complaint = str(error)
+                    self._log("waiting", round=round_.key, reason=complaint)
                 if time.monotonic() >= deadline:
                     raise UnreachableError(f"{error}; repeat the command to resume") from error
                 time.sleep(_RETRY_SECONDS)
 
     def release(self, round_: Round, **fields: Any) -> np.ndarray:
-        total = self.call("release", round_, **fields).get("total")
-        if not isinstance(total, np.ndarray) or (total.shape, total.dtype) != (
-            (round_.shape.size,),
-            np.int64,
-        ):
+        total = self.call("release", round_, **fields)
+        if len(total) != 8 * round_.shape.size:
             raise RefusedError(f"{self._channel.address} released something that is not the round's sum")
-        return total
+        return np.frombuffer(total, "<i8")
 
 
 def _envelope(content: bytes) -> np.ndarray:
@@ -64,17 +64,15 @@ class RemoteVerifier:
     def __init__(self, peer: Peer, round_: Round) -> None:
         self._peer, self._round = peer, round_
         self._envelope = as_array(b"")
-        self.vouchers: dict[int, str] = {}
+        self.vouchers: dict[int, bytes] = {}
 
     def examine(self, client: int, envelope: bytes) -> bytes:
         self._envelope = _envelope(envelope)
-        return self._peer.call("examine", self._round, client=client, envelope=self._envelope)[
-            "answer"
-        ].tobytes()
+        return self._peer.call("examine", self._round, client=client, envelope=self._envelope)
 
     def accept(self, client: int, other_answers: Sequence[bytes]) -> None:
         fields = {"client": client, "envelope": self._envelope, "answers": list(map(as_array, other_answers))}
-        self.vouchers[client] = self._peer.call("vouch", self._round, **fields)["voucher"]
+        self.vouchers[client] = self._peer.call("vouch", self._round, **fields)
 
 
 class Durable(Aggregation[T]):
@@ -88,6 +86,10 @@ class Durable(Aggregation[T]):
     @abstractmethod
     def finish(self, round_: Round, closed: Fields) -> np.ndarray:
         """The noisy sum. It is the same however often this is called."""
+
+    def counted(self, closed: Fields) -> set[int] | None:
+        """The clients of `closed`, if a revocation can still make `finish` reject it."""
+        return None
 
     def release(self, tally: T) -> np.ndarray:
         return self.finish(tally.round, self.close(tally))
@@ -114,7 +116,8 @@ class RemoteShares(Durable[SharesTally[RemoteVerifier]]):
         return {
             "share": tally.total + tally.round.aggregator_noise(Randomness.secure()),
             "vouchers": [
-                {client: own.vouchers[client] for client in tally.accepted} for own in tally.helpers
+                by_client({client: own.vouchers[client] for client in tally.accepted})
+                for own in tally.helpers
             ],
         }
 
@@ -125,17 +128,20 @@ class RemoteShares(Durable[SharesTally[RemoteVerifier]]):
 
 class RemoteEncrypted(Durable[CkksTally]):
     def round_key(self, round_: Round) -> bytes:
-        return self.peers[0].call("round_key", round_)["key"].tobytes()
+        return self.peers[0].call("round_key", round_)
 
     def open(self, round_: Round) -> CkksTally:
         return CkksTally(round_, functools.partial(self._check_token, round_))
 
     def close(self, tally: CkksTally) -> Fields:
-        tokens = {client: token.hex() for client, token in tally.tokens.items()}
-        return {"tokens": tokens, "ciphertext": as_array(tally.total.to_bytes() or b"")}
+        return {"tokens": by_client(tally.tokens), "ciphertext": as_array(tally.total.to_bytes() or b"")}
 
     def finish(self, round_: Round, closed: Fields) -> np.ndarray:
         return self.peers[0].release(round_, **closed)
+
+    def counted(self, closed: Fields) -> set[int]:
+        clients, _, _ = closed["tokens"]
+        return set(clients.tolist())
 
     def _check_token(self, round_: Round, client: int, token: bytes) -> None:
         self.peers[0].call("check_token", round_, client=client, token=_envelope(token))

@@ -3,30 +3,20 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from veilrec.errors import (
-    BudgetError,
-    RefusedError,
-    ReportError,
-    SettingsError,
-    StorageError,
-    UnreachableError,
-)
-from veilrec.federation.addresses import checked
+from veilrec.errors import BudgetError, RefusedError, ReportError, StorageError, UnreachableError
+from veilrec.federation.addresses import checked, listen
 from veilrec.federation.home import Home
 from veilrec.federation.keys import TLS_NAME, Card
-from veilrec.privacy.rounds import Round, read_round
-from veilrec.storage import pack_arrays, unpack_arrays
-
-Fields = dict[str, Any]
-Method = Callable[..., Fields]
-"""Takes the round and the request's other fields."""
+from veilrec.federation.options import MAX_CLIENTS
+from veilrec.privacy.rounds import Round
+from veilrec.server.services.frames import Method, answering, request
 
 _SERVICE = "veilrec.v1.Aggregator"
 # Only these answers are verdicts. Every other failure says nothing about the request.
@@ -36,60 +26,55 @@ _VERDICTS = {
     RefusedError: grpc.StatusCode.FAILED_PRECONDITION,
 }
 _CALL_SECONDS = 3600
+_VOUCHER_BYTES = 128
+# gRPC sends a status in its headers, and may drop a call whose headers pass 8 KiB.
+_REASON_CHARACTERS = 300
 
 
-def _size_options(home: Home) -> list[tuple[str, Any]]:
-    # A sum travels with a voucher for each of its reports.
-    limit = min(2 * home.federation.max_message_bytes, 2**31 - 1)
-    return [("grpc.max_receive_message_length", limit), ("grpc.max_send_message_length", limit)]
+def _size_options(limit: int) -> list[tuple[str, Any]]:
+    """Compression is off, so that a small message cannot stand for a large one."""
+    return [("grpc.max_receive_message_length", limit), ("grpc.compression_enabled_algorithms_bitset", 1)]
 
 
 @contextlib.contextmanager
 def serving(home: Home, methods: Mapping[str, Method], address: str) -> Iterator[grpc.Server]:
     """Only the federation's server can connect, and this party itself for health checks."""
     one_at_a_time = threading.Lock()
+    answers = {name: answering(method) for name, method in methods.items()}
 
-    def handle(name: str, request: bytes, context: grpc.ServicerContext) -> bytes:
+    def handle(name: str, frame: bytes, context: grpc.ServicerContext) -> bytes:
         try:
             with one_at_a_time:
-                return pack_arrays(_call(methods[name], request))
+                return answers[name](frame)
         except (ReportError, RefusedError) as error:
-            home.log(
-                "rejected" if isinstance(error, ReportError) else "refused", call=name, reason=str(error)
-            )
-            return context.abort(_VERDICTS[type(error)], str(error))
+            reason = str(error)[:_REASON_CHARACTERS]
+            home.log("rejected" if isinstance(error, ReportError) else "refused", call=name, reason=reason)
+            return context.abort(_VERDICTS[type(error)], reason)
         except (StorageError, OSError) as error:
             home.log("failed", call=name, reason=str(error))
             return context.abort(grpc.StatusCode.UNAVAILABLE, "its storage has failed")
 
     options = [("grpc.so_reuseport", 0), ("grpc.http2.min_ping_interval_without_data_ms", 5000)]
-    server = grpc.server(ThreadPoolExecutor(4), options=options + _size_options(home))
+    # A release comes with a voucher for each of its reports.
+    options += _size_options(home.federation.max_message_bytes + MAX_CLIENTS * _VOUCHER_BYTES)
+    server = grpc.server(ThreadPoolExecutor(2), options=options)
     handlers = {
         name: grpc.unary_unary_rpc_method_handler(functools.partial(handle, name)) for name in methods
     }
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_SERVICE, handlers)])
     health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), server)
     identity, trusted = home.tls.read_bytes(), home.federation.server.certificate + home.card.certificate
-    try:
-        server.add_secure_port(
-            checked(address),
-            grpc.ssl_server_credentials([(identity, identity)], trusted.encode(), require_client_auth=True),
-        )
-    except RuntimeError as error:
-        raise SettingsError(f"cannot listen on {address}; see --listen") from error
+    credentials = grpc.ssl_server_credentials(
+        [(identity, identity)], trusted.encode(), require_client_auth=True
+    )
+    # gRPC's own error does not say why a port cannot be had.
+    listen(address).close()
+    server.add_secure_port(address, credentials)
     server.start()
     try:
         yield server
     finally:
         server.stop(grace=1).wait()
-
-
-def _call(method: Method, request: bytes) -> Fields:
-    try:
-        fields = unpack_arrays(request)
-        return method(read_round(fields.pop("round")), **fields)
-    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, SettingsError) as error:
-        raise RefusedError("the request is malformed") from error
 
 
 class Channel:
@@ -106,14 +91,12 @@ class Channel:
             ("grpc.http2.max_pings_without_data", 0),
         ]
         credentials = grpc.ssl_channel_credentials(card.certificate.encode(), identity, identity)
-        self._channel = grpc.secure_channel(
-            f"dns:///{self.address}", credentials, options + _size_options(home)
-        )
+        options += _size_options(home.federation.max_message_bytes)
+        self._channel = grpc.secure_channel(f"dns:///{self.address}", credentials, options)
 
-    def call(self, method: str, round_: Round, **fields: Any) -> Fields:
-        request = pack_arrays({"round": round_.model_dump_json(), **fields})
+    def call(self, method: str, round_: Round, **fields: Any) -> bytes:
         with self._translated():
-            return unpack_arrays(self._channel.unary_unary(f"/{_SERVICE}/{method}")(request, _CALL_SECONDS))
+            return self._channel.unary_unary(f"/{_SERVICE}/{method}")(request(round_, fields), _CALL_SECONDS)
 
     def check_health(self) -> None:
         with self._translated():
@@ -127,4 +110,13 @@ class Channel:
             for kind, code in _VERDICTS.items():
                 if error.code() == code:
                     raise kind(f"{self.address} refuses: {error.details()}") from error
-            raise UnreachableError(f"no usable answer from {self.address}: {error.details()}") from error
+            raise UnreachableError(f"no usable answer from {self.address}: {_cause(error)}") from error
+
+
+def _cause(error: grpc.RpcError) -> str:
+    details = error.details() or error.code().name
+    if "Connection refused" in details:
+        return "nothing listens there; start the helper or key holder"
+    if "CERTIFICATE_VERIFY_FAILED" in details:
+        return "whatever listens there is not this federation's helper or key holder"
+    return details

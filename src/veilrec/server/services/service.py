@@ -1,7 +1,7 @@
 """What the helper's and the key holder's services share."""
 
 import hashlib
-from typing import ClassVar
+from abc import ABC, abstractmethod
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from veilrec.federation.home import Home
 from veilrec.privacy.ledger import json_number
 from veilrec.privacy.rounds import Round
 from veilrec.server.party import Party
-from veilrec.server.services.rpc import Fields, Method
+from veilrec.server.services.frames import Method
 
 
 def digest(total: np.ndarray) -> str:
@@ -18,23 +18,21 @@ def digest(total: np.ndarray) -> str:
     return hashlib.sha256(total.tobytes()).hexdigest()
 
 
-class Service:
-    calls: ClassVar[tuple[str, ...]]
-    """The methods that the server may call."""
-
+class Service(ABC):
     def __init__(self, home: Home) -> None:
         self._home = home
         self.party = Party(home.federation.protocol, home.ledger, Randomness.secure(), home.journal("rounds"))
         self._admitted: Round | None = None
 
+    @abstractmethod
     def methods(self) -> dict[str, Method]:
-        return {name: getattr(self, name) for name in self.calls}
+        """Those that the server may call."""
 
-    def check(self, round_: Round) -> Fields:
+    def check(self, round_: Round) -> bytes:
         """Lets the server learn of a refusal before any device has paid for the round."""
         self._home.federation.admit(round_, self._home.ledger)
         self._admitted = round_
-        return {}
+        return b""
 
     def admit(self, round_: Round) -> None:
         """`check`, once for a run of calls about one round, and take up any change to the enrolment."""
@@ -42,8 +40,8 @@ class Service:
             self.check(round_)
         self.party.enrolment = self._home.enrolment().signing_keys
 
-    def released(self, round_: Round, reports: int, total: np.ndarray) -> Fields:
+    def released(self, round_: Round, reports: int, total: np.ndarray) -> bytes:
         spent = json_number(self._home.ledger.spent)
         fields = {"name": round_.release.name, "accepted": reports, "digest": digest(total), "epsilon": spent}
         self._home.log("released", round=round_.key, **fields)
-        return {"total": total}
+        return total.astype("<i8").tobytes()

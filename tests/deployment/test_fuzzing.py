@@ -1,0 +1,213 @@
+"""Spoilt messages and files: each is taken or cleanly refused, and a refusal changes nothing."""
+
+import contextlib
+import json
+
+import httpx
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from mutations import altered, spliced
+from parties import PATIENT, Parties
+
+from veilrec.cli.deployment import device
+from veilrec.cli.deployment.status import status
+from veilrec.client.device.node import Device
+from veilrec.client.device.store import Store
+from veilrec.client.options import RecommendOptions
+from veilrec.errors import RefusedError, ReportError, UnreachableError, VeilrecError
+from veilrec.evaluation.options import LimitOptions
+from veilrec.evaluation.plan import AuditPlan
+from veilrec.evaluation.query import AuditQuery
+from veilrec.flower import Message
+from veilrec.flower.node import Connection
+from veilrec.flower.wire import to_wire
+from veilrec.models.factors import FactorModel
+from veilrec.models.spectral.queries import ItemPairs
+from veilrec.models.validation import Vote
+from veilrec.privacy.messages import MODEL, SUM, Request, model_record
+from veilrec.server.operations.server import Server
+from veilrec.server.services import frames
+from veilrec.server.services.remote import durable_aggregation
+from veilrec.server.services.running import SERVICES
+from veilrec.storage import pack_arrays, unpack_arrays
+
+# isort: split
+# After the adapter, which switches Flower's reporting off.
+from flwr.proto import fleet_pb2 as fleet
+
+HEAD = np.arange(12)
+STATE = FactorModel(np.ones(16), HEAD, np.ones((12, 2)), np.ones((12, 2)), np.ones(12)).state()
+REFUSALS = {"RefusedError", "BudgetError", "ReportError"}
+
+
+def files(folder):
+    """What a party has stored, apart from its log."""
+    paths = (path for path in folder.rglob("*.*") if path.suffix not in (".jsonl", ".lock"))
+    return {path: path.read_bytes() for path in paths}
+
+
+@contextlib.contextmanager
+def restored(folder):
+    before = files(folder)
+    try:
+        yield before
+    finally:
+        for path in files(folder).keys() - before.keys():
+            path.unlink()
+        for path, content in before.items():
+            path.parent.mkdir(exist_ok=True)
+            path.write_bytes(content)
+
+
+def spoilt_arrays(blob):
+    return spliced(blob) | altered(unpack_arrays(blob)).map(pack_arrays)
+
+
+def spoilt_json(content):
+    return spliced(content) | altered(json.loads(content)).map(lambda value: json.dumps(value).encode())
+
+
+def spoilt_text(text):
+    return spoilt_json(text.encode()).map(lambda content: content.decode(errors="replace"))
+
+
+@pytest.fixture(scope="module")
+def parties(tmp_path_factory):
+    """Its first device has answered a round, and has a model."""
+    parties = Parties(tmp_path_factory.mktemp("fuzzed") / "federation", reply_jitter=1e-6)
+    parties.ask("device-1", parties.round())
+    Store(parties.home("device-1")).keep_model(pack_arrays(STATE))
+    return parties
+
+
+def answer(parties, message):
+    """The first device's reply, if it has not failed or changed anything in refusing."""
+    with restored(parties.folder / "device-1") as before:
+        own = Device(parties.home("device-1"))
+        own.home.log = lambda event, **fields: events.append((event, fields.get("cause", "")))
+        events = []
+        reply = own.reply_to(message)
+        assert not [event for event in events if event[0] == "zeros"]
+        if reply.has_error():
+            assert events[-1][1].partition(":")[0] in REFUSALS
+            assert files(own.home.path) == before
+        else:
+            device.recommend(own.store, RecommendOptions())
+    return reply
+
+
+@given(st.data())
+def test_a_spoilt_query_or_round_is_answered_or_refused_unpaid(parties, data):
+    plan = AuditPlan.of(parties.federation.catalogue, np.ones(16), LimitOptions()).state()
+    queries = [
+        parties.query,
+        ItemPairs(HEAD, np.ones((12, 1)), np.ones(1), 0.5),
+        Vote([STATE], STATE),
+        AuditQuery(STATE, plan, np.zeros((1, 1))),
+    ]
+    query = data.draw(st.sampled_from(queries))
+    terms, blob = parties.round(query=query, index=1).model_dump_json(), query.encode()
+    terms, blob = data.draw(
+        st.tuples(st.just(terms), spoilt_arrays(blob)) | st.tuples(spoilt_text(terms), st.just(blob))
+    )
+    answer(parties, Message(Request(terms, blob, b"", [0]).record(), 2, SUM))
+
+
+@given(spoilt_arrays(pack_arrays(STATE)))
+def test_a_spoilt_model_is_refused_or_can_rank(parties, packed):
+    answer(parties, Message(model_record(packed), 2, MODEL))
+
+
+def order(parties):
+    request = Request(parties.round().model_dump_json(), b"query", b"", [0])
+    return to_wire(Message(request.record(), 2, SUM))
+
+
+@given(st.data())
+def test_a_spoilt_answer_from_the_server_does_not_stop_a_device(parties, data):
+    body = data.draw(spliced(fleet.PullMessagesResponse(messages_list=[order(parties)]).SerializeToString()))
+    transport = httpx.MockTransport(lambda _: httpx.Response(200, content=body))
+    client = httpx.Client(base_url="https://server.invalid", transport=transport)
+    connection = Connection(client, parties.home("device-1").keys.node, lambda: None)
+    with contextlib.suppress(UnreachableError), connection.online():
+        pass
+    with contextlib.suppress(UnreachableError):
+        if message := connection.receive():
+            connection.send(answer(parties, message))
+
+
+@pytest.fixture(scope="module")
+def connection(parties):
+    with Server(parties.home("server"), PATIENT).listening(), parties.connected("device-2") as connection:
+        yield connection
+
+
+@given(st.data())
+def test_a_spoilt_push_is_dropped_or_refused(parties, connection, data):
+    push = fleet.PushMessagesRequest(node=connection._node, messages_list=[order(parties)])
+    try:
+        connection._post("push-messages", data.draw(spliced(push.SerializeToString())))
+    except httpx.HTTPStatusError as error:
+        assert error.response.status_code in (400, 401)
+
+
+@pytest.fixture(scope="module", params=["shares", "ckks"])
+def calls(request, tmp_path_factory):
+    """An aggregator that has not yet released its round, and a valid frame for each of its methods."""
+    parties = Parties(tmp_path_factory.mktemp("calls") / "federation", aggregation=request.param)
+    home, round_ = parties.home("helper" if request.param == "shares" else "key-holder"), parties.round()
+    methods, seen = SERVICES[home.role](home).methods(), {}
+
+    def call(method, round_, **fields):
+        seen[method] = frames.request(round_, fields)
+        with restored(home.path) if method == "release" else contextlib.nullcontext():
+            return frames.answering(methods[method])(seen[method])
+
+    aggregation = durable_aggregation(parties.home("server"), PATIENT)
+    aggregation.peers[0].call = call
+    call("check", round_)
+    tally = aggregation.open(round_)
+    tally.add(parties.reports(round_, aggregation.round_key(round_)), range(3))
+    aggregation.release(tally)
+    assert seen.keys() == methods.keys()
+    return home, seen
+
+
+@given(st.data())
+def test_a_spoilt_call_is_answered_or_refused_unpaid(calls, data):
+    home, seen = calls
+    method = data.draw(st.sampled_from(sorted(seen)))
+    fields = unpack_arrays(seen[method])
+    other_round = spoilt_text(fields["round"]).map(lambda text: pack_arrays(fields | {"round": text}))
+    frame = data.draw(spoilt_arrays(seen[method]) | other_round)
+    with restored(home.path) as before, home.running():
+        try:
+            frames.answering(SERVICES[home.role](home).methods()[method])(frame)
+        except (RefusedError, ReportError):
+            # The key holder pays before it decrypts, and only then can tell that a sum is no ciphertext.
+            assert files(home.path) == before or (home.role, method) == ("key-holder", "release")
+
+
+@pytest.mark.parametrize("name", ["device-1", "helper", "server"])
+@given(st.data())
+def test_a_damaged_file_is_a_clear_error(parties, name, data):
+    folder = parties.folder / name
+    with restored(folder) as before, contextlib.suppress(VeilrecError):
+        path = data.draw(st.sampled_from(sorted(path for path in before if path.suffix != ".pem")))
+        path.write_bytes(data.draw((spoilt_json if path.suffix == ".json" else spoilt_arrays)(before[path])))
+        if path.name == "federation.json":
+            (folder / "pin.json").unlink()
+        home = parties.home(name)
+        status(home)
+        if name == "device-1":
+            device.recommend(Store(home), RecommendOptions())
+            Connection(None, home.keys.node, None)
+            if parties.ask(name, parties.round()).has_error():
+                cause = home.log.read("declined")[-1]["cause"].partition(":")[0]
+                assert cause in {*REFUSALS, "StorageError"}
+        elif name == "helper":
+            SERVICES[home.role](home).admit(parties.round())
+        else:
+            Server(home, PATIENT)

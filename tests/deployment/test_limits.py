@@ -1,0 +1,153 @@
+"""Sizes past the stated limits are refused, and before they have taken much memory."""
+
+import contextlib
+import json
+import socket
+import ssl
+import tracemalloc
+
+import grpc
+import httpx
+import pytest
+from parties import PATIENT, Parties
+
+from veilrec.client.device.screening import Screen
+from veilrec.errors import DataError, RefusedError, SettingsError, StorageError
+from veilrec.federation.addresses import host_and_port
+from veilrec.federation.enrolment import ENROLMENT
+from veilrec.federation.founding import enrol
+from veilrec.federation.limits import FRAMING_BYTES, MAX_TEXT_BYTES, ModelLimits
+from veilrec.flower.wire import MAX_VALUES, check_values
+from veilrec.privacy.contribution import Shape
+from veilrec.privacy.reports import report_bytes
+from veilrec.server.operations.server import Server
+from veilrec.server.operations.settings import FoundingSettings
+from veilrec.server.operations.sizing import message_mb
+from veilrec.server.services import frames
+from veilrec.server.services.rpc import Channel
+from veilrec.storage import pack_arrays
+
+# isort: split
+# After the adapter, which switches Flower's reporting off.
+from flwr.proto import fleet_pb2 as fleet
+
+
+@pytest.fixture(scope="module")
+def parties(tmp_path_factory):
+    return Parties(tmp_path_factory.mktemp("limits") / "federation")
+
+
+@pytest.fixture(scope="module")
+def listening(parties):
+    with Server(parties.home("server"), PATIENT).listening():
+        yield
+
+
+@pytest.mark.parametrize("aggregation", ["shares", "ckks"])
+@pytest.mark.parametrize(
+    ("sizes", "items"),
+    [
+        ({}, 4000),
+        ({"head": 5000}, 5000),
+        ({}, 2_000_000),
+        ({"trainer": "dp-sgd", "head": 9000, "rank": 512, "start": "random"}, 9000),
+    ],
+    ids=str,
+)
+def test_the_default_message_size_holds_the_largest_report(tmp_path, aggregation, sizes, items):
+    settings = FoundingSettings(aggregation=aggregation, **sizes)
+    most, parties = ModelLimits.of(settings, items), Parties(tmp_path / "f", nodes=1, aggregation=aggregation)
+    own = (
+        Shape(terms=((most.head, most.rank),) * 2 + ((most.head, 1),), cap=1)
+        if "rank" in sizes
+        else Shape.square_of(most.head, 0.25)
+    )
+    largest = max(report_bytes(parties.round(shape=shape)) for shape in (own, Shape.vector(items, 0.25)))
+    assert largest + FRAMING_BYTES < message_mb(settings, items) << 20
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"head": 6000}, "--head of at most"),
+        ({"rounds": 17}, "at most 16 --rounds"),
+        ({"trainer": "dp-sgd", "start": "random", "head": 20_000, "rank": 512}, "a report could have"),
+        ({"head": 5000, "rank": 512, "rounds": 16}, "a message could take"),
+    ],
+)
+def test_a_model_past_the_limits_is_refused_in_advance(settings, message):
+    with pytest.raises(SettingsError, match=message):
+        message_mb(FoundingSettings(**settings), 3_000_000)
+
+
+def test_init_refuses_too_many_items_or_too_small_a_message(tmp_path, monkeypatch):
+    with pytest.raises(SettingsError, match="--max-message-mb must be at least"):
+        Parties(tmp_path / "federation", model="mult-vae", hidden=[1500, 1500], max_message_mb=16)
+    monkeypatch.setattr("veilrec.cli.deployment.founding.MAX_ITEMS", 15)
+    with pytest.raises(DataError, match="lists 16 items"):
+        Parties(tmp_path / "federation")
+    assert not (tmp_path / "federation").exists()
+
+
+def test_an_enrolment_cannot_claim_too_many_clients(tmp_path):
+    parties = Parties(tmp_path / "federation", delta=1e-9)
+    with pytest.raises(SettingsError, match="over the limit of 1,000,000"):
+        enrol(parties.folder, ["crowd"], 999_998)
+    path = parties.folder / "helper" / ENROLMENT
+    fields = json.loads(path.read_text())
+    fields["nodes"][-1]["users"] = 999_999
+    path.write_text(json.dumps(fields))
+    with pytest.raises(StorageError, match="over 1,000,000 clients"):
+        parties.home("helper").enrolment()
+
+
+def test_long_text_is_refused_unparsed(parties):
+    blob, screen = pack_arrays({"round": "", "kind": [[]] * MAX_TEXT_BYTES}), Screen(parties.federation)
+    for read in (screen.decode, frames.answering(lambda round_: b"")):
+        tracemalloc.start()
+        with pytest.raises(RefusedError, match="bytes of text"):
+            read(blob)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < len(blob)
+
+
+def test_a_message_of_too_many_values_is_refused_unparsed(parties, listening):
+    nested = fleet.PushMessagesRequest()
+    record = nested.messages_list.add().content.items.add().config_record
+    record.items.add().value.sint_list.vals.extend(bytes(MAX_VALUES))
+    with pytest.raises(ValueError, match="more than"):
+        check_values(nested.SerializeToString(), nested.DESCRIPTOR)
+    with parties.connected("device-1") as connection, pytest.raises(httpx.HTTPStatusError, match="400"):
+        signed = fleet.PushMessagesRequest(node=connection._node).SerializeToString()
+        connection._post("push-messages", signed + b"\x12\x00" * MAX_VALUES)
+
+
+def stranger(parties):
+    trust = ssl.create_default_context(cadata=parties.federation.server.certificate)
+    plain = socket.create_connection(host_and_port(parties.federation.server.address), timeout=60)
+    return trust.wrap_socket(plain, server_hostname="veilrec")
+
+
+def test_a_stranger_can_neither_send_endless_headers_nor_stay(parties, listening, monkeypatch):
+    with stranger(parties) as connection, pytest.raises((ConnectionError, ssl.SSLError)):
+        connection.sendall(b"GET /health HTTP/1.1\r\nhost: " + b"x" * (32 << 20))
+    monkeypatch.setattr("veilrec.flower.gate._STRANGER_SECONDS", 0.01)
+    with contextlib.suppress(ConnectionError, ssl.SSLError), stranger(parties) as connection:
+        assert connection.recv(1) == b""
+
+
+def test_a_node_keeps_only_its_newest_connections(parties, listening):
+    with contextlib.ExitStack() as stack:
+        clients = [stack.enter_context(parties.connected("device-2"))._client for _ in range(6)]
+        closed = [client._transport._pool.connections[0].has_expired() for client in clients]
+    assert closed == [True] * 2 + [False] * 4
+
+
+def test_a_helper_unpacks_no_compressed_call(parties):
+    channel, frame = Channel(parties.home("server"), parties.federation.aggregators[0]), bytes(1 << 20)
+    with parties.aggregators():
+        call = channel._channel.unary_unary("/veilrec.v1.Aggregator/check")
+        with pytest.raises(grpc.RpcError) as error:
+            call(frame, 60, compression=grpc.Compression.Gzip)
+    assert error.value.code() == grpc.StatusCode.UNIMPLEMENTED

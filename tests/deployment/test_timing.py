@@ -1,0 +1,87 @@
+"""When a device's reply leaves, on a clock that only the work and the waits advance."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from parties import Parties
+
+from veilrec.cli.deployment import device
+from veilrec.client.device import pacing
+from veilrec.client.device.node import Device
+from veilrec.client.device.store import Store
+from veilrec.data.options import DataOptions
+from veilrec.flower import Message, RecordDict
+from veilrec.flower.wire import from_wire, to_wire
+from veilrec.models.spectral.queries import ItemCounts
+from veilrec.privacy.messages import MODEL
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    spent = []
+    monkeypatch.setattr(pacing, "time", SimpleNamespace(monotonic=lambda: sum(spent), sleep=spent.append))
+    return spent
+
+
+@pytest.fixture
+def parties(tmp_path):
+    return Parties(tmp_path / "federation", reply_jitter=0.2)
+
+
+def seconds(parties, clock, monkeypatch, cost, items, index):
+    """How long a reply takes for a history of `items`, if the query takes `cost` of a history."""
+    store, contribute = Store(parties.home("device-1")), ItemCounts.contribute
+    store.erase()
+    if items:
+        device.add(store, None, [parties.federation.items[item] for item in items], [], DataOptions())
+    clock.clear()
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            ItemCounts,
+            "contribute",
+            lambda query, users: clock.append(cost(set(users.histories.indices))) or contribute(query, users),
+        )
+        assert not parties.ask("device-1", parties.round(share=0.1, index=index)).has_error()
+    return sum(clock)
+
+
+@pytest.mark.parametrize(
+    "cost",
+    [
+        lambda own: len(own) ** 2,
+        lambda own: 9 * (5 in own),
+        lambda own: 9 * (5 not in own),
+        lambda own: 0.04 * (own == {5}),
+    ],
+    ids=["its length", "holding an item", "lacking an item", "a little more than any stand-in"],
+)
+def test_a_reply_takes_the_same_time_for_every_history(parties, clock, monkeypatch, cost):
+    histories = [], [4], [5], range(15)
+    times = [seconds(parties, clock, monkeypatch, cost, own, index) for index, own in enumerate(histories)]
+    assert times == pytest.approx([times[0]] * 4)
+    assert not parties.home("device-1").log.read("overran")
+
+
+def test_work_past_its_allowance_is_still_sent_and_is_logged(parties, clock, monkeypatch):
+    seconds(parties, clock, monkeypatch, lambda own: float(own == {5}), [5], 0)
+    assert [entry["seconds"] for entry in parties.home("device-1").log.read("overran")] == [0.95]
+
+
+def test_each_reply_is_delayed_at_random_over_the_whole_jitter(parties, clock):
+    own, sent_at = Device(parties.home("device-1")), []
+    own.home.log = lambda *_, **__: None
+    connection = SimpleNamespace(
+        receive=lambda: Message(RecordDict(), 2, MODEL), send=lambda _: sent_at.append(sum(clock))
+    )
+    for _ in range(200):
+        own._answer_one(connection)
+    assert np.histogram(np.diff(sent_at), 4, (0, 0.2))[0].min() > 10
+
+
+def test_a_reply_does_not_say_when_it_was_made(parties):
+    asked = from_wire(to_wire(Message(RecordDict(), 2, MODEL)))
+    first, second = (Message(RecordDict(), reply_to=asked) for _ in range(2))
+    second.metadata.created_at += 1
+    assert to_wire(first) == to_wire(second)
+    assert not to_wire(first).metadata.ttl
