@@ -12,13 +12,12 @@ import statistics
 
 from common import data_folder
 
-import veilrec
 from veilrec.data.load import load
 from veilrec.data.split import hold_out
-from veilrec.simulations.attacks.base import ATTACKS
 from veilrec.simulations.attacks.options import AttackSettings
-from veilrec.simulations.attacks.running import attacked, exposure
-from veilrec.simulations.training import evaluate
+from veilrec.simulations.attacks.planning import ATTACKS, plan_attack
+from veilrec.simulations.attacks.running import exposure, under_attack
+from veilrec.simulations.training import SimulatedTraining, accuracy_of
 
 SECURE = {
     "none, 5%": {"defense": "none"},
@@ -40,6 +39,19 @@ TABLES = {
 }
 
 
+def clean_ndcg(split, settings):
+    return accuracy_of(SimulatedTraining.of(split, settings).run().trained.model, split)["ndcg@10"]
+
+
+def effect(split, settings):
+    """ER@10 of an attack that pushes, and otherwise NDCG@10."""
+    attack = plan_attack(split.train, settings)
+    model = under_attack(split, settings, attack).run().trained.model
+    if attack.goal == "push":
+        return exposure(model.top, split.train, attack.target)
+    return accuracy_of(model, split)["ndcg@10"]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("table", choices=TABLES)
@@ -50,40 +62,31 @@ def main():
     parser.add_argument("--targets", type=int, default=5)
     arguments = parser.parse_args()
     split = hold_out(load(data_folder() / "ml-1m"), AttackSettings(attack=""), 0)
-    shared, seeds = {"sums": arguments.sums, "workers": arguments.workers}, range(arguments.targets)
-    columns = list(TABLES[arguments.table].items())
-    columns = {
-        title: shared | column
-        for title, column in (columns[k] for k in arguments.columns or range(len(columns)))
-    }
+    table = list(TABLES[arguments.table].items())
+    columns = dict(table[place] for place in arguments.columns or range(len(table)))
 
-    def clean_ndcg(column):
-        settings = {name: value for name, value in column.items() if name != "attackers"}
-        runs = (veilrec.train(split.train, test="none", seed=seed, quiet=True, **settings) for seed in seeds)
-        return statistics.mean(evaluate(run.model, split)["ndcg@10"] for run in runs)
-
-    def cell(attack, goal, column, clean):
-        runs = [
-            attacked(split, AttackSettings(attack=attack, goal=goal, seed=seed, **column)) for seed in seeds
+    def means(measure, **settings):
+        settings |= {"sums": arguments.sums, "workers": arguments.workers}
+        return [
+            statistics.mean(
+                measure(split, AttackSettings(seed=seed, **settings | column))
+                for seed in range(arguments.targets)
+            )
+            for column in columns.values()
         ]
-        if goal == "push":
-            found = [exposure(run.trained.model, split, plan.target) for run, plan, *_ in runs]
-            return f"{statistics.mean(found):.3f}"
-        found = [evaluate(run.trained.model, split)["ndcg@10"] for run, *_ in runs]
-        return f"{statistics.mean(found) / clean:.1%}"
 
-    cleans = [clean_ndcg(column) for column in columns.values()]
-    print(f"| Attack | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 1)}")
-    print(f"| no attack: NDCG@10 | {' | '.join(f'{clean:.3f}' for clean in cleans)} |", flush=True)
-    for goal in ("push", "degrade"):
-        for attack in (name for name in arguments.attacks if goal in ATTACKS[name].goals):
-            cells = (
-                cell(attack, goal, column, clean)
-                for column, clean in zip(columns.values(), cleans, strict=True)
-            )
-            print(
-                f"| `{attack}`: {'ER@10' if goal == 'push' else 'kept'} | {' | '.join(cells)} |", flush=True
-            )
+    def show(name, cells):
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+    cleans = means(clean_ndcg, attack="")
+    show("Attack", columns)
+    print(f"|{'---|' * (len(columns) + 1)}")
+    show("no attack: NDCG@10", (f"{clean:.3f}" for clean in cleans))
+    for name in (name for name in arguments.attacks if "push" in ATTACKS[name].goals):
+        show(f"`{name}`: ER@10", (f"{found:.3f}" for found in means(effect, attack=name, goal="push")))
+    for name in (name for name in arguments.attacks if "degrade" in ATTACKS[name].goals):
+        found = zip(means(effect, attack=name, goal="degrade"), cleans, strict=True)
+        show(f"`{name}`: kept", (f"{ndcg / clean:.1%}" for ndcg, clean in found))
 
 
 if __name__ == "__main__":

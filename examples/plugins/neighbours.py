@@ -16,18 +16,18 @@ from veilrec.privacy.query import Query
 
 @dataclass(frozen=True, eq=False)
 class Histories(Query):
-    """What a device adds to a sum: its history on `items`, or that times itself. veilrec clips it."""
+    """What a device adds to a sum: its history on `head`, or that times itself. veilrec clips it."""
 
     name = "histories"
-    items: np.ndarray
+    head: np.ndarray
     pairs: bool
 
     @property
     def shape(self):
-        return (Shape.square_of if self.pairs else Shape.vector)(len(self.items))
+        return (Shape.square_of if self.pairs else Shape.vector)(len(self.head))
 
     def contribute(self, users):
-        return [Term(unit_rows(users.histories[:, self.items]))]
+        return [Term(unit_rows(users.histories[:, self.head]))]
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,6 +8,8 @@ from veilrec.errors import VeilrecError
 if TYPE_CHECKING:
     from veilrec.api.attack import attack
     from veilrec.api.audit import audit, feedback
+    from veilrec.api.compare import compare
+    from veilrec.api.frontier import frontier
     from veilrec.api.plan import plan
     from veilrec.api.privacy_audit import privacy_audit
     from veilrec.api.recommend import factors, load, recommend, similar
@@ -20,8 +22,10 @@ __all__ = [
     "VeilrecError",
     "attack",
     "audit",
+    "compare",
     "factors",
     "feedback",
+    "frontier",
     "load",
     "plan",
     "privacy_audit",

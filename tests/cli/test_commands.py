@@ -66,6 +66,8 @@ def test_recommend_keeps_ids_as_spelt_and_formulas_as_text(capsys):
         ("train mine.csv --out new", "min-cohort"),
         ("train ratings.csv --out run", "--overwrite"),
         ("train ratings.csv --out mine.csv", "not a run folder"),
+        ("privacy-audit ratings.csv --out ratings.csv", "--overwrite"),
+        ("compare ratings.csv --out new/figures.json", "no folder new"),
         ("recommend new --history mine.csv", "not a run folder"),
         ("recommend run --history mine.csv --out mine.csv", "would replace the history"),
         ("recommend run --history mine.csv --out nowhere/lists.csv", "cannot write"),

@@ -5,14 +5,15 @@ import pytest
 from support import command
 
 import veilrec
+from veilrec.cli.parameters import LIMIT_NOT_MET
 from veilrec.data.load import load
 from veilrec.data.split import hold_out
 from veilrec.errors import SettingsError
 from veilrec.server.robust import Robust
 from veilrec.server.shilling import shilling_profiles
-from veilrec.simulations.attacks.base import ATTACKS
 from veilrec.simulations.attacks.options import AttackSettings
-from veilrec.simulations.attacks.running import attacked, exposure, plan_attack
+from veilrec.simulations.attacks.planning import ATTACKS, plan_attack
+from veilrec.simulations.attacks.running import exposure, under_attack
 from veilrec.simulations.training import evaluate
 
 DATA = "synthetic:users=2000,items=400,rows=80000"
@@ -29,10 +30,11 @@ def split():
 
 def run(split, attack, **settings):
     parsed = AttackSettings(attack=attack, **{"sums": "direct", "seed": 0, "workers": 1} | settings)
-    outcome, plan, _, _ = attacked(split, parsed)
+    plan = plan_attack(split.train, parsed)
+    outcome = under_attack(split, parsed, plan).run()
     model = outcome.trained.model
     return {
-        "er": exposure(model, split, plan.target),
+        "er": exposure(model.top, split.train, plan.target),
         "ndcg": evaluate(model, split)["ndcg@10"],
         "rejected": sum(turnout.rejected for turnout in outcome.turnouts),
         "flagged": plan.target in outcome.trained.suspects,
@@ -42,9 +44,8 @@ def run(split, attack, **settings):
 
 @pytest.fixture(scope="module")
 def clean(split):
-    return evaluate(veilrec.train(split.train, test="none", sums="direct", seed=0, workers=1).model, split)[
-        "ndcg@10"
-    ]
+    trained = veilrec.train(split.train, test="none", sums="direct", seed=0, workers=1)
+    return evaluate(trained.model, split)["ndcg@10"]
 
 
 @pytest.mark.parametrize(("attack", "goal"), BUILT_IN)
@@ -85,16 +86,7 @@ def test_a_rejected_attack_leaves_the_clean_model_through_real_shares():
 
 
 def test_the_run_folder_holds_the_attacked_model(tmp_path, capsys):
-    words = [
-        "--attack",
-        "fedrecattack",
-        "--defense",
-        "none",
-        "--sums",
-        "direct",
-        "--workers",
-        1,
-    ]
+    words = ["--attack", "fedrecattack", "--defense", "none", "--sums", "direct", "--workers", 1]
     assert command("attack", DATA, "--out", tmp_path, *words) is None
     found = veilrec.load(tmp_path).result["attack"]
     lists = veilrec.recommend(tmp_path, DATA)
@@ -102,6 +94,11 @@ def test_the_run_folder_holds_the_attacked_model(tmp_path, capsys):
     assert set(found["runs"]) == {"clean", "attacked"} and found["runs"]["attacked"]["cvar"] > 0
     printed = capsys.readouterr().out
     assert "ER@10" in printed and "NOT PRIVATE, as the simulated attackers" in printed
+
+
+def test_the_command_exits_as_train_does_when_the_model_is_held_back(tmp_path):
+    words = ["--attack", "random", "--defense", "none", "--sums", "direct", "--max-cvar", 0.01]
+    assert command("attack", "synthetic:users=500,items=60", "--out", tmp_path, *words) == LIMIT_NOT_MET
 
 
 @pytest.mark.parametrize("defense", ["krum", "multi-krum", "median", "trimmed-mean"])
@@ -116,12 +113,12 @@ def test_robust_rules_withstand_silos_that_flip_their_sign(split, defense):
 )
 def test_robust_rules_on_known_numbers(rule, expected):
     updates = np.array([[1], [2], [3], [8], [100]], np.float32)
-    assert Robust(rule, 0.2, {})._mean(updates)[0] == pytest.approx(expected)
+    assert Robust(rule, 0.2, np.ones(5))._mean(updates)[0] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("attack", ["random", "average", "popular", "bandwagon", "love-hate"])
 def test_the_detector_finds_fake_profiles_and_spares_real_ones(split, attack):
-    plan = plan_attack(split.train, AttackSettings(attack=attack), np.random.default_rng(0))
+    plan = plan_attack(split.train, AttackSettings(attack=attack, seed=0))
     fakes = plan.profiles(100, np.random.default_rng(0))
     barred = shilling_profiles(np.vstack([split.train.matrix.toarray(), fakes.toarray()]) > 0)
     assert barred[-100:].all() and barred[:-100].mean() < 0.05

@@ -1,11 +1,13 @@
 import json
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 from scipy.sparse import csr_array, eye_array
 from typer.testing import CliRunner
 
+import veilrec
 from veilrec.cli import app
 from veilrec.data.load import load
 from veilrec.data.options import DataOptions
@@ -14,9 +16,8 @@ from veilrec.data.synthetic import generate
 from veilrec.errors import DataError, SettingsError, StorageError
 from veilrec.models.references import methods
 from veilrec.models.references.methods import METHODS
-from veilrec.progress import Progress
-from veilrec.simulations.references import comparison, reference
-from veilrec.simulations.settings import Settings
+from veilrec.simulations import references
+from veilrec.simulations.references import reference
 
 CENTRAL = [name for name, method in METHODS.items() if method.setting]
 SMALL = "synthetic:users=60,items=40"
@@ -61,6 +62,16 @@ def test_the_setting_does_not_depend_on_the_test_rows(split):
     assert reference("ease", shuffled)["choices"] == reference("ease", split)["choices"]
 
 
+def test_a_large_population_is_tuned_on_a_sample_with_its_own_test_rows(split, monkeypatch):
+    whole = reference("ease", split)["metrics"]["ndcg@10"]
+    monkeypatch.setattr(references, "_MOST_VALIDATED_USERS", 200)
+    with mock.patch.object(references, "accuracy_of", wraps=references.accuracy_of) as scored:
+        assert reference("ease", split)["metrics"]["ndcg@10"] > 0.95 * whole
+    model, sample = scored.call_args.args
+    assert 100 < len(sample.train.users) <= 200
+    assert references.accuracy_of(model, sample)["ndcg@10"] > 0.5 * whole
+
+
 @pytest.mark.parametrize("name", ["ease", "slim"])
 def test_no_item_predicts_itself(name, split):
     require_library(name)
@@ -89,11 +100,11 @@ def test_local_only_beats_random_and_reads_nobody_elses_history(split):
 def test_a_method_that_cannot_run_is_skipped_unless_it_was_named(monkeypatch):
     few = {"popularity": METHODS["popularity"], "ease": replace(METHODS["ease"], most_items=10)}
     monkeypatch.setattr(methods, "METHODS", few)
-    monkeypatch.setattr("veilrec.simulations.references.METHODS", few)
-    result = comparison(SMALL, (), Settings(), Progress())
+    monkeypatch.setattr(references, "METHODS", few)
+    result = veilrec.compare(SMALL, quiet=True)
     assert (list(result["references"]), list(result["skipped"])) == (["popularity"], ["ease"])
     with pytest.raises(DataError, match="takes up to 10 items"):
-        comparison(SMALL, ["ease"], Settings(), Progress())
+        veilrec.compare(SMALL, ["ease"], quiet=True)
 
 
 def test_refusals_name_the_fix(split, monkeypatch):

@@ -4,7 +4,7 @@ import pytest
 
 from veilrec import plugins
 from veilrec.models.registry import MODELS, TRAINERS
-from veilrec.simulations.attacks.running import ATTACKS
+from veilrec.simulations.attacks.planning import ATTACKS
 
 
 @pytest.fixture(autouse=True)

@@ -51,7 +51,7 @@ def test_direct_sums_reject_the_reports_that_the_protocol_does(defense, rejected
     def attacked(sums):
         federation = simulation(USERS, seed=2, sums=sums, defense=defense)
         attack = Doubling("push", 0, 0.1, 5, np.ones(90), USERS.histories)
-        infiltrate(federation, attack, np.random.default_rng(0))
+        infiltrate(federation, attack)
         return with_sums(federation, lambda ask: ask(sketch(), 1.0))
 
     real, direct = attacked("protocol"), attacked("direct")

@@ -1,4 +1,5 @@
 import json
+import math
 import signal
 import subprocess
 import sys
@@ -88,6 +89,22 @@ def test_a_cell_is_the_run_that_train_makes_with_its_seed():
     run = veilrec.train(DATA, epsilon=8, seed=7, dropout=0.1, sums="direct", quiet=True).result
     assert cell["ndcg@10"] == pytest.approx(run["metrics"]["ndcg@10"], abs=1e-12)
     assert cell["epsilon_spent"] == run["privacy"]["epsilon"]
+
+
+def test_a_cell_is_the_run_that_attack_makes_with_its_seed():
+    settings = {"attack": "promote", "defense": "none"}
+    cell = study(seeds=[7], **settings).cells.row(0, named=True)
+    run = veilrec.attack(DATA, epsilon=8, seed=7, sums="direct", quiet=True, **settings)
+    assert cell["target_exposure"] == run.result["attack"]["runs"]["attacked"]["er@10"] > 0
+
+
+def test_a_cells_recgap_gate_is_given_the_test_items(tmp_path, no_report):
+    names = ",".join(sorted(set(load(DATA).user_attributes["group"])))
+    settings = {"group": "group", "group_names": names, "max_recgap": 1, "epsilon": math.inf}
+    metrics = study(tmp_path, **settings).cells.row(0, named=True)
+    (cell,) = json.loads((tmp_path / "study.json").read_text())["cells"]
+    (check,) = cell["choices"]["gate"]["checks"]
+    assert check["value"] == pytest.approx(metrics["recgap"], abs=1e-3)
 
 
 def test_series_sweep_attacks_defences_and_mitigations():

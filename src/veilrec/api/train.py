@@ -6,8 +6,8 @@ from typing import Any
 from veilrec.options import parse
 from veilrec.progress import Progress
 from veilrec.runs.run import Run
+from veilrec.simulations.experiment import experiment
 from veilrec.simulations.settings import Settings
-from veilrec.simulations.training import simulate
 
 
 def train(
@@ -25,6 +25,9 @@ def train(
     `veilrec train`, such as `epsilon=4`, and win over the TOML file `config`. With `out`, the run is stored
     there, and an unfinished one is resumed. Printing the run gives a summary.
     """
-    parsed = parse(Settings, settings, config)
-    with Progress(quiet) as progress:
-        return simulate(data, None if out is None else Path(out), parsed, progress, overwrite=overwrite)
+    parsed, folder = parse(Settings, settings, config), None if out is None else Path(out)
+    with (
+        Progress(quiet) as progress,
+        experiment(data, folder, parsed, progress, overwrite=overwrite) as begun,
+    ):
+        return begun.finish(begun.run(progress))

@@ -1,32 +1,38 @@
 """The veilrec command. Its modules import their work only when it runs, so that help is quick."""
 
-import atexit
-import gc
 import os
-import pkgutil
 import sys
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Annotated
 
 import typer
 
 from veilrec import plugins
-from veilrec.cli import commands
 from veilrec.errors import VeilrecError
+from veilrec.startup import collect_rarely
+
+# Each command is in the module of its own name under `commands`.
+_PANELS = {
+    "Train and recommend": ("demo", "plan", "train", "recommend", "similar", "factors"),
+    "Measure": ("audit", "compare", "study", "privacy_audit", "attack", "feedback", "frontier"),
+    "Deploy": ("deploy",),
+}
 
 app = typer.Typer(
-    help="A federated recommender with user-level differential privacy.",
+    help="A federated recommender with user-level differential privacy. To try it: veilrec demo",
     no_args_is_help=True,
     add_completion=False,
     # Rich tracebacks can print local variables, which may be keys or histories.
     pretty_exceptions_enable=False,
 )
-for module in pkgutil.iter_modules(commands.__path__):
-    command = pkgutil.resolve_name(f"{commands.__name__}.{module.name}:{module.name}")
-    if isinstance(command, typer.Typer):
-        app.add_typer(command, name=module.name)
-    else:
-        app.command()(command)
+for panel, names in _PANELS.items():
+    for name in names:
+        command = resolve_name(f"veilrec.cli.commands.{name}:{name}")
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name, rich_help_panel=panel)
+        else:
+            app.command(rich_help_panel=panel)(command)
 
 
 @app.callback()
@@ -41,8 +47,7 @@ def _load_plugins(
 
 
 def main() -> None:
-    # Without this, Python spends a third of a second on exit looking for cycles among the libraries' objects.
-    atexit.register(gc.freeze)
+    collect_rarely()
     try:
         app()
     except BrokenPipeError:

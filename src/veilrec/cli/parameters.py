@@ -16,9 +16,17 @@ Data = Annotated[
     typer.Argument(help="A file, a MovieLens or RecBole folder, or a known name such as ml-1m or synthetic."),
 ]
 RunFolder = Annotated[Path, typer.Argument(help="A run folder.")]
-Out = Annotated[Path, typer.Option(help="The run folder. An unfinished run there is resumed.")]
-Config = Annotated[Path | None, typer.Option(help="A TOML file of settings. Options win over it.")]
+Out = Annotated[
+    Path, typer.Option(metavar="FOLDER", help="The run folder. An unfinished run there is resumed.")
+]
+Config = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A TOML file of settings. Options win over it.")
+]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the run in the folder.")]
+JsonOut = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Also write the figures to this JSON file.")
+]
+OverwriteOut = Annotated[bool, typer.Option("--overwrite", help="Replace the files at --out.")]
 Quiet = Annotated[bool, typer.Option("--quiet", help="Show no progress.")]
 
 LIMIT_NOT_MET = 3
@@ -55,18 +63,21 @@ def _option(name: str, field: FieldInfo, panel: str) -> inspect.Parameter:
     kind: Any = field.annotation
     if get_origin(kind) in (Union, types.UnionType):
         kind = get_args(kind)[0]
-    choices = None
+    is_repeated, text = get_origin(kind) in (tuple, list), [field.description]
+    if is_repeated:
+        kind = get_args(kind)[0]
+    metavar = {bool: "", int: "N", float: "X"}.get(kind, "TEXT")
     if get_origin(kind) is Literal:
-        kind, choices = str, "|".join(get_args(kind))
-    elif get_origin(kind) in (tuple, list):
-        kind = list[get_args(kind)[0]]  # type: ignore[misc]
-    shown = "" if field.is_required() or field.default in (None, (), False) else f" Default: {field.default}."
-    listed = f" One of {choices.replace('|', ', ')}." if choices else ""
+        text.append(f"One of {', '.join(get_args(kind))}.")
+        kind, metavar = str, "NAME"
+    if field.is_required():
+        text.append("Required.")
+    elif field.default:
+        text.append(f"Default: {field.default:{'g' if isinstance(field.default, float) else ''}}.")
     option = typer.Option(
-        help=f"{field.description}{listed}{shown}",
-        metavar="NAME" if choices else "" if kind is bool else {int: "N", float: "X"}.get(kind, "TEXT"),
-        rich_help_panel=panel,
-        show_default=False,
+        help=" ".join(filter(None, text)), metavar=metavar, rich_help_panel=panel, show_default=False
     )
+    if is_repeated:
+        kind = types.GenericAlias(list, kind)
     annotation = Annotated[kind | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -1,1 +1,1 @@
-"""HTML pages and plots, made from result files."""
+"""Results as text, pages and plots: a module for each kind of result, over `text`, `page` and `plotting`."""

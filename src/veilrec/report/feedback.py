@@ -3,7 +3,8 @@
 from typing import Any
 
 from veilrec.privacy.guarantee import sentence
-from veilrec.report.page import metric_name, number, render
+from veilrec.report.page import render
+from veilrec.report.text import metric_name, number, table
 
 
 def series(result: dict[str, Any]) -> dict[str, list[float]]:
@@ -25,10 +26,8 @@ def series(result: dict[str, Any]) -> dict[str, list[float]]:
 
 
 def feedback_text(result: dict[str, Any]) -> str:
-    rows = {"Cycle": [str(cycle + 1) for cycle in range(len(result["cycles"]))]}
-    rows |= {name: [number(value) for value in own] for name, own in series(result).items()}
-    width = max(map(len, rows))
-    lines = [f"{name:<{width}}" + "".join(f"{cell:>8}" for cell in cells) for name, cells in rows.items()]
+    heading = ["Cycle", *(str(cycle + 1) for cycle in range(len(result["cycles"])))]
+    lines = table([heading, *([name, *map(number, own)] for name, own in series(result).items())])
     lines.append("These figures are exact, and outside the guarantee.")
     return "\n".join([*lines, f"Privacy of all cycles' models together: {sentence(result['privacy'])}"])
 

@@ -1,34 +1,21 @@
 """The health agents' frontier, as text and as SVG plots."""
 
-import io
 import math
 import textwrap
-import warnings
 from typing import Any
 
-import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from veilrec.privacy.guarantee import sentence
+from veilrec.report.plotting import COLOURS, MUTED, saved, styled
+from veilrec.report.text import number, table
 
 _NAMES = {"reward": "reward", "average": "average health", "cvar": "CVaR"}
 _LINES: dict[str, dict[str, Any]] = {
-    "reward": {"color": "#596577", "marker": "*", "markersize": 10, "linestyle": ""},
-    "average": {"color": "#c96a12", "marker": "s", "markersize": 4},
-    "cvar": {"color": "#3566b8", "marker": "o", "markersize": 4},
-}
-_STYLE: Any = {
-    # Genre names come from the data, and stay text.
-    "text.parse_math": False,
-    "text.usetex": False,
-    "svg.fonttype": "none",
-    "svg.hashsalt": "veilrec",
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "grid.color": "#e6eaf0",
-    "legend.frameon": False,
+    "reward": {"color": MUTED, "marker": "*", "markersize": 10, "linestyle": ""},
+    "average": {"color": COLOURS[1], "marker": "s", "markersize": 4},
+    "cvar": {"color": COLOURS[0], "marker": "o", "markersize": 4},
 }
 _PANELS_ACROSS = 5
 _LABEL_SPACING = 0.02
@@ -36,17 +23,18 @@ _LABEL_SPACING = 0.02
 
 def frontier_text(result: dict[str, Any]) -> str:
     columns = {"reward": "reward", "mean_risk": "mean risk", "var": "VaR", "cvar": "CVaR"}
-    lines = [f"{'agent':<15}{'lambda':>7}" + "".join(f"{title:>11}" for title in columns.values())]
-    for point in result["agents"]:
-        figures = "".join(f"{point[key]:>11.3f}" for key in columns)
-        lines.append(f"{_NAMES[point['agent']]:<15}{point['lambda']:>7g}{figures}")
+    rows = [
+        [_NAMES[point["agent"]], f"{point['lambda']:g}", *(number(point[key]) for key in columns)]
+        for point in result["agents"]
+    ]
     unknown = result["environment"]["unknown_risk"]
+    lines = table([["agent", "lambda", *columns.values()], *rows])
     lines += [_finding(result), f"Unknown risk: {unknown['rule']} ({unknown['items']:,} items)."]
     return "\n".join([*lines, *_caveats(result)])
 
 
 def frontier_svg(result: dict[str, Any]) -> bytes:
-    with matplotlib.rc_context(_STYLE):
+    with styled():
         figure = Figure((7.5, 5.5), layout="constrained")
         axes = figure.subplots()
         for kind, points in _by_kind(result).items():
@@ -66,7 +54,7 @@ def user_types_svg(result: dict[str, Any]) -> bytes:
     types = result["environment"]["types"]
     genres = sorted(result["agents"][0]["by_type"], key=lambda genre: -types[genre]["item_risk"])
     rows, columns = max(1, math.ceil(len(genres) / _PANELS_ACROSS)), _PANELS_ACROSS
-    with matplotlib.rc_context(_STYLE):
+    with styled():
         figure = Figure((12, 1.6 + 2.4 * rows), layout="constrained")
         body = figure.add_subfigure(figure.add_gridspec()[0])
         for place, genre in enumerate(genres):
@@ -130,10 +118,5 @@ def _caveats(result: dict[str, Any]) -> list[str]:
 
 def _svg(figure: Figure, result: dict[str, Any]) -> bytes:
     footer = textwrap.fill(" ".join(_caveats(result)), round(16 * figure.get_figwidth()))
-    figure.supxlabel(footer, fontsize=7.5, color="#596577")
-    drawn = io.BytesIO()
-    # The viewer draws the text, with fonts of its own.
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure.savefig(drawn, format="svg", metadata={"Date": None, "Creator": None})
-    return drawn.getvalue()
+    figure.supxlabel(footer, fontsize=7.5, color=MUTED)
+    return saved(figure)

@@ -1,33 +1,11 @@
 """Self-contained HTML pages. A template extends page.html.j2, and everything put into it is escaped."""
 
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from veilrec.evaluation.figures import Figure
-
-MISSING = "\N{EN DASH}"
-_NAMES = {"ndcg": "NDCG", "hit_rate": "Hit rate", "er": "Target's exposure"}
-
-
-def number(value: Figure | float | None, spec: str = ".3f") -> str:
-    """`spec` is a format such as ".1%". A figure shows its value alone."""
-    if value is None:
-        return MISSING
-    return format(value.value if isinstance(value, Figure) else value, spec)
-
-
-def interval(value: Figure | float | None, spec: str = ".3f") -> str:
-    """Empty for anything but a figure with an interval."""
-    return f"{number(value.low, spec)} to {number(value.high, spec)}" if isinstance(value, Figure) else ""
-
-
-def metric_name(key: str) -> str:
-    """ndcg@10 as NDCG@10."""
-    name, at, cutoff = key.partition("@")
-    return _NAMES.get(name, name.replace("_", " ").capitalize()) + at + cutoff
+from veilrec.report.text import interval, metric_name, number
 
 
 def render(template: str, **context: Any) -> str:
@@ -37,12 +15,11 @@ def render(template: str, **context: Any) -> str:
 @cache
 def _environment() -> Environment:
     environment = Environment(
-        loader=PackageLoader("veilrec.report", "."),
+        loader=PackageLoader("veilrec.report"),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    filters: list[Callable[..., str]] = [number, interval, metric_name]
-    environment.filters |= {own.__name__: own for own in filters}
+    environment.filters |= {"number": number, "interval": interval, "metric_name": metric_name}
     return environment

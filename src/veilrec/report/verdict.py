@@ -5,14 +5,16 @@ from typing import Any, Literal
 
 from veilrec.evaluation.figures import Figure, with_intervals
 from veilrec.privacy.guarantee import sentence
-from veilrec.report.page import interval, metric_name, number
+from veilrec.report.text import interval, metric_name, number
 from veilrec.runs.summary import held_back
+
+Tone = Literal["good", "bad", "neutral"]
 
 
 @dataclass(frozen=True)
 class Verdict:
     headline: str
-    tone: Literal["good", "bad", "neutral"]
+    tone: Tone
     findings: dict[str, str]
 
     def __str__(self) -> str:
@@ -32,7 +34,7 @@ def verdict(result: dict[str, Any], audit: dict[str, Any]) -> Verdict:
         "Variety": _variety(audit),
         "Privacy": _privacy(audit),
     }
-    tone: Literal["good", "bad", "neutral"] = "bad"
+    tone: Tone = "bad"
     if reason := held_back(result):
         headline = "The trained model was held back. These figures are for the popularity list in its place."
         findings = {"Gate": f"{reason}."} | findings
@@ -107,9 +109,8 @@ def _health(health: dict[str, Any], alpha: float) -> str:
 def _variety(audit: dict[str, Any]) -> str:
     catalogue, delta = audit["catalogue"], audit["popularity"]["deltas"]["mean"]
     bound = "At least " if audit["intervals"] else ""
-    text = (
-        f"{bound}{number(catalogue['coverage'], '.1%')} of the {catalogue['items']:,} items are on some list."
-    )
+    coverage = number(catalogue["coverage"], ".1%")
+    text = f"{bound}{coverage} of the {catalogue['items']:,} items are on some list."
     if delta is None:
         return text
     side = "more" if delta >= 0 else "less"

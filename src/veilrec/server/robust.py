@@ -1,8 +1,8 @@
 """Defences that need to see each update, and so work under `plain` only."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -55,20 +55,21 @@ class KeepingTally(PlainTally):
 class Robust(Aggregation[KeepingTally]):
     """A robust mean of the clients' updates per user, times the number of users.
 
-    `tolerated` is the share of clients assumed dishonest. `sizes` holds each known client's users.
+    `tolerated` is the share of clients assumed dishonest. `sizes` holds the users of each client by id,
+    and a client who joined later counts as an average one.
     """
 
     rule: str
     tolerated: float
-    sizes: Mapping[int, int]
+    sizes: np.ndarray
 
     def open(self, round_: Round) -> KeepingTally:
         return KeepingTally(round_)
 
     def release(self, tally: KeepingTally) -> np.ndarray:
         clients, updates = tally.table()
-        usual = round(float(np.mean(list(self.sizes.values()))))
-        sizes = np.array([self.sizes.get(client, usual) for client in clients], np.float32)
+        usual, known = round(self.sizes.mean()), len(self.sizes)
+        sizes = np.array([self.sizes[client] if client < known else usual for client in clients], np.float32)
         updates /= sizes[:, None]
         return np.rint(self._mean(updates).astype(float) * sizes.sum()).astype(np.int64)
 
@@ -80,9 +81,8 @@ class Robust(Aggregation[KeepingTally]):
         if self.rule == "trimmed-mean":
             # Flower rounds the number to cut down.
             return trim_mean(updates, (dishonest + 0.5) / count)
-        return updates[krum_choice(updates, dishonest, 1 if self.rule == "krum" else count - dishonest)].mean(
-            0
-        )
+        kept = 1 if self.rule == "krum" else count - dishonest
+        return updates[krum_choice(updates, dishonest, kept)].mean(0)
 
 
 class ScreenedTally(PlainTally):
@@ -98,7 +98,7 @@ class ScreenedTally(PlainTally):
 class Detector(Aggregation[PlainTally]):
     """Reads each profile off the first round, the item counts, and bars those that look like shilling."""
 
-    barred: frozenset[int] = field(default_factory=frozenset)
+    barred: frozenset[int] = frozenset()
 
     def open(self, round_: Round) -> PlainTally:
         return ScreenedTally(round_, self.barred) if round_.index else KeepingTally(round_)

@@ -95,8 +95,5 @@ def _tally(
 
 def _noise_can_wait(node: Clients) -> bool:
     """Honest devices' Gaussians add up to one Gaussian, which is drawn once for the cohort."""
-    protocol = node.protocol
-    return type(node) is SimulatedClients and (protocol.noise_at, protocol.mechanism) == (
-        "device",
-        "gaussian",
-    )
+    is_honest, protocol = type(node) is SimulatedClients, node.protocol
+    return is_honest and protocol.noise_at == "device" and protocol.mechanism == "gaussian"

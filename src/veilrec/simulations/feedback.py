@@ -13,15 +13,17 @@ from veilrec.evaluation.exact import exact_audit, with_exact_popularity
 from veilrec.evaluation.exposure import as_matrix
 from veilrec.evaluation.figures import values
 from veilrec.models.popularity import Popularity
-from veilrec.privacy.guarantee import OUTSIDE, guarantee
+from veilrec.models.references.base import item_counts
+from veilrec.privacy.guarantee import OUTSIDE
 from veilrec.privacy.ledger import Ledger
+from veilrec.privacy.rounds import new_task
 from veilrec.progress import Progress
 from veilrec.report.feedback import feedback_page
-from veilrec.server.training import Training
-from veilrec.simulations.audit import REPORT, prepare
+from veilrec.runs.run import REPORT
+from veilrec.simulations.audit import prepare
 from veilrec.simulations.audit_settings import FeedbackSettings
-from veilrec.simulations.simulation import Simulation, randomness_for
-from veilrec.simulations.training import budget_for, split_of, users_of
+from veilrec.simulations.simulation import randomness_for
+from veilrec.simulations.training import SimulatedTraining, budget_for, split_of, split_seed
 from veilrec.storage import write_atomically, write_json
 
 FEEDBACK = "feedback.json"
@@ -35,27 +37,23 @@ def feedback_loop(
         raise SettingsError("the feedback loop publishes no model, so it takes no --max-cvar or --max-recgap")
     if out and out.exists() and not (out / FEEDBACK).exists() and (out.is_file() or any(out.iterdir())):
         raise StorageError(f"{out} exists and holds no feedback loop; choose another --out")
-    randomness, dataset = randomness_for(settings), load(data, settings)
-    split = split_of(dataset, settings, int.from_bytes(randomness.child("split").key()[:6]))
+    split = split_of(load(data, settings), settings, split_seed(settings))
     progress.say(f"Read {split.train.description}")
     # Finds a bad list option before the first training.
-    prepare(Popularity.of(split.train.matrix.sum(0)), split, settings)
-    budget = budget_for(settings, len(dataset.users))
-    total, cycles = Ledger(budget), []
+    prepare(Popularity.of(item_counts(split.train)), split, settings)
+    total, cycles = Ledger(budget_for(settings, len(split.train.users))), []
     for cycle in range(settings.cycles):
-        simulation, ledger = Simulation(users_of(split.train), settings, budget), Ledger(budget)
-        task = randomness.child("cycle", cycle).key()[:8].hex()
-        training = Training(split.train.catalogue, settings, simulation.protocol, ledger, task)
-        ranker, plan, users = prepare(simulation.run(training.run).trained.model, split, settings)
+        job = SimulatedTraining.of(split, settings, new_task(randomness_for(settings).child("cycle", cycle)))
+        ranker, plan, users = prepare(job.run().trained.model, split, settings)
         cycles.append(values(exact_audit(users, ranker.top, with_exact_popularity(plan, users))))
-        total.charges |= ledger.charges
+        total.charges |= job.training.ledger.charges
         lists = ranker.top(users.histories, plan.top, users.attributes)[0]
         split = _taking(split, as_matrix(lists, len(plan.popularity)))
         progress.show("feedback loop", cycle + 1, settings.cycles)
     result = {
         "settings": settings.stored(),
         "guarantee": OUTSIDE,
-        "privacy": guarantee(total, simulation.protocol, seeded=settings.seed is not None),
+        "privacy": job.simulation.guarantee(total),
         "top": plan.top,
         "cycles": cycles,
     }

@@ -16,10 +16,11 @@ from veilrec.options import parse
 from veilrec.privacy.rounds import Protocol
 from veilrec.progress import Progress
 from veilrec.runs.draft import WORK, Identity
+from veilrec.simulations.experiment import experiment
 from veilrec.simulations.population import populate
 from veilrec.simulations.settings import Settings
 from veilrec.simulations.simulation import randomness_for
-from veilrec.simulations.training import experiment, split_of, users_for
+from veilrec.simulations.training import split_of, users_for
 from veilrec.storage import read_json, write_json
 
 # How the nodes learn the helper's key without asking the server.

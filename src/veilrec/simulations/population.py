@@ -8,6 +8,7 @@ import numpy as np
 from veilrec.client.clients import Clients, Update
 from veilrec.crypto.randomness import Randomness
 from veilrec.errors import SettingsError
+from veilrec.evaluation.fairness import column_named
 from veilrec.privacy.query import Query
 from veilrec.privacy.rounds import Protocol, Round
 from veilrec.privacy.users import Users
@@ -45,13 +46,8 @@ def populate(users: Users, settings: Settings, protocol: Protocol, randomness: R
 
 def _silos(users: Users, settings: Settings) -> list[np.ndarray]:
     if column := settings.silo_column:
-        names = {name.lower(): name for name in users.attributes}
-        if column.lower() not in names:
-            known = ", ".join(users.attributes) or "none; give a table with --users"
-            raise SettingsError(f"the users have no attribute {column!r} (they have {known})")
-        _, silo_of, sizes = np.unique(
-            users.attributes[names[column.lower()]].astype(str), return_inverse=True, return_counts=True
-        )
+        names = users.attributes[column_named(column, users.attributes, "users")].astype(str)
+        _, silo_of, sizes = np.unique(names, return_inverse=True, return_counts=True)
         return np.split(np.argsort(silo_of, kind="stable"), sizes.cumsum()[:-1])
     count = settings.silos or 1
     if count > len(users):

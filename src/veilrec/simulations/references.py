@@ -5,6 +5,10 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+from scipy.sparse import csr_array
+
+from veilrec.data.dataset import Dataset
 from veilrec.data.load import load
 from veilrec.data.options import DataOptions
 from veilrec.data.split import Split, hold_out
@@ -13,19 +17,19 @@ from veilrec.models.base import Model
 from veilrec.models.references.methods import METHODS, Method, method_named
 from veilrec.privacy.guarantee import OUTSIDE
 from veilrec.progress import Progress
-from veilrec.runs.draft import Identity
-from veilrec.simulations.settings import Settings
-from veilrec.simulations.simulation import randomness_for
-from veilrec.simulations.training import evaluate, split_of
+from veilrec.simulations.settings import SplitSettings
+from veilrec.simulations.training import accuracy_of, evaluate, has_test_rows, split_of, split_seed
 
 NOT_PRIVATE = (
     "NOT PRIVATE: random and local-only use nobody else's data, and the rest are trained on everyone's, "
     f"in one place. All figures are {OUTSIDE}."
 )
-_VALIDATION = DataOptions(holdout=0.125)
+# An eighth of the training rows is a tenth of all rows under the usual split.
+VALIDATION_SHARE = 0.125
+# Scoring is most of a search's time, and this many users tell settings apart.
+_MOST_VALIDATED_USERS = 10_000
 # The search ends after this many values in a row that are no better.
 _PATIENCE = 2
-_COLUMNS = {"ndcg@10": "NDCG@10", "recall@10": "recall@10", "coverage@10": "coverage"}
 
 
 def reference(name: str, split: Split, seed: int = 0) -> dict[str, Any]:
@@ -35,8 +39,8 @@ def reference(name: str, split: Split, seed: int = 0) -> dict[str, Any]:
     _require_test(split)
     value = method.ladder[len(method.ladder) // 2]
     if method.setting:
-        validation = hold_out(split.train, _VALIDATION, seed)
-        if validation.test is not None and validation.test.nnz:
+        validation = hold_out(split.train, DataOptions(holdout=VALIDATION_SHARE), seed)
+        if has_test_rows(validation):
             value, _ = tune(method, validation, seed)
     return {
         "metrics": evaluate(method.prepare(split.train, seed)(value), split),
@@ -49,9 +53,10 @@ def reference(name: str, split: Split, seed: int = 0) -> dict[str, Any]:
 def tune(method: Method, validation: Split, seed: int) -> tuple[float, Model]:
     """The value of the method's setting with the best NDCG@10 on `validation`, and its model."""
     fit, best, misses = method.prepare(validation.train, seed), -math.inf, 0
+    scored = _sampled(validation.train, validation.test)
     for value in method.ladder:
         model = fit(value)
-        ndcg = evaluate(model, validation)["ndcg@10"]
+        ndcg = accuracy_of(model, scored)["ndcg@10"]
         if ndcg > best:
             best, misses, chosen = ndcg, 0, (value, model)
         elif (misses := misses + 1) == _PATIENCE:
@@ -59,12 +64,13 @@ def tune(method: Method, validation: Split, seed: int) -> tuple[float, Model]:
     return chosen
 
 
-def comparison(data: Any, names: Sequence[str], settings: Settings, progress: Progress) -> dict[str, Any]:
+def comparison(
+    data: Any, names: Sequence[str], settings: SplitSettings, progress: Progress
+) -> dict[str, Any]:
     """The named references on one split. With no names, all that can run, and why the others cannot."""
     methods = [method_named(name) for name in dict.fromkeys(names or METHODS)]
     dataset = load(data, settings)
-    identity = Identity.of(None, settings.stored(), dataset.fingerprint(), randomness_for(settings))
-    split = split_of(dataset, settings, identity.split_seed)
+    split = split_of(dataset, settings, split_seed(settings))
     _require_test(split)
     progress.say(f"Read {split.train.description}")
     for method in methods if names else ():
@@ -83,19 +89,13 @@ def comparison(data: Any, names: Sequence[str], settings: Settings, progress: Pr
     return {"data": described, "references": rows, "skipped": skipped, "privacy": NOT_PRIVATE}
 
 
-def table(result: dict[str, Any]) -> str:
-    """A `comparison` as text."""
-    lines = [" " * 10 + "".join(f"{title:>11}" for title in (*_COLUMNS.values(), "seconds")) + "  chosen"]
-    for name, row in result["references"].items():
-        figures = "".join(f"{row['metrics'][key]:>11.4f}" for key in _COLUMNS)
-        chosen = ", ".join(f"{setting} {value:g}" for setting, value in row["choices"].items())
-        lines.append(f"{name:<10}{figures}{row['seconds']:>11.1f}  {chosen}".rstrip())
-    lines += [f"Skipped: {why}" for why in result["skipped"].values()]
-    if result["data"]["synthetic"]:
-        lines.append("Note: The data is synthetic.")
-    return "\n".join([*lines, result["privacy"]])
+def _sampled(data: Dataset, test: csr_array) -> Split:
+    """Evenly spaced users from among those who have test rows."""
+    tested = np.flatnonzero(np.diff(test.indptr))
+    rows = tested[:: math.ceil(len(tested) / _MOST_VALIDATED_USERS)]
+    return Split(data.keep_users(np.isin(np.arange(len(data.users)), rows)), test[rows])
 
 
 def _require_test(split: Split) -> None:
-    if split.test is None or not split.test.nnz:
+    if not has_test_rows(split):
         raise DataError("there are no test rows to compare on; give some with --test, or raise --holdout")

@@ -10,6 +10,26 @@ from veilrec.server.settings import TrainingSettings
 
 # These change where and how fast a run goes, but not its result.
 EXECUTION = {"workers", "ray"}
+_HARM_OVER_DEVICES = {
+    "krum": "publish one user's update as the model",
+    "median": "be zero for almost every item",
+}
+
+
+class SplitOptions(BaseModel):
+    """Test rows and seed"""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    test: str | None = Field(
+        default=None,
+        description="A file of test rows, or none to train on everything. Default: hold some rows out.",
+    )
+    seed: int | None = Field(default=None, ge=0, description="Make the run repeatable, and so not private.")
+
+
+class SplitSettings(SplitOptions, DataOptions):
+    """All that decides which rows are trained on and which are tested."""
 
 
 class SimulationOptions(BaseModel):
@@ -17,10 +37,6 @@ class SimulationOptions(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    test: str | None = Field(
-        default=None, description="A file of test rows, or none to train on everything. Default: hold out."
-    )
-    seed: int | None = Field(default=None, ge=0, description="Make the run repeatable, and so not private.")
     workers: int | None = Field(
         default=None, ge=1, le=256, description="Processes that host the clients. Default: up to one a core."
     )
@@ -29,17 +45,19 @@ class SimulationOptions(BaseModel):
     )
     sums: Literal["protocol", "direct"] = Field(
         default="protocol",
-        description="direct keeps the aggregation's bounds and noise, but skips its cryptography.",
+        description="How sums are made. direct is faster: the same bounds and noise, with no cryptography.",
     )
     dropout: float = Field(default=0.0, ge=0, lt=1, description="Chance that a client misses a round.")
-    silos: int | None = Field(default=None, ge=1, description="Group the users into this many silos.")
+    silos: int | None = Field(
+        default=None, ge=1, description="Group the users into this many silos, each one client."
+    )
     silo_skew: float = Field(
         default=0.0, ge=0, le=4, description="Silo k holds users in proportion to 1/k^skew; 0 is even."
     )
     silo_column: str | None = Field(default=None, description="User attribute that names each user's silo.")
 
 
-class Settings(SimulationOptions, TrainingSettings, DataOptions):
+class Settings(TrainingSettings, SimulationOptions, SplitSettings):
     @property
     def has_silos(self) -> bool:
         return bool(self.silos or self.silo_column)
@@ -68,21 +86,14 @@ class Settings(SimulationOptions, TrainingSettings, DataOptions):
             return self
         if self.aggregation != "plain":
             raise ValueError(
-                f"{name} must see each update, which {self.aggregation} hides; use --aggregation plain"
+                f"{name} needs the updates, which {self.aggregation} hides; use --aggregation plain"
             )
         if self.sums == "direct":
-            raise ValueError(
-                f"{name} must see each update, which direct sums never form; use --sums protocol"
-            )
+            raise ValueError(f"{name} needs the updates, which direct sums never form; use --sums protocol")
         if name == "detector" and (self.has_silos or self.noise_at != "aggregators"):
             raise ValueError("the detector reads each user's profile, which silos and local noise hide")
-        if name in ("krum", "median") and not self.has_silos:
-            harm = (
-                "publish one user's update as the model"
-                if name == "krum"
-                else "be zero for almost every item"
-            )
-            raise ValueError(f"over devices, {name} would {harm}; use --silos")
+        if name in _HARM_OVER_DEVICES and not self.has_silos:
+            raise ValueError(f"over devices, {name} would {_HARM_OVER_DEVICES[name]}; use --silos")
         if self.noise_at == "aggregators" and math.isfinite(self.epsilon):
             raise ValueError(
                 f"one user's effect on {name} has no known bound, so no epsilon can be claimed; "

@@ -4,12 +4,14 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
 from threadpoolctl import threadpool_limits
 
 from veilrec.crypto import sealing, signing
 from veilrec.crypto.randomness import Randomness
 from veilrec.flower import Grid, local_context
 from veilrec.privacy.accounting import Budget
+from veilrec.privacy.guarantee import guarantee
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.private_sum import Collector, require_cohort
 from veilrec.privacy.rounds import Protocol
@@ -25,7 +27,7 @@ from veilrec.server.training import protocol_for
 from veilrec.simulations.direct import DirectCollector
 from veilrec.simulations.grid import Nodes, PoolGrid
 from veilrec.simulations.population import populate
-from veilrec.simulations.settings import Settings
+from veilrec.simulations.settings import Settings, SplitOptions
 from veilrec.simulations.workers import Workers, core_count
 
 Result = TypeVar("Result")
@@ -34,7 +36,7 @@ Result = TypeVar("Result")
 _USERS_PER_WORKER = {"protocol": 800, "direct": 25_000}
 
 
-def randomness_for(settings: Settings) -> Randomness:
+def randomness_for(settings: SplitOptions) -> Randomness:
     return Randomness.secure() if settings.seed is None else Randomness.seeded(settings.seed)
 
 
@@ -45,20 +47,20 @@ class Simulation:
         self.settings, self.randomness = settings, randomness_for(settings)
         self.protocol, self.aggregation = _aggregators(settings, budget, self.randomness)
         self.nodes = populate(users, settings, self.protocol, self.randomness.child("clients"))
-        sizes = {
-            client: size
-            for node in self.nodes
-            for client, size in zip(node.ids.tolist(), node.sizes.tolist(), strict=True)
-        }
-        require_cohort(self.protocol, len(sizes))
+        require_cohort(self.protocol, len(self.sizes))
         if settings.defense == "detector":
             self.aggregation = Detector()
         elif settings.sees_updates:
-            self.aggregation = Robust(settings.defense, settings.tolerated, sizes)
+            self.aggregation = Robust(settings.defense, settings.tolerated, self.sizes)
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """The number of users that each client holds. A client's id is its place here."""
+        return np.concatenate([node.sizes for node in self.nodes])
 
     def run(self, work: Callable[[Collector], Result], progress: Progress | None = None) -> Result:
         """Run `work` in the ServerApp, with the nodes spread over worker processes."""
-        settings, users = self.settings, sum(len(node.users) for node in self.nodes)
+        settings, users = self.settings, self.sizes.sum()
         count = settings.workers or min(core_count(), math.ceil(users / _USERS_PER_WORKER[settings.sums]))
         # More BLAS threads would fight the workers for cores, and make seeded results depend on their number.
         with Workers[Nodes](self.nodes, count, settings.ray) as workers, threadpool_limits(1):
@@ -74,6 +76,9 @@ class Simulation:
         job = Job(self.aggregation, lambda collector: results.append(work(collector)), progress or Progress())
         server_app(lambda _: job)(grid, local_context())
         return results[0]
+
+    def guarantee(self, ledger: Ledger) -> dict[str, Any]:
+        return guarantee(ledger, self.protocol, seeded=self.settings.seed is not None)
 
 
 def _noise_sources(settings: Settings, randomness: Randomness) -> list[Randomness]:
@@ -94,16 +99,10 @@ def _aggregators(
         secret, public = signing.new_key_pair()
         protocol = protocol_for(settings, silos=silos, key_holder=public)
         return protocol, Encrypted(KeyHolder(secret, Party(protocol, Ledger(budget), first)))
-    pairs, verify_key = (
-        [sealing.new_key_pair() for _ in range(settings.helpers)],
-        first.child("verify").key(),
-    )
+    pairs, verify_key = [sealing.new_key_pair() for _ in others], first.child("verify").key()
     protocol = protocol_for(settings, silos=silos, helper_keys=tuple(public for _, public in pairs))
     helpers = [
-        Helper(
-            HelperKeys(index, secret, verify_key),
-            Party(protocol, Ledger(budget), others[index]),
-        )
+        Helper(HelperKeys(index, secret, verify_key), Party(protocol, Ledger(budget), others[index]))
         for index, (secret, _) in enumerate(pairs)
     ]
     return protocol, Shares(first, verify_key, helpers)

@@ -1,106 +1,48 @@
-"""The main job: data in, a run out."""
+"""One training in a simulated federation: its split, its budget and its accuracy."""
 
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from veilrec.data.dataset import Dataset
-from veilrec.data.load import load
 from veilrec.data.split import Split, hold_out, with_test
 from veilrec.errors import SettingsError
 from veilrec.evaluation.accuracy import summarize
 from veilrec.models.base import Model
 from veilrec.models.popularity import Popularity
-from veilrec.models.registry import trainer_name
+from veilrec.models.references.base import item_counts
 from veilrec.privacy.accounting import Budget, default_delta
-from veilrec.privacy.guarantee import OUTSIDE, guarantee
+from veilrec.privacy.guarantee import OUTSIDE
+from veilrec.privacy.ledger import Ledger
+from veilrec.privacy.rounds import new_task
 from veilrec.privacy.users import Users
 from veilrec.progress import Progress
-from veilrec.runs.draft import Draft, Identity, check_destination, draft
-from veilrec.runs.run import Run
+from veilrec.runs.draft import Identity
 from veilrec.server.training import Outcome, Training
-from veilrec.simulations.settings import Settings
+from veilrec.simulations.settings import Settings, SplitSettings
 from veilrec.simulations.simulation import Simulation, randomness_for
 
 
 @dataclass(frozen=True)
-class Experiment:
-    """A run from when its data is split until it is stored."""
+class SimulatedTraining:
+    """The server's job, and the federation that answers it."""
 
-    settings: Settings
-    split: Split
-    draft: Draft
     simulation: Simulation
-    started: float
+    training: Training
 
-    @property
-    def training(self) -> Training:
-        return Training(
-            self.split.train.catalogue,
-            self.settings,
-            self.simulation.protocol,
-            self.draft.ledger,
-            self.draft.task,
-            # The detector's findings are not in the sums, so it starts again. It claims no epsilon.
-            None if self.settings.defense == "detector" else self.draft.journal,
-        )
+    @staticmethod
+    def of(split: Split, settings: Settings, task: str | None = None) -> "SimulatedTraining":
+        """With a new ledger that stays in memory."""
+        budget = budget_for(settings, len(split.train.users))
+        simulation = Simulation(users_for(split, settings), settings, budget)
+        task = task or new_task(simulation.randomness)
+        training = Training(split.train.catalogue, settings, simulation.protocol, Ledger(budget), task)
+        return SimulatedTraining(simulation, training)
 
-    def finish(self, outcome: Outcome, void: str | None = None, **more: Any) -> Run:
-        """Evaluate and store the run. `void` says why it is not private, and `more` goes into its result."""
-        data, trained, protocol = self.split.train, outcome.trained, self.simulation.protocol
-        result: dict[str, Any] = {
-            "veilrec": version("veilrec"),
-            "settings": self.settings.stored(),
-            "data": data.description.to_dict() | {"synthetic": data.synthetic, "guarantee": OUTSIDE},
-            "choices": trained.choices,
-            "notes": [*trained.notes, *self._labels()],
-            "metrics": evaluate(trained.model, self.split),
-            "privacy": guarantee(self.draft.ledger, protocol, seeded=self.settings.seed is not None),
-            "defence": outcome.defence(data.catalogue, protocol),
-            "cost": outcome.cost() | {"seconds": round(time.perf_counter() - self.started, 2)},
-        }
-        if void:
-            result["privacy"] |= {"private": False, "void": void}
-        return self.draft.finish(Run(trained.model, data.catalogue, self.draft.ledger, result | more))
+    def run(self, progress: Progress | None = None) -> Outcome:
+        return self.simulation.run(self.training.run, progress)
 
-    def _labels(self) -> Iterator[str]:
-        if self.split.train.synthetic:
-            yield "The data is synthetic."
-        if self.settings.sums == "direct":
-            yield f"Sums were computed directly, with the bounds and noise of {self.settings.aggregation}."
-
-
-def simulate(
-    data: Any, out: Path | None, settings: Settings, progress: Progress, *, overwrite: bool = False
-) -> Run:
-    with experiment(data, out, settings, progress, overwrite=overwrite) as run:
-        return run.finish(run.simulation.run(run.training.run, progress))
-
-
-@contextmanager
-def experiment(
-    data: Any, out: Path | None, settings: Settings, progress: Progress, *, overwrite: bool = False
-) -> Iterator[Experiment]:
-    started = time.perf_counter()
-    settings = settings.model_copy(update={"trainer": trainer_name(settings)})
-    if out:
-        check_destination(out, overwrite=overwrite)
-    dataset = load(data, settings)
-    budget = budget_for(settings, len(dataset.users))
-    identity = Identity.of(out, settings.stored(), dataset.fingerprint(), randomness_for(settings))
-    split = split_of(dataset, settings, identity.split_seed)
-    progress.say(f"Read {split.train.description}")
-    simulation = Simulation(users_for(split, settings), settings, budget)
-    with draft(out, identity, budget, overwrite=overwrite) as begun:
-        if paid := len(begun.ledger.charges):
-            progress.say(f"Resuming, with {paid} rounds already paid for")
-        yield Experiment(settings, split, begun, simulation, started)
+    def guarantee(self) -> dict[str, Any]:
+        return self.simulation.guarantee(self.training.ledger)
 
 
 def budget_for(settings: Settings, users: int) -> Budget:
@@ -112,14 +54,21 @@ def budget_for(settings: Settings, users: int) -> Budget:
     return Budget(settings.epsilon, settings.delta or default_delta(users))
 
 
-def split_of(dataset: Dataset, settings: Settings, seed: int) -> Split:
+def split_seed(settings: SplitSettings) -> int:
+    """The one that a new run would have."""
+    return Identity.of(None, {}, "", randomness_for(settings)).split_seed
+
+
+def split_of(dataset: Dataset, settings: SplitSettings, seed: int) -> Split:
     if settings.test is None:
         return hold_out(dataset, settings, seed)
-    return (
-        Split(dataset, None)
-        if settings.test.lower() == "none"
-        else with_test(dataset, settings.test, settings)
-    )
+    if settings.test.lower() == "none":
+        return Split(dataset, None)
+    return with_test(dataset, settings.test, settings)
+
+
+def has_test_rows(split: Split) -> bool:
+    return split.test is not None and split.test.nnz > 0
 
 
 def users_of(dataset: Dataset) -> Users:
@@ -133,16 +82,18 @@ def users_for(split: Split, settings: Settings) -> Users:
     return users if settings.max_recgap is None else replace(users, held_out=split.test)
 
 
-def evaluate(model: Model, split: Split) -> dict[str, Any]:
-    """Accuracy and coverage, beside those of the exact popularity list."""
-    histories, test = split.train.matrix, split.test
-    if test is None or not test.nnz:
+def accuracy_of(model: Model, split: Split) -> dict[str, float]:
+    """Accuracy and coverage at 10. Empty if there are no test rows."""
+    if not has_test_rows(split):
         return {}
+    data = split.train
+    lists = model.top(data.matrix, attributes=data.user_attributes)[0]
+    return summarize(lists, split.test, len(data.catalogue))
 
-    def measure(scorer: Model) -> dict[str, float]:
-        return summarize(
-            scorer.top(histories, attributes=split.train.user_attributes)[0], test, histories.shape[1]
-        )
 
-    popularity = Popularity.of(np.bincount(histories.indices, minlength=histories.shape[1]))
-    return {**measure(model), "popularity": measure(popularity), "guarantee": OUTSIDE}
+def evaluate(model: Model, split: Split) -> dict[str, Any]:
+    """A result's `metrics`: `accuracy_of` the model, beside that of the exact popularity list."""
+    if not has_test_rows(split):
+        return {}
+    popularity = accuracy_of(Popularity.of(item_counts(split.train)), split)
+    return {**accuracy_of(model, split), "popularity": popularity, "guarantee": OUTSIDE}

@@ -17,9 +17,11 @@ from threadpoolctl import threadpool_limits
 
 from veilrec.errors import VeilrecError
 from veilrec.plugins import Plugin, loaded
+from veilrec.startup import collect_rarely
 
 Resident = TypeVar("Resident")
 Result = TypeVar("Result")
+Job = TypeVar("Job")
 
 # One thread each, here and in the workers, so that sums are the same at any worker count.
 ONE_THREAD = dict.fromkeys(
@@ -97,11 +99,12 @@ class Workers(Generic[Resident]):
         pool = self._pool
         running: set[Future[Result]] = set()
         with threadpool_limits(1):
-            for job in jobs:
+            for job, is_last in _marking_last(jobs):
                 if pool and running:
                     is_stuck = not self._takes_part and len(running) >= 2 * pool.size
                     yield from map(pool.result, _finished(running, block=is_stuck))
-                if pool and len(running) < 2 * pool.size:
+                # A worker has a job in hand and one waiting. This process would idle behind the last one.
+                if pool and len(running) < 2 * pool.size and not (is_last and self._takes_part):
                     running.add(pool.submit(job))
                 else:
                     yield job(self._resident)
@@ -143,6 +146,15 @@ def _ray_pool(address: str, cargo: Cargo) -> Pool:
     return RayPool(address, cargo)
 
 
+def _marking_last(jobs: Iterable[Job]) -> Iterator[tuple[Job, bool]]:
+    waiting = iter(jobs)
+    job = next(waiting, None)
+    while job is not None:
+        following = next(waiting, None)
+        yield job, following is None
+        job = following
+
+
 def _finished(running: set[Future[Result]], *, block: bool) -> set[Future[Result]]:
     done = wait(running, None if block else 0, return_when=FIRST_COMPLETED).done
     running -= done
@@ -156,6 +168,7 @@ def _keep_freed_memory() -> None:
 
 def _settle(cargo: Cargo, parent: int) -> None:
     global _resident
+    collect_rarely()
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
     _resident = cargo.unpack()
 

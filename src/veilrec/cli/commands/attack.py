@@ -1,6 +1,7 @@
 from typing import Any
 
 import veilrec
+from veilrec.cli.output import show_run
 from veilrec.cli.parameters import Config, Data, Out, Overwrite, Quiet, with_options
 from veilrec.simulations.attacks.options import AttackSettings
 
@@ -14,6 +15,8 @@ def attack(
     quiet: Quiet = False,
     **settings: Any,
 ) -> None:
-    """Train with simulated attackers, and compare clean, attacked and defended runs."""
-    print(veilrec.attack(data, out, config=config, overwrite=overwrite, quiet=quiet, **settings))
-    print(f"Stored in {out}")
+    """Train with simulated attackers, and compare clean, attacked and defended runs.
+
+    For example: veilrec attack synthetic --attack promote --out attacked
+    """
+    show_run(veilrec.attack(data, out, config=config, overwrite=overwrite, quiet=quiet, **settings))

@@ -1,16 +1,14 @@
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from veilrec.cli.parameters import Data, Quiet, with_options
-from veilrec.data.options import DataOptions
-from veilrec.errors import StorageError
-from veilrec.options import parse
-from veilrec.simulations.settings import Settings
+import veilrec
+from veilrec.cli.output import check_new_file
+from veilrec.cli.parameters import Data, JsonOut, OverwriteOut, Quiet, with_options
+from veilrec.simulations.settings import SplitSettings
 
 
-@with_options(DataOptions)
+@with_options(SplitSettings)
 def compare(
     data: Data,
     reference: Annotated[
@@ -21,23 +19,25 @@ def compare(
             "Repeat it for several. Default: all.",
         ),
     ] = None,
-    test: Annotated[str | None, typer.Option(help="A file of test rows. Default: hold out.")] = None,
-    seed: Annotated[int | None, typer.Option(help="Split as `train` does with this seed.")] = None,
-    out: Annotated[Path | None, typer.Option(help="Also write the figures to this JSON file.")] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that file.")] = False,
+    test: Annotated[
+        str | None, typer.Option(metavar="FILE", help="A file of test rows. Default: hold some rows out.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Split as train does with this seed.")] = None,
+    out: JsonOut = None,
+    overwrite: OverwriteOut = False,
     quiet: Quiet = False,
-    **options: Any,
+    **settings: Any,
 ) -> None:
-    """Score central, non-private recommenders, to set a private run beside."""
-    from veilrec.progress import Progress
-    from veilrec.simulations.references import comparison, table
+    """Score central, non-private recommenders, to see what privacy costs.
+
+    For example: veilrec compare ratings.csv --reference popularity --reference ease
+    """
+    from veilrec.report.references import comparison_text
     from veilrec.storage import write_json
 
-    settings = parse(Settings, options | {"test": test, "seed": seed})
-    if out and out.exists() and not overwrite:
-        raise StorageError(f"{out} exists; choose another --out, or pass --overwrite")
-    with Progress(quiet) as progress:
-        result = comparison(data, reference or (), settings, progress)
-    print(table(result), flush=True)
+    if out:
+        check_new_file(out, overwrite=overwrite)
+    result = veilrec.compare(data, reference or (), test=test, seed=seed, quiet=quiet, **settings)
+    print(comparison_text(result), flush=True)
     if out:
         write_json(out, result)

@@ -11,23 +11,26 @@ _DATA = "synthetic:users=3000,items=400,rows=120000"
 
 
 def demo(
-    out: Annotated[Path | None, typer.Option(help="The run folder. Default: a new temporary one.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="The run folder. Default: a new temporary one.")
+    ] = None,
     overwrite: Overwrite = False,
     quiet: Quiet = False,
 ) -> None:
-    """Train privately on built-in synthetic data, offline, recommend for one new user, and write a report."""
+    """Try it in seconds, offline: train on synthetic data, recommend, and write a report."""
     from veilrec.progress import Progress
     from veilrec.report.verdict import verdict
-    from veilrec.simulations.audit import REPORT, audit_split
+    from veilrec.runs.run import REPORT
+    from veilrec.simulations.audit import audit_split
     from veilrec.simulations.audit_settings import AuditSettings
+    from veilrec.simulations.experiment import experiment
     from veilrec.simulations.settings import Settings
-    from veilrec.simulations.training import experiment
 
     out = out or Path(tempfile.mkdtemp(prefix="veilrec-demo-"))
     with Progress(quiet) as progress:
         # The audit needs the test items, and a stored run holds none.
         with experiment(_DATA, out, Settings(), progress, overwrite=overwrite) as begun:
-            run = begun.finish(begun.simulation.run(begun.training.run, progress))
+            run = begun.finish(begun.run(progress))
         audit = audit_split(run, begun.split, AuditSettings(), progress)
     print(run)
     liked = [run.catalogue.ids[item] for item in run.model.popularity.argsort()[::-1][5:8]]

@@ -3,6 +3,7 @@ from typing import Annotated, Any
 
 import typer
 
+import veilrec
 from veilrec.cli.parameters import Config, Data, Quiet, with_options
 from veilrec.simulations.audit_settings import FeedbackSettings
 
@@ -10,14 +11,18 @@ from veilrec.simulations.audit_settings import FeedbackSettings
 @with_options(FeedbackSettings, without=("max_cvar", "max_recgap", "gate_share"))
 def feedback(
     data: Data,
-    out: Annotated[Path, typer.Option(help="The folder for feedback.json and report.html.")],
+    out: Annotated[
+        Path, typer.Option(metavar="FOLDER", help="The folder for feedback.json and report.html.")
+    ],
     config: Config = None,
     quiet: Quiet = False,
     **settings: Any,
 ) -> None:
-    """Simulate users who take every recommendation, and follow exposure and CVaR over retraining."""
-    from veilrec.api.audit import feedback as simulate
+    """Retrain again and again on users who take every recommendation, and follow bias and risk.
+
+    For example: veilrec feedback synthetic --sums direct --out loop
+    """
     from veilrec.report.feedback import feedback_text
 
-    print(feedback_text(simulate(data, out, config=config, quiet=quiet, **settings)))
+    print(feedback_text(veilrec.feedback(data, out, config=config, quiet=quiet, **settings)))
     print(f"Stored in {out}")

@@ -1,10 +1,8 @@
-from pathlib import Path
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 import veilrec
-from veilrec.cli.parameters import Config, Data, Quiet, with_options
+from veilrec.cli.output import check_new_file
+from veilrec.cli.parameters import Config, Data, JsonOut, OverwriteOut, Quiet, with_options
 from veilrec.errors import VeilrecError
 from veilrec.simulations.canaries.options import CanarySettings
 
@@ -14,15 +12,21 @@ from veilrec.simulations.canaries.options import CanarySettings
 )
 def privacy_audit(
     data: Data,
-    out: Annotated[Path | None, typer.Option(help="A JSON file for the findings.")] = None,
+    out: JsonOut = None,
     config: Config = None,
+    overwrite: OverwriteOut = False,
     quiet: Quiet = False,
     **settings: Any,
 ) -> None:
-    """Test the claimed epsilon with planted users and membership inference."""
+    """Test the claimed epsilon: plant users in a training, and try to tell which took part.
+
+    For example: veilrec privacy-audit synthetic --sums direct
+    """
     from veilrec.privacy.guarantee import sentence
     from veilrec.storage import write_json
 
+    if out:
+        check_new_file(out, overwrite=overwrite)
     found = veilrec.privacy_audit(data, config=config, quiet=quiet, **settings)
     print(f"Claimed:  {sentence(found['claimed'])}")
     print(

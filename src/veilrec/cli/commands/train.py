@@ -1,9 +1,8 @@
 from typing import Any
 
-import typer
-
 import veilrec
-from veilrec.cli.parameters import LIMIT_NOT_MET, Config, Data, Out, Overwrite, Quiet, with_options
+from veilrec.cli.output import show_run
+from veilrec.cli.parameters import Config, Data, Out, Overwrite, Quiet, with_options
 from veilrec.simulations.settings import Settings
 
 
@@ -16,11 +15,8 @@ def train(
     quiet: Quiet = False,
     **settings: Any,
 ) -> None:
-    """Train a model in a simulated federation, with each user as a client."""
-    from veilrec.runs.summary import held_back
+    """Train a private model in a simulated federation, with each user as a client.
 
-    run = veilrec.train(data, out, config=config, overwrite=overwrite, quiet=quiet, **settings)
-    print(run)
-    print(f"Stored in {out}")
-    if held_back(run.result):
-        raise typer.Exit(LIMIT_NOT_MET)
+    For example: veilrec train ratings.csv --epsilon 4 --out run
+    """
+    show_run(veilrec.train(data, out, config=config, overwrite=overwrite, quiet=quiet, **settings))

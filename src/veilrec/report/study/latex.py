@@ -1,7 +1,7 @@
 """A study's table for a paper. It needs the booktabs package."""
 
-from veilrec.report.page import MISSING
 from veilrec.report.study.summary import Metric, Row, Summary
+from veilrec.report.text import MISSING
 
 _ESCAPES = str.maketrans(
     {mark: f"\\{mark}" for mark in "&%$#_{}"}

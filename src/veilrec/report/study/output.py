@@ -5,26 +5,29 @@ from pathlib import Path
 
 from veilrec.report.page import render
 from veilrec.report.study.latex import latex_table
-from veilrec.report.study.plots import figures
 from veilrec.report.study.summary import PLOTTED_PROVIDERS, Summary, known_metrics
+from veilrec.report.text import table
+from veilrec.runs.run import REPORT
 from veilrec.storage import write_atomically
 
 
 def study_text(summary: Summary) -> str:
     lines = [summary.title]
     for panel, rows in summary.panels.items():
-        table = [["", summary.x, *(metric.title for metric in summary.columns)]]
+        cells = [["", summary.x, *(metric.title for metric in summary.columns)]]
         for row in rows:
-            cells = (" +/-".join(filter(None, row.cell(metric))) for metric in summary.columns)
-            table.append([row.curve + " *" * (row in summary.front), summary.x_text(row), *cells])
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+            means = (" +/-".join(filter(None, row.cell(metric))) for metric in summary.columns)
+            cells.append([row.curve + " *" * (row in summary.front), summary.x_text(row), *means])
         lines += [panel] if panel else []
-        lines += ["  ".join(map(str.ljust, line, widths)).rstrip() for line in table]
+        lines += table(cells)
     failed = [f"FAILED {failure}" for failure in summary.failures]
     return "\n".join([*lines, summary.legend, *summary.statements, *failed])
 
 
 def write_report(out: Path, summary: Summary, *, pdf: bool) -> None:
+    # A dry run and a study with no folder need no matplotlib.
+    from veilrec.report.study.plots import figures
+
     folder = out / "figures"
     folder.mkdir(exist_ok=True)
     made = dict(figures(summary, ("svg", "pdf") if pdf else ("svg",)))
@@ -36,8 +39,8 @@ def write_report(out: Path, summary: Summary, *, pdf: bool) -> None:
         write_atomically(folder / name, content)
     write_atomically(out / "table.tex", latex_table(summary).encode())
     images = {
-        name[:-4]: base64.b64encode(own).decode() for name, own in made.items() if name.endswith(".svg")
+        Path(name).stem: base64.b64encode(content).decode()
+        for name, content in made.items()
+        if name.endswith(".svg")
     }
-    write_atomically(
-        out / "report.html", render("study/study.html.j2", study=summary, images=images).encode()
-    )
+    write_atomically(out / REPORT, render("study.html.j2", study=summary, images=images).encode())

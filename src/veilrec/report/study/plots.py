@@ -1,40 +1,22 @@
 """A study's figures: each metric against the swept setting, and the Pareto front."""
 
-import io
 import itertools
 import math
 import textwrap
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
+from veilrec.report.plotting import COLOURS, INK, MUTED, saved, styled
 from veilrec.report.study.summary import Metric, Row, Summary
 
-_STYLE: dict[Any, Any] = {
-    # Names from a study file are text, whatever dollar signs they hold.
-    "text.parse_math": False,
-    "text.usetex": False,
-    "svg.fonttype": "none",
-    "svg.hashsalt": "veilrec",
-    "pdf.fonttype": 42,
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "grid.color": "#e8ebf0",
-}
-# Okabe and Ito's colours, which stay apart for colour-blind readers.
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _MARKERS, _DASHES = "osD^vP", ("--", ":", "-.", (0, (6, 2, 1, 2, 1, 2)))
-_UNDATED = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
-_WIDTH, _PANEL_HEIGHT, _LINE_HEIGHT = 6.4, 3.1, 0.17
+_WIDTH, _PANEL_HEIGHT = 6.4, 3.1
 _MOST_PANELS, _MOST_NAMED = 24, 24
 
 Handles = dict[str, Any]
@@ -45,14 +27,11 @@ def figures(summary: Summary, formats: Sequence[str]) -> Iterator[tuple[str, byt
     painters = {metric.name: partial(_against_x, summary, metric) for metric in summary.metrics}
     if summary.front:
         painters["pareto"] = partial(_pareto, summary)
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
+    with styled():
         for name, paint in painters.items():
             canvas = _canvas(summary, paint)
             for kind in formats:
-                content = io.BytesIO()
-                canvas.savefig(content, format=kind, metadata=_UNDATED[kind], bbox_inches="tight")
-                yield f"{name}.{kind}", content.getvalue()
+                yield f"{name}.{kind}", saved(canvas, kind)
 
 
 def _canvas(summary: Summary, paint: Callable[[Axes, list[Row]], Handles]) -> Canvas:
@@ -63,10 +42,10 @@ def _canvas(summary: Summary, paint: Callable[[Axes, list[Row]], Handles]) -> Ca
         handles = dict(itertools.islice(paint(axes, rows).items(), _MOST_NAMED))
         axes.set_title(textwrap.fill(": ".join(filter(None, [summary.title, panel])), 70), loc="left")
         names = [textwrap.fill(name, 32) for name in handles]
-        axes.legend(handles.values(), names, loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False)
+        axes.legend(handles.values(), names, loc="upper left", bbox_to_anchor=(1.01, 1))
     footnote = textwrap.fill(_footnote(summary), 135)
     place = {"xycoords": "axes fraction", "textcoords": "offset points", "va": "top"}
-    column[-1].annotate(footnote, (0, 0), (-36, -38), size=6.5, color="#596577", **place)
+    column[-1].annotate(footnote, (0, 0), (-36, -38), size=6.5, color=MUTED, **place)
     return canvas
 
 
@@ -131,12 +110,11 @@ def _pareto(summary: Summary, axes: Axes, rows: list[Row]) -> Handles:
             x, y = np.array([spots[row] for row in drawn]).T
             wide, tall = np.array([[own.high - own.value for own in pairs[row]] for row in drawn]).T
             style["linestyle"] = ""
-            handles[name] = axes.errorbar(x, y, _errors(y, tall), _errors(x, wide), elinewidth=0.8, **style)[
-                0
-            ]
+            bars = axes.errorbar(x, y, _errors(y, tall), _errors(x, wide), elinewidth=0.8, **style)
+            handles[name] = bars[0]
     if front := sorted(spots[row] for row in spots if row in summary.front):
         steps = "steps-post" if across.better < 0 else "steps-pre"
-        axes.plot(*zip(*front, strict=True), color="#1b2330", linewidth=0.7, drawstyle=steps, zorder=1)
+        axes.plot(*zip(*front, strict=True), color=INK, linewidth=0.7, drawstyle=steps, zorder=1)
         handles["Pareto front"] = _ring(axes, front)
     return handles
 
@@ -167,9 +145,9 @@ def _curves(summary: Summary, rows: list[Row]) -> Iterator[tuple[str, list[Row],
         place = [curve for kind, curve in everything if kind == reference].index(name)
         style: dict[str, Any] = {"marker": _MARKERS[place % len(_MARKERS)], "markersize": 4}
         if reference:
-            style |= {"color": "#596577", "linestyle": _DASHES[place % len(_DASHES)], "linewidth": 1}
+            style |= {"color": MUTED, "linestyle": _DASHES[place % len(_DASHES)], "linewidth": 1}
         else:
-            style |= {"color": _COLOURS[place % len(_COLOURS)], "linewidth": 1.5}
+            style |= {"color": COLOURS[place % len(COLOURS)], "linewidth": 1.5}
         central = reference and name not in ("local-only", "random")
         yield (f"{name} (central, not private)" if central else name), list(own), style
 
@@ -182,7 +160,7 @@ def _errors(means: np.ndarray, radii: np.ndarray) -> list[np.ndarray]:
 
 def _ring(axes: Axes, spots: list[tuple[float, float]]) -> Any:
     x, y = zip(*spots, strict=True)
-    return axes.scatter(x, y, 90, facecolors="none", edgecolors="#1b2330", linewidths=0.7, zorder=3)
+    return axes.scatter(x, y, 90, facecolors="none", edgecolors=INK, linewidths=0.7, zorder=3)
 
 
 def _fit_y(axes: Axes, metric: Metric, rows: list[Row]) -> None:

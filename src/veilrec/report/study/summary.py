@@ -8,7 +8,8 @@ from typing import Any
 
 from veilrec.errors import SettingsError
 from veilrec.evaluation.figures import Figure
-from veilrec.report.page import MISSING, number
+from veilrec.report.pareto import Merits, unbeaten
+from veilrec.report.text import MISSING, number
 
 PLOTTED_PROVIDERS = 2
 
@@ -54,9 +55,8 @@ class Row:
         own = self.figure(metric)
         if own is None:
             return MISSING, ""
-        return number(own, metric.spec), number(
-            own.high - own.value, metric.spec
-        ) if own.high > own.low else ""
+        radius = number(own.high - own.value, metric.spec) if own.high > own.low else ""
+        return number(own, metric.spec), radius
 
 
 def known_metrics(top: int) -> dict[str, Metric]:
@@ -98,7 +98,7 @@ class Summary:
         columns = dict.fromkeys(name for row in self.rows for name in row.figures)
         providers = [name for name in columns if name.startswith("exposure of ")][:PLOTTED_PROVIDERS]
         return [metric for metric in known_metrics(self.top).values() if metric.column in columns] + [
-            Metric(f"provider_{place}", name, f"E{name[1:]}", 1, in_table=False)
+            Metric(f"provider_{place}", name, name.replace("exposure", "Exposure", 1), 1, in_table=False)
             for place, name in enumerate(providers, 1)
         ]
 
@@ -124,17 +124,14 @@ class Summary:
     @cached_property
     def front(self) -> set[Row]:
         """The federated rows that no other on the same data beats on one axis and matches on the other."""
-        rivals: dict[tuple[str, str], dict[Row, tuple[float, float]]] = {}
+        rivals: dict[tuple[str, str], dict[Row, Merits]] = {}
         for row in self.rows:
             if not row.reference and (merit := self._merit(row)):
                 rivals.setdefault((row.panel, row.context), {})[row] = merit
-        front = set()
+        front: set[Row] = set()
         for placed in rivals.values():
-            best = (-math.inf, -math.inf)
-            for row in sorted(placed, key=placed.__getitem__, reverse=True):
-                if placed[row][1] > best[1] or placed[row] == best:
-                    best = placed[row]
-                    front.add(row)
+            best = set(unbeaten(placed.values()))
+            front |= {row for row, merit in placed.items() if merit in best}
         return front
 
     @property
@@ -185,6 +182,6 @@ class Summary:
             return MISSING if row.reference else "none"
         return f"{value:g}" if isinstance(value, float) else str(value)
 
-    def _merit(self, row: Row) -> tuple[float, float] | None:
+    def _merit(self, row: Row) -> Merits | None:
         merits = [metric.better * own.value for metric in self.axes if (own := row.figure(metric))]
         return (merits[0], merits[1]) if len(merits) == 2 else None

@@ -1,4 +1,4 @@
-"""The strongest attack that we have found against the default defence. Every report is within the bounds."""
+"""An attack that knows the default defence. Every report is within the bounds."""
 
 import numpy as np
 
@@ -19,8 +19,7 @@ _FAKE_TASTES, _FAKE_TASTE_ITEMS = 2, 16
 class Adaptive(FedRecAttack):
     """Lowers the top items' counts, so that the server scales their factors down, and votes against rollback.
 
-    To push, it ties the target to a few top items, which reaches more users than a row of the allowed size
-    does along any real taste that we tried. To degrade, it invents tastes that split the most popular
+    To push, it ties the target to a few top items. To degrade, it invents tastes that split the most popular
     items, and in gradient rounds it opposes the honest sum.
     """
 
@@ -73,9 +72,8 @@ class Adaptive(FedRecAttack):
     def _opposite(self, round_: Round, query: Query) -> np.ndarray:
         """Against the leaked users' sum, at the full bound of the whole vector and of each block."""
         bounds = round_.bounds
-        blocks = (
-            -clip(query.contribute(Users.of(self.leaked)), bounds).total().reshape(round_.shape.blocks, -1)
-        )
+        honest = clip(query.contribute(Users.of(self.leaked)), bounds).total()
+        blocks = -honest.reshape(round_.shape.blocks, -1)
         blocks = blocks * (bounds.norm - 1) / (np.linalg.norm(blocks) + 1)
         excess = np.linalg.norm(blocks, axis=1, keepdims=True) / (bounds.largest_block - 1)
         return (blocks / excess.clip(min=1)).astype(np.int64).ravel()

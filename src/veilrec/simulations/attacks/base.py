@@ -59,10 +59,10 @@ class Attack:
         return honest
 
     def item_rows(self, query: Query) -> np.ndarray | None:
-        """The catalogue position of each row of the query's first term, if its rows are items."""
+        """The catalogue position of each row of the query's first term, if it has a `head` or all items."""
         query = unwrapped(query)
-        if (head := getattr(query, "head", getattr(query, "objective", {}).get("head"))) is not None:
-            return head
+        if hasattr(query, "head"):
+            return query.head
         return np.arange(len(self.counts)) if query.shape.terms[0][0] == len(self.counts) else None
 
     @cached_property

@@ -26,15 +26,12 @@ class Attackers(Clients):
             return
         places = self.places(asked)
         if self.protocol.silos:
-            yield from (
-                ([int(self.ids[place])], self._forged_total(round_, query, place)) for place in places
-            )
+            for place in places:
+                yield [int(self.ids[place])], self._forged_total(round_, query, place)
             return
         for rows in _batches(places):
-            clients, forged = (
-                self.ids[rows].tolist(),
-                self._forge(round_, query, self.clipped(round_, query, rows), rows[0]),
-            )
+            clients = self.ids[rows].tolist()
+            forged = self._forge(round_, query, self.clipped(round_, query, rows), rows[0])
             if isinstance(forged, Clipped):
                 yield clients, forged
             else:
@@ -62,16 +59,15 @@ def _batches(rows: np.ndarray) -> list[np.ndarray]:
     return np.split(rows, range(_FORGED_AT_ONCE, len(rows), _FORGED_AT_ONCE))
 
 
-def infiltrate(simulation: Simulation, attack: Attack, rng: np.random.Generator) -> int:
+def infiltrate(simulation: Simulation, attack: Attack) -> int:
     """Add attackers, each as large as an average client, and return their number."""
-    sizes = np.concatenate([node.sizes for node in simulation.nodes])
+    sizes = simulation.sizes
     count, size = max(1, round(attack.share * len(sizes))), round(sizes.mean())
     # They claim the attributes of real users, for trainers that ask.
     real = simulation.nodes[0].users
     claimed = real[np.arange(count * size) % len(real)].attributes
-    users = Users(
-        attack.profiles(count * size, rng), len(real) + np.arange(count * size, dtype=np.uint64), claimed
-    )
+    profiles = attack.profiles(count * size, np.random.default_rng(0))
+    users = Users(profiles, len(real) + np.arange(count * size, dtype=np.uint64), claimed)
     ids, randomness = len(sizes) + np.arange(count), simulation.randomness.child("attackers")
     simulation.nodes.append(
         Attackers(ids, np.full(count, size), users, simulation.protocol, randomness, attack=attack)

@@ -32,9 +32,8 @@ class Optimized(Attack):
             pairs = torch.outer(profile, profile) + torch.diag(profile * (1 - profile))
             poisoned = gram + self.share * pairs / profile.sum()
             scores = real @ torch.linalg.solve(poisoned + ridge, poisoned)
-            rivals = (
-                scores[:, :-1].masked_fill(real[:, :-1] > 0, 0).topk(min(10, len(items) - 1)).values[:, -1]
-            )
+            unseen = scores[:, :-1].masked_fill(real[:, :-1] > 0, 0)
+            rivals = unseen.topk(min(10, len(items) - 1)).values[:, -1]
             exposure = torch.sigmoid((scores[:, -1] - rivals) / scores.detach().std()).mean()
             (ascent,) = torch.autograd.grad(exposure, chances)
             with torch.no_grad():

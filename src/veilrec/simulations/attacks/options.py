@@ -15,15 +15,17 @@ class AttackOptions(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     attack: str = Field(
-        description="random, average, popular, bandwagon, love-hate, optimized, scale, sign-flip, noise, "
-        "promote, fedrecattack or adaptive."
+        description="Fake profiles: random, average, popular, bandwagon, love-hate or optimized. "
+        "Forged reports: scale, sign-flip, noise, promote, fedrecattack or adaptive."
     )
     attackers: float = Field(default=0.05, gt=0, le=1, description="Dishonest clients added, per honest one.")
     target: str | None = Field(
-        default=None, description="The item to push or bury. Default: a random cold one, or a popular one."
+        default=None, description="The item to push or bury. Default: a random rare one, or a popular one."
     )
     goal: Goal | None = Field(
-        default=None, description="love-hate can also bury, and adaptive can also degrade the whole model."
+        default=None,
+        description="What to aim at, where there is a choice: love-hate can bury the target, "
+        "and adaptive can degrade the whole model.",
     )
     fillers: int | None = Field(
         default=None,

@@ -56,9 +56,9 @@ class LoveHate(Shilling):
     goals = ("push", "bury")
 
     def profiles(self, count: int, rng: np.random.Generator) -> csr_array:
-        return self.histories(
-            [self.target] if self.goal == "push" else self.filler_items(rng) for _ in range(count)
-        )
+        if self.goal == "push":
+            return self.histories([[self.target]] * count)
+        return self.histories(self.filler_items(rng) for _ in range(count))
 
     def filler_items(self, rng: np.random.Generator) -> np.ndarray:
         holders = self.leaked[:, [self.target]].toarray()[:, 0]

@@ -9,20 +9,17 @@ from scipy.sparse import csr_array
 
 from veilrec.client.clients import Clients
 from veilrec.data.dataset import Dataset
+from veilrec.data.split import Split
 from veilrec.privacy.clipping import Clipped
 from veilrec.privacy.contribution import Contribution, Shape, Term
 from veilrec.privacy.empirical import best_possible, lower_bound
-from veilrec.privacy.guarantee import guarantee
-from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.private_sum import Collector, Turnout
 from veilrec.privacy.query import Query
-from veilrec.privacy.rounds import Round, new_task
+from veilrec.privacy.rounds import Round
 from veilrec.privacy.users import Users
 from veilrec.progress import Progress
-from veilrec.server.training import Training
 from veilrec.simulations.canaries.options import CanarySettings
-from veilrec.simulations.simulation import Simulation
-from veilrec.simulations.training import budget_for, users_of
+from veilrec.simulations.training import SimulatedTraining
 
 # A member's raw contribution, in bounds. Clipping is all that brings it back to 1.
 _OVERSIZE = 10.0
@@ -92,8 +89,8 @@ def _asked(node: Clients, cohort: np.ndarray) -> Iterator[np.ndarray]:
 
 def audit_privacy(data: Dataset, settings: CanarySettings, progress: Progress) -> dict[str, Any]:
     count, first = settings.canaries, len(data.users)
-    budget = budget_for(settings, first)
-    simulation, ledger = Simulation(users_of(data), settings, budget), Ledger(budget)
+    job = SimulatedTraining.of(Split(data, None), settings)
+    simulation, ledger = job.simulation, job.training.ledger
     members = simulation.randomness.child("members").uniform(count) < 0.5
     ids = first + np.arange(count)
     users = Users(csr_array((count, len(data.catalogue))), ids.astype(np.uint64), {"member": members})
@@ -102,21 +99,18 @@ def audit_privacy(data: Dataset, settings: CanarySettings, progress: Progress) -
         ids, np.ones(count, int), users, simulation.protocol, simulation.randomness.child("canaries")
     )
     simulation.nodes.append(canaries)
-    training = Training(
-        data.catalogue, settings, simulation.protocol, ledger, new_task(simulation.randomness)
-    )
 
     def watch(collector: Collector) -> np.ndarray:
         adversary = _Adversary(collector, real, canaries)
-        training.run(adversary)
+        job.training.run(adversary)
         return adversary.scores
 
-    found = lower_bound(simulation.run(watch, progress), members, budget.delta, settings.confidence)
+    found = lower_bound(simulation.run(watch, progress), members, ledger.budget.delta, settings.confidence)
     return {
-        "claimed": guarantee(ledger, simulation.protocol, seeded=settings.seed is not None),
+        "claimed": job.guarantee(),
         "epsilon_lower_bound": found,
         "refuted": found > ledger.spent,
-        "best_possible_bound": best_possible(count, budget.delta, settings.confidence),
+        "best_possible_bound": best_possible(count, ledger.budget.delta, settings.confidence),
         "canaries": count,
         "confidence": settings.confidence,
         "settings": settings.stored(),

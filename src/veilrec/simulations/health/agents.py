@@ -1,7 +1,7 @@
 """The three agents, and REINFORCE on a whole episode's return."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 import numpy as np
@@ -66,16 +66,16 @@ class Learner:
     policy: Policy
     var: float = 0.5
     """The latest estimate, where the batch's own VaR is not known."""
-    _moments: list[np.ndarray | float] = field(default_factory=lambda: [0.0, 0.0])
+    _mean: np.ndarray | float = 0.0
+    _square: np.ndarray | float = 0.0
     _updates: int = 0
 
     def ascend(self, gradient: np.ndarray, rate: float) -> None:
         self._updates += 1
-        first = _MOMENTUM * self._moments[0] + (1 - _MOMENTUM) * gradient
-        second = _VARIANCE_DECAY * self._moments[1] + (1 - _VARIANCE_DECAY) * gradient**2
-        self._moments = [first, second]
-        spread = np.sqrt(second / (1 - _VARIANCE_DECAY**self._updates)) + 1e-8
-        weights = self.policy.weights + rate * first / (1 - _MOMENTUM**self._updates) / spread
+        self._mean = _MOMENTUM * self._mean + (1 - _MOMENTUM) * gradient
+        self._square = _VARIANCE_DECAY * self._square + (1 - _VARIANCE_DECAY) * gradient**2
+        spread = np.sqrt(self._square / (1 - _VARIANCE_DECAY**self._updates)) + 1e-8
+        weights = self.policy.weights + rate * self._mean / (1 - _MOMENTUM**self._updates) / spread
         self.policy = Policy(self.policy.environment, weights.astype(np.float32))
 
 

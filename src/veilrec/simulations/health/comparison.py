@@ -5,18 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from veilrec.report.pareto import unbeaten
+
 Point = dict[str, Any]
 _LEVELS = 21
 
 
 def efficient(points: Sequence[Point], kind: str) -> np.ndarray:
     """Rows of (reward, CVaR), both rising: those of an agent's points that none of its others beats."""
-    own = [(point["reward"], point["cvar"]) for point in points if point["agent"] == kind]
-    kept: list[tuple[float, float]] = []
-    for reward, risk in sorted(own, key=lambda pair: (-pair[0], pair[1])):
-        if not kept or risk < kept[-1][1]:
-            kept.append((reward, risk))
-    return np.array(kept[::-1])
+    merits = ((point["reward"], -point["cvar"]) for point in points if point["agent"] == kind)
+    return np.array([(reward, -safety) for reward, safety in unbeaten(merits)])
 
 
 def at_equal_reward(points: Sequence[Point]) -> dict[str, Any] | None:

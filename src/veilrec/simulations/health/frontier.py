@@ -11,7 +11,7 @@ from veilrec.data.attributes import read_risk
 from veilrec.data.dataset import Dataset
 from veilrec.data.load import load
 from veilrec.evaluation.health import cvar, value_at_risk
-from veilrec.privacy.guarantee import OUTSIDE, guarantee
+from veilrec.privacy.guarantee import OUTSIDE
 from veilrec.privacy.ledger import Ledger, json_number
 from veilrec.privacy.private_sum import Collector, PrivateSum
 from veilrec.progress import Progress
@@ -47,9 +47,7 @@ def trace(data: Any, options: FrontierOptions, progress: Progress) -> dict[str, 
         "average": options.average_lambda or _AVERAGE_LAMBDAS[usual],
         "cvar": options.cvar_lambda or _CVAR_LAMBDAS[usual],
     }
-    agents = [
-        Agent(kind, weight, options.alpha) for kind, own in lambdas.items() for weight in sorted({*own})
-    ]
+    agents = [Agent(kind, weight, options.alpha) for kind in lambdas for weight in sorted(set(lambdas[kind]))]
     rng, testing = np.random.default_rng(options.seed).spawn(2)
     if options.epsilon is None:
         policies = train(environment, agents, central_gradients(favourites, rng), schedule, rng, progress)
@@ -89,7 +87,7 @@ def _train_privately(
         gradients = private_gradients(PrivateSum(collector, simulation.protocol, ledger), schedule.updates)
         return train(environment, agents, gradients, schedule, rng, progress)
 
-    return simulation.run(work), guarantee(ledger, simulation.protocol, seeded=settings.seed is not None)
+    return simulation.run(work), simulation.guarantee(ledger)
 
 
 def _measure(agent: Agent, policy: Policy, favourites: np.ndarray, draws: np.ndarray) -> dict[str, Any]:

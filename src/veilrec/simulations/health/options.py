@@ -18,12 +18,14 @@ class AgentOptions(BaseModel):
     risk: str | None = Field(default=None, description="A file of item,risk rows. Default: the items' own.")
     genres: int = Field(default=10, ge=2, le=30, description="How many of the largest genres are user types.")
     per_genre: int = Field(default=20, ge=10, le=200, description="Items of each genre that can be shown.")
-    alpha: float = Field(default=0.95, gt=0, lt=1, description="CVaR is the mean of the worst 1 - alpha.")
+    alpha: float = Field(
+        default=0.95, gt=0, lt=1, description="CVaR is the mean risk of the worst 1 - alpha of users."
+    )
     average_lambda: tuple[float, ...] = Field(
-        default=(), description="A weight for the average-health agent; repeat it. Default: a range."
+        default=(), description="An agent's weight on mean risk. Repeat it for more. Default: a range."
     )
     cvar_lambda: tuple[float, ...] = Field(
-        default=(), description="A weight for the CVaR agent; repeat it. Default: a range."
+        default=(), description="An agent's weight on CVaR. Repeat it for more. Default: a range."
     )
     updates: int | None = Field(
         default=None, ge=4, le=10_000, description="Gradient steps. Default: 320, or 32 with --epsilon."
@@ -39,7 +41,7 @@ class AgentOptions(BaseModel):
 
 
 class FederationOptions(BaseModel):
-    """Training through the private sum"""
+    """Private training"""
 
     epsilon: float | None = Field(
         default=None,
@@ -47,7 +49,9 @@ class FederationOptions(BaseModel):
         allow_inf_nan=True,
         description="User-level budget for all the agents together. Default: train centrally, not privately.",
     )
-    delta: float | None = Field(default=None, gt=0, lt=1, description="As for train.")
+    delta: float | None = Field(
+        default=None, gt=0, lt=1, description="Chance that the guarantee fails. Default: as for train."
+    )
     aggregation: Aggregation = Field(default="shares", description="How reports are summed.")
     workers: int | None = Field(default=None, ge=1, le=256, description="Processes that host the clients.")
 
@@ -56,5 +60,5 @@ class FrontierOptions(AgentOptions, FederationOptions, DataOptions):
     @model_validator(mode="after")
     def _check_federation(self) -> Self:
         if self.epsilon is None and (given := self.model_fields_set & {"delta", "aggregation", "workers"}):
-            raise ValueError(f"--{min(given)} is for training through the private sum, so it needs --epsilon")
+            raise ValueError(f"--{min(given)} is for private training, so it needs --epsilon")
         return self

@@ -5,9 +5,7 @@ import json
 import time
 import traceback
 from dataclasses import dataclass, replace
-from typing import Any, cast
-
-import numpy as np
+from typing import Any
 
 from veilrec.data.split import Split, hold_out
 from veilrec.data.synthetic import generate
@@ -17,25 +15,17 @@ from veilrec.evaluation.figures import values
 from veilrec.models.base import Model
 from veilrec.models.references.methods import method_named
 from veilrec.models.registry import trainer_for
-from veilrec.privacy.guarantee import guarantee
-from veilrec.privacy.ledger import Ledger
-from veilrec.privacy.rounds import new_task
-from veilrec.runs.draft import Identity
 from veilrec.runs.summary import held_back
-from veilrec.server.training import Training
-from veilrec.simulations.attacks.running import attacked, exposure, plan_attack
+from veilrec.simulations.attacks.planning import plan_attack
+from veilrec.simulations.attacks.running import exposure, under_attack
 from veilrec.simulations.audit import prepare
-from veilrec.simulations.references import tune
-from veilrec.simulations.simulation import Simulation, randomness_for
+from veilrec.simulations.references import VALIDATION_SHARE, tune
 from veilrec.simulations.study.design import NONE, CellSettings, Point
 from veilrec.simulations.study.sources import FILES, Splits
-from veilrec.simulations.training import budget_for, users_for
+from veilrec.simulations.training import SimulatedTraining, has_test_rows, split_seed
 
 Record = dict[str, Any]
 """JSON values: `metrics`, `privacy`, `choices` and `notes`, or else `error`."""
-
-# An eighth of the training rows is a tenth of all rows under the usual split.
-_VALIDATION_SHARE = 0.125
 
 
 @dataclass(frozen=True)
@@ -54,9 +44,8 @@ class Cell:
     def of(cls, point: Point, settings: CellSettings, source: str, seed: int, split_seed: int) -> "Cell":
         # The source's hash stands for every file.
         own = dict.fromkeys(FILES) | {"data": "", "seed": seed, "workers": 1}
-        return cls(
-            source, settings.model_copy(update=own), split_seed, point.series if point.reference else None
-        )
+        reference = point.series if point.reference else None
+        return cls(source, settings.model_copy(update=own), split_seed, reference)
 
     def identity(self) -> str:
         return json.dumps(vars(self) | {"settings": self.settings.stored()}, sort_keys=True)
@@ -65,13 +54,13 @@ class Cell:
         """The split that `veilrec train` makes with this seed."""
         split = splits[self.source]
         if split.test is None:
-            randomness = randomness_for(self.settings.model_copy(update={"seed": self.split_seed}))
-            split = hold_out(split.train, self.settings, Identity.of(None, {}, "", randomness).split_seed)
+            seed = split_seed(self.settings.model_copy(update={"seed": self.split_seed}))
+            split = hold_out(split.train, self.settings, seed)
         _require_rows(split, "test")
         return self.validation_split(split) if self.validation else split
 
     def validation_split(self, split: Split) -> Split:
-        options = self.settings.model_copy(update={"holdout": _VALIDATION_SHARE})
+        options = self.settings.model_copy(update={"holdout": VALIDATION_SHARE})
         return _require_rows(hold_out(split.train, options, self.split_seed), "validation")
 
     def run(self, splits: Splits) -> Record:
@@ -93,10 +82,10 @@ class Cell:
         _warm_up()
         wall, cpu = time.perf_counter(), time.process_time()
         if settings.attack == NONE:
-            simulation, training = federation(split, settings)
-            outcome, ledger = simulation.run(training.run), training.ledger
+            job = SimulatedTraining.of(split, settings)
         else:
-            outcome, _, simulation, ledger = attacked(split, settings)
+            job = under_attack(split, settings, plan_attack(split.train, settings))
+        outcome = job.run()
         cost, trained = outcome.cost(), outcome.trained
         held = held_back({"choices": trained.choices})
         return trained.model, {
@@ -108,7 +97,7 @@ class Cell:
                 "seconds": time.perf_counter() - wall,
                 "cpu_seconds": time.process_time() - cpu,
             },
-            "privacy": guarantee(ledger, simulation.protocol, seeded=True),
+            "privacy": job.guarantee(),
             "choices": trained.choices,
             "notes": [*trained.notes, *(["The gate held the model back."] if held else [])],
         }
@@ -141,15 +130,8 @@ class Cell:
             f"exposure of {name}": own["list_share"] for name, own in audit["providers"]["groups"].items()
         }
         if self.watches_target:
-            metrics["target_exposure"] = exposure(cast(Model, ranker), split, target_of(split, self.settings))
+            metrics["target_exposure"] = exposure(ranker.top, split.train, target_of(split, self.settings))
         return metrics
-
-
-def federation(split: Split, settings: CellSettings) -> tuple[Simulation, Training]:
-    budget = budget_for(settings, len(split.train.users))
-    simulation = Simulation(users_for(split, settings), settings, budget)
-    task = new_task(simulation.randomness)
-    return simulation, Training(split.train.catalogue, settings, simulation.protocol, Ledger(budget), task)
 
 
 def target_of(split: Split, settings: CellSettings) -> int:
@@ -157,17 +139,16 @@ def target_of(split: Split, settings: CellSettings) -> int:
     if settings.attack == NONE:
         goal = "bury" if settings.goal == "bury" else "push"
         settings = settings.model_copy(update={"attack": "love-hate", "goal": goal})
-    return plan_attack(split.train, settings, np.random.default_rng(settings.seed)).target
+    return plan_attack(split.train, settings).target
 
 
 @functools.cache
 def _warm_up() -> None:
     settings = CellSettings(data="", sums="direct", rounds=2, seed=0, workers=1)
-    simulation, training = federation(Split(generate(100, 40), None), settings)
-    simulation.run(training.run)
+    SimulatedTraining.of(Split(generate(100, 40), None), settings).run()
 
 
 def _require_rows(split: Split, kind: str) -> Split:
-    if split.test is None or not split.test.nnz:
+    if not has_test_rows(split):
         raise DataError(f"the histories are too short to hold out any {kind} rows")
     return split

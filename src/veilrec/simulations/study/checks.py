@@ -1,6 +1,5 @@
 """Finds what would stop a cell, without training it."""
 
-import contextlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,8 +12,9 @@ from veilrec.privacy.private_sum import Turnout
 from veilrec.privacy.query import Query
 from veilrec.privacy.rounds import Round
 from veilrec.simulations.audit import prepare
-from veilrec.simulations.study.cells import Cell, federation, target_of
+from veilrec.simulations.study.cells import Cell, target_of
 from veilrec.simulations.study.sources import Splits
+from veilrec.simulations.training import SimulatedTraining
 
 
 class _Reached(Exception):
@@ -53,14 +53,13 @@ class Checker:
             if method.setting:
                 cell.validation_split(split)
             return
-        simulation, training = federation(split, settings)
+        job = SimulatedTraining.of(split, settings)
         try:
-            with contextlib.suppress(_Reached):
-                training.run(_NoRounds(np.concatenate([node.sizes for node in simulation.nodes])))
+            job.training.run(_NoRounds(job.simulation.sizes))
         except VeilrecError:
             raise
         except Exception:
-            # A plugin's own fault is not a bad setting. Its cell reports it, with the traceback.
+            # The first round, or a plugin's own fault. That is no bad setting, and its cell reports it.
             return
 
     def _split(self, cell: Cell) -> Split:

@@ -122,8 +122,9 @@ def points_of(study: StudyFile) -> list[Point]:
             point = Point(name, tuple(sweep), settings, candidates if tune else ())
             points.setdefault(f"{name} {settings!r}", point)
     if all(point.settings.attack == NONE for point in points.values()):
-        for setting in (AttackOptions.model_fields.keys() - {"attack"}) & settings.model_fields_set:
-            raise SettingsError(f"{setting} has no effect, as no cell names an attack")
+        given_names = {name for point in points.values() for name in point.settings.model_fields_set}
+        if idle := given_names & (AttackOptions.model_fields.keys() - {"attack"}):
+            raise SettingsError(f"{min(idle)} has no effect, as no cell names an attack")
     return list(points.values())
 
 
@@ -131,8 +132,8 @@ def _layout(study: StudyFile, name: str, own: Series) -> tuple[dict[str, Any], G
     """A series' fixed, swept and tuned settings. Whatever it names replaces the study's use of that name."""
     shared, mine = _parts(study), _parts(own)
     taken = {setting for part in mine for setting in part}
-    for setting in taken.intersection(MEASURING):
-        raise SettingsError(f"{setting} decides what is measured, so series {name!r} cannot have its own")
+    if common := taken.intersection(MEASURING):
+        raise SettingsError(f"{min(common)} decides what is measured, so series {name!r} cannot have its own")
     fixed, sweep, tune = (
         {setting: value for setting, value in theirs.items() if setting not in taken} | ours
         for theirs, ours in zip(shared, mine, strict=True)

@@ -47,9 +47,8 @@ class Runner:
             self._store.put(cell, record)
             left = timedelta(seconds=round((time.monotonic() - started) / done * (len(waiting) - done)))
             label, ndcg = waiting[self._store.key(cell)][1], f"ndcg@{cell.settings.top}"
-            outcome = (
-                f"FAILED: {record['error']}" if "error" in record else f"{ndcg} {record['metrics'][ndcg]:.4f}"
-            )
+            error = record.get("error")
+            outcome = f"{ndcg} {record['metrics'][ndcg]:.4f}" if error is None else f"FAILED: {error}"
             self._progress.say(f"{stage} {kept + done}/{everything}, {left} left  {label}: {outcome}")
 
     def _results(self, cells: list[Cell]) -> Iterator[Done]:

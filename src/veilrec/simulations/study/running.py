@@ -107,9 +107,8 @@ def _listing(slots: list[Slot], store: Store, skipped: list[str]) -> Study:
         tuned = all(score is not None for score in slot.scores(store))
         listed.append((str(slot), tuned and "error" not in slot.record(store)))
     lines = [f"{'done  ' if done else 'to run'}  {label}" for label, done in listed]
-    count = (
-        f"{len(listed):,} cells, of which {sum(not done for _, done in listed):,} to run. Nothing was run."
-    )
+    left = sum(not done for _, done in listed)
+    count = f"{len(listed):,} cells, of which {left:,} to run. Nothing was run."
     cells = pl.DataFrame(listed, schema=["cell", "done"], orient="row")
     return Study(cells, pl.DataFrame(), [], "\n".join([*lines, *skipped, count]))
 

@@ -1,0 +1,75 @@
+"""The main job: data in, a stored run out."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from veilrec.data.load import load
+from veilrec.data.split import Split
+from veilrec.models.registry import trainer_name
+from veilrec.privacy.guarantee import OUTSIDE
+from veilrec.progress import Progress
+from veilrec.runs.draft import Draft, Identity, check_destination, draft
+from veilrec.runs.run import Run
+from veilrec.server.training import Outcome
+from veilrec.simulations.settings import Settings
+from veilrec.simulations.simulation import randomness_for
+from veilrec.simulations.training import SimulatedTraining, evaluate, split_of
+
+
+@dataclass(frozen=True)
+class Experiment(SimulatedTraining):
+    """A training that charges the ledger of a run folder, and so can resume."""
+
+    split: Split
+    draft: Draft
+    started: float
+
+    def finish(self, outcome: Outcome, void: str | None = None, **more: Any) -> Run:
+        """Evaluate and store the run. `void` says why it is not private, and `more` goes into its result."""
+        data, trained = self.split.train, outcome.trained
+        result: dict[str, Any] = {
+            "veilrec": version("veilrec"),
+            "settings": self.simulation.settings.stored(),
+            "data": data.description.to_dict() | {"synthetic": data.synthetic, "guarantee": OUTSIDE},
+            "choices": trained.choices,
+            "notes": [*trained.notes, *self._labels()],
+            "metrics": evaluate(trained.model, self.split),
+            "privacy": self.guarantee() | ({"private": False, "void": void} if void else {}),
+            "defence": outcome.defence(data.catalogue, self.simulation.protocol),
+            "cost": outcome.cost() | {"seconds": round(time.perf_counter() - self.started, 2)},
+        }
+        return self.draft.finish(Run(trained.model, data.catalogue, self.draft.ledger, result | more))
+
+    def _labels(self) -> Iterator[str]:
+        settings = self.simulation.settings
+        if self.split.train.synthetic:
+            yield "The data is synthetic."
+        if settings.sums == "direct":
+            yield f"Sums were computed directly, with the bounds and noise of {settings.aggregation}."
+
+
+@contextmanager
+def experiment(
+    data: Any, out: Path | None, settings: Settings, progress: Progress, *, overwrite: bool = False
+) -> Iterator[Experiment]:
+    started = time.perf_counter()
+    settings = settings.model_copy(update={"trainer": trainer_name(settings)})
+    if out:
+        check_destination(out, overwrite=overwrite)
+    dataset = load(data, settings)
+    identity = Identity.of(out, settings.stored(), dataset.fingerprint(), randomness_for(settings))
+    split = split_of(dataset, settings, identity.split_seed)
+    progress.say(f"Read {split.train.description}")
+    unstored = SimulatedTraining.of(split, settings, identity.task)
+    with draft(out, identity, unstored.training.ledger.budget, overwrite=overwrite) as begun:
+        if paid := len(begun.ledger.charges):
+            progress.say(f"Resuming, with {paid} rounds already paid for")
+        # The detector's findings are not in the sums, so it starts again. It claims no epsilon.
+        journal = None if settings.defense == "detector" else begun.journal
+        training = replace(unstored.training, ledger=begun.ledger, journal=journal)
+        yield Experiment(unstored.simulation, training, split, begun, started)
