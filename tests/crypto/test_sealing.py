@@ -10,8 +10,8 @@ def flip(data, bit):
     return (int.from_bytes(data) ^ 1 << bit % (8 * len(data))).to_bytes(len(data))
 
 
-@given(st.binary(max_size=64), st.binary(max_size=16), st.integers(0, 999))
-def test_a_sealed_message_opens_only_unchanged_with_its_key_and_context(message, info, bit):
+@given(st.binary(min_size=32, max_size=32), st.binary(max_size=16), st.integers(0, 999))
+def test_a_sealed_seed_opens_only_unchanged_with_its_key_and_context(message, info, bit):
     private, public = sealing.new_key_pair()
     sealed = sealing.seal(public, message, info)
     assert len(sealed) == len(message) + sealing.SEALED_OVERHEAD
@@ -21,6 +21,7 @@ def test_a_sealed_message_opens_only_unchanged_with_its_key_and_context(message,
         (private, flip(sealed, bit), info),
         (private, sealed[: bit % len(sealed)], info),
         (private, bytes(len(sealed)), info),
+        (private, sealing.seal(public, message * 3, info), info),
         (sealing.new_key_pair()[0], sealed, info),
     ]:
         with pytest.raises(ReportError):

@@ -78,7 +78,7 @@ def test_valid_reports_pass_and_add_up(report, helpers, seed):
     statement, payload, root = report
     sharing, original = Sharing(statement, helpers), payload.copy()
     leader, helper_seeds = sharing.split(payload, Randomness.seeded(seed), root)
-    shares = read(sharing, bytes(leader), helper_seeds)
+    shares = read(sharing, leader, helper_seeds)
     assert len(leader) == sharing.leader_bytes
     assert passes(sharing, shares)
     assert passes(sharing, shares[::-1])
@@ -187,8 +187,9 @@ def test_a_proof_of_another_payload_does_not_carry_over(columns, value, seed):
     sharing = Sharing(Bounded(2, columns, 0), 1)
     payload = np.zeros(2 * columns, np.int64)
     leader, helper_seeds = sharing.split(payload, Randomness.seeded(seed))
-    np.frombuffer(leader, np.int64)[[0, columns]] += value
-    assert not passes(sharing, read(sharing, leader, helper_seeds))
+    edited = np.frombuffer(leader, np.int64).copy()
+    edited[[0, columns]] += value
+    assert not passes(sharing, read(sharing, edited.tobytes(), helper_seeds))
 
 
 @given(valid_reports, helper_counts, seeds)
@@ -203,8 +204,7 @@ def test_junk_truncation_and_mixed_keys_never_pass(report, helpers, seed):
     assert not sharing.accepts([sharing.answer(shares[0], KEY[::-1]), *answers[1:]])
     for malformed in [
         lambda: sharing.from_leader(leader[: seed % len(leader)]),
-        lambda: sharing.from_leader(bytes(leader) + bytes(8)),
-        lambda: sharing.from_seed(helper_seeds[0][:-1]),
+        lambda: sharing.from_leader(leader + bytes(8)),
         lambda: sharing.accepts(answers[1:]),
         lambda: sharing.accepts([answers[0][:-32], *answers[1:]]),
     ]:
@@ -280,16 +280,10 @@ def test_the_leak_covers_how_far_a_report_moves_the_leaders_integers(report, hel
     real, empty = map(sharing.from_leader, (real, sharing.split(0 * payload, Randomness.seeded(0))[0]))
     distance = np.abs(real.payload - empty.payload).sum() + np.abs(real.witness - empty.witness).sum()
     shift = 1 + math.ceil(math.log2(helpers))
-    mask = Stream(helper_seeds[0], b"share").words(statement.size) >> shift
-    assert np.array_equal(sharing.from_seed(helper_seeds[0]).payload, mask)
+    helper, stream = sharing.from_seed(helper_seeds[0]), Stream(helper_seeds[0], b"share")
+    assert np.array_equal(helper.blind, stream.words(len(helper.blind)))
+    assert np.array_equal(helper.payload, stream.words(statement.size) >> shift)
     assert distance / 2 ** (64 - shift) <= sharing.leak < 1e-7
-
-
-def test_a_leaders_share_is_read_in_place_when_aligned():
-    sharing = Sharing(Bounded(1, 4, 9), 1)
-    leader, helper_seeds = sharing.split(np.arange(4), Randomness.secure())
-    assert np.shares_memory(sharing.from_leader(leader).payload, np.frombuffer(leader, np.int64))
-    assert passes(sharing, read(sharing, memoryview(b"x" + leader)[1:], helper_seeds))
 
 
 @pytest.mark.parametrize(

@@ -21,8 +21,15 @@ _WORD_MASK = (1 << 32) - 1
 _RUN = 1024  # this many products of 32 and 21 bits fit an int64
 
 
+def ring_sum(vectors: list[np.ndarray]) -> np.ndarray:
+    total = vectors[0].copy()
+    for vector in vectors[1:]:
+        _add_to(total, vector)
+    return total
+
+
 @njit(cache=True)
-def add_to(total: np.ndarray, vector: np.ndarray) -> None:
+def _add_to(total: np.ndarray, vector: np.ndarray) -> None:
     for i in range(len(total) // WORDS):
         store(total, i, load(total, i) + load(vector, i))
 

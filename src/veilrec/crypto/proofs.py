@@ -10,6 +10,7 @@ The construction has had no independent review. All vectors here are flat int64 
 
 import math
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,16 @@ from veilrec.crypto.statements import Bounded, Square
 
 _MOST_PIECES = 64
 _TILE_COLUMNS = 512
+
+
+class Share(NamedTuple):
+    """What one aggregator holds of one report. Payloads add up, with wrapping, to the client's."""
+
+    payload: np.ndarray
+    witness: np.ndarray
+    proof: np.ndarray
+    blind: np.ndarray
+    leads: bool
 
 
 class GramProof(ABC):
@@ -45,49 +56,32 @@ class GramProof(ABC):
         self.answer_words = self.blind_words + WORDS * (1 + len(limits))
         self.distance = float(SLACK * sum(limits))
 
-    def prove(
-        self,
-        payload: np.ndarray,
-        root: np.ndarray | None,
-        seeds: list[bytes],
-        witness: np.ndarray,
-        proof: np.ndarray,
-    ) -> None:
-        """Fill `witness` and `proof` in the clear. `seeds` has every aggregator's seed."""
-        blind = Stream(seeds[0], b"blind").words(self.blind_words)
-        for seed in seeds[1:]:
-            kernels.add_to(blind, Stream(seed, b"blind").words(self.blind_words))
-        self._claim(payload, root, blind[: WORDS * self._columns], witness, proof)
+    def prove(self, clear: Share, root: np.ndarray | None) -> None:
+        """Fill in the witness and the proof, given the payload and the sum of every aggregator's blind."""
+        self._claim(clear, root, clear.blind[: WORDS * self._columns])
         kernels.claim_slack(
-            proof,
+            clear.proof,
             self._groups,
             self._squared_limits,
-            blind[WORDS * self._columns :],
-            witness,
-            proof[self._slack_claims],
+            clear.blind[WORDS * self._columns :],
+            clear.witness,
+            clear.proof[self._slack_claims],
         )
 
-    def answer(
-        self,
-        payload: np.ndarray,
-        witness: np.ndarray,
-        proof: np.ndarray,
-        seed: bytes,
-        leads: bool,
-        key: bytes,
-    ) -> np.ndarray:
+    def answer(self, share: Share, key: bytes) -> np.ndarray:
         """One aggregator's share of the answer to the challenge that `key` expands to."""
         challenge = Stream(key, b"challenge").words(len(self._groups)) & (2**CHALLENGE_BITS - 1)
         answer = np.empty(self.answer_words, np.int64)
-        opened, norms = Stream(seed, b"blind").fill(answer[: self.blind_words]), answer[self.blind_words :]
-        cross = self._open(payload, witness, proof, challenge, opened[: WORDS * self._columns])
-        kernels.predict_matrix(proof, cross, challenge, norms)
+        opened, norms = answer[: self.blind_words], answer[self.blind_words :]
+        opened[:] = share.blind
+        cross = self._open(share, challenge, opened[: WORDS * self._columns])
+        kernels.predict_matrix(share.proof, cross, challenge, norms)
         kernels.open_slack(
-            proof,
+            share.proof,
             self._groups,
-            self._squared_limits * leads,  # a public constant belongs in one share only
-            witness[: self._slack_words],
-            proof[self._slack_claims],
+            self._squared_limits * share.leads,  # a public constant belongs in one share only
+            share.witness[: self._slack_words],
+            share.proof[self._slack_claims],
             challenge[0],
             opened[WORDS * self._columns :],
             norms,
@@ -95,31 +89,15 @@ class GramProof(ABC):
         return answer
 
     def accepts(self, answers: list[np.ndarray]) -> bool:
-        total = answers[0].copy()
-        for answer in answers[1:]:
-            kernels.add_to(total, answer)
+        total = kernels.ring_sum(answers)
         return kernels.norms_match(total, self._columns, total[self.blind_words :])
 
     @abstractmethod
-    def _claim(
-        self,
-        payload: np.ndarray,
-        root: np.ndarray | None,
-        blind: np.ndarray,
-        witness: np.ndarray,
-        proof: np.ndarray,
-    ) -> None:
+    def _claim(self, clear: Share, root: np.ndarray | None, blind: np.ndarray) -> None:
         """Fill in everything but the slack and its claims."""
 
     @abstractmethod
-    def _open(
-        self,
-        payload: np.ndarray,
-        witness: np.ndarray,
-        proof: np.ndarray,
-        challenge: np.ndarray,
-        opened: np.ndarray,
-    ) -> np.ndarray:
+    def _open(self, share: Share, challenge: np.ndarray, opened: np.ndarray) -> np.ndarray:
         """Add r^T X to `opened`, and return the sum over i < j of r_i r_j times the claimed X_i . X_j."""
 
 
@@ -137,32 +115,18 @@ class BoundedProof(GramProof):
         self.proof_words = self._pairs.stop
         self.distance += math.sqrt(statement.size) * statement.limit
 
-    def _claim(
-        self,
-        payload: np.ndarray,
-        root: np.ndarray | None,
-        blind: np.ndarray,
-        witness: np.ndarray,
-        proof: np.ndarray,
-    ) -> None:
+    def _claim(self, clear: Share, root: np.ndarray | None, blind: np.ndarray) -> None:
         height = len(self._groups) + BLIND_LIMBS
         products = np.zeros((height, height))
         space = np.empty(height * min(self._columns, _TILE_COLUMNS))
         for first in range(0, self._columns, _TILE_COLUMNS):
             tile = space[: height * (self._columns - first)].reshape(height, -1)
-            kernels.stack_tile(payload, self._edges, blind, first, tile)
+            kernels.stack_tile(clear.payload, self._edges, blind, first, tile)
             products += tile @ tile.T
-        kernels.claim_matrix(products, blind, proof, proof[self._pairs])
+        kernels.claim_matrix(products, blind, clear.proof, clear.proof[self._pairs])
 
-    def _open(
-        self,
-        payload: np.ndarray,
-        witness: np.ndarray,
-        proof: np.ndarray,
-        challenge: np.ndarray,
-        opened: np.ndarray,
-    ) -> np.ndarray:
-        return kernels.open_matrix(payload, self._edges, proof[self._pairs], challenge, opened)
+    def _open(self, share: Share, challenge: np.ndarray, opened: np.ndarray) -> np.ndarray:
+        return kernels.open_matrix(share.payload, self._edges, share.proof[self._pairs], challenge, opened)
 
 
 class SquareProof(GramProof):
@@ -174,23 +138,9 @@ class SquareProof(GramProof):
         self.witness_words += length
         self.distance += (length - 1) * limit**2 / 2 + math.sqrt(length) * limit
 
-    def _claim(
-        self,
-        payload: np.ndarray,
-        root: np.ndarray | None,
-        blind: np.ndarray,
-        witness: np.ndarray,
-        proof: np.ndarray,
-    ) -> None:
-        witness[self._slack_words :] = 0 if root is None else root
-        kernels.claim_column(witness[self._slack_words :], blind, proof)
+    def _claim(self, clear: Share, root: np.ndarray | None, blind: np.ndarray) -> None:
+        clear.witness[self._slack_words :] = 0 if root is None else root
+        kernels.claim_column(clear.witness[self._slack_words :], blind, clear.proof)
 
-    def _open(
-        self,
-        payload: np.ndarray,
-        witness: np.ndarray,
-        proof: np.ndarray,
-        challenge: np.ndarray,
-        opened: np.ndarray,
-    ) -> np.ndarray:
-        return kernels.open_column(witness[self._slack_words :], payload, challenge, opened)
+    def _open(self, share: Share, challenge: np.ndarray, opened: np.ndarray) -> np.ndarray:
+        return kernels.open_column(share.witness[self._slack_words :], share.payload, challenge, opened)

@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 SEED_BYTES = 32
 
-_ZEROS = memoryview(bytes(1 << 18))
+_ZEROS = memoryview(bytes(1 << 16))
 # GCM's ciphertext of zeros is the AES-CTR keystream, and OpenSSL gives GCM wider vector instructions than
 # CTR. The tag is never used. A fixed nonce is safe because each (seed, label) has its own key.
 _COUNTER_MODE = modes.GCM(bytes(12))

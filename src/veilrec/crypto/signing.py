@@ -26,4 +26,4 @@ def verify(public: bytes, signature: bytes, message: bytes) -> None:
     try:
         Ed25519PublicKey.from_public_bytes(public).verify(signature, message)
     except (InvalidSignature, ValueError) as error:
-        raise ReportError("A signature does not match its message and key.") from error
+        raise ReportError("a signature does not match its message and key") from error

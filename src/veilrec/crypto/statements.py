@@ -14,7 +14,7 @@ LONGEST_ROOT = 2**13
 
 def _require(name: str, value: int | None, least: int, most: int) -> None:
     if value is not None and not least <= value <= most:
-        raise SettingsError(f"A verified report's {name} must be from {least:,} to {most:,}, not {value:,}.")
+        raise SettingsError(f"a verified report's {name} must be from {least:,} to {most:,}, not {value:,}")
 
 
 @dataclass(frozen=True)
