@@ -13,13 +13,17 @@ ROSTER = "query.roster"
 SUM = "train.sum"
 MODEL = "query.model"
 
+_MOST_CLIENTS = 1 << 16
+"""In one message. An empty report takes a few bytes to send, and far more to hold."""
+_MOST_USERS = 1 << 31
+
 REASONS = {GONE.code: "gone", 100: "failed", 101: "refused", 102: "over budget"}
 """Why a node sent no report, by error code. Nothing else about a failure leaves a device."""
 
 
 @dataclass(frozen=True)
 class Request:
-    """Asks a node for the reports of `clients`. `round_key` is the signed public key under `ckks`."""
+    """Asks a node for the reports of `clients`. `round_key` is the signed public keys under `ckks`."""
 
     round_json: str
     query: bytes
@@ -35,7 +39,7 @@ class Request:
             _value(content, "round_json", str),
             _value(content, "query", bytes),
             _value(content, "round_key", bytes),
-            _values(content, "clients", int),
+            _clients(content),
         )
 
 
@@ -62,8 +66,8 @@ def roster_record(clients: list[int], sizes: list[int]) -> RecordDict:
 
 def read_roster(content: RecordDict) -> dict[int, int]:
     """The clients that a node hosts, and how many users each holds."""
-    clients, sizes = _values(content, "clients", int), _values(content, "sizes", int)
-    if len(clients) != len(sizes) or min(clients, default=0) < 0 or min(sizes, default=1) < 1:
+    clients, sizes = _clients(content), _values(content, "sizes", int)
+    if len(clients) != len(sizes) or not all(1 <= size <= _MOST_USERS for size in sizes):
         raise ReportError("the roster does not give each client a size")
     return dict(zip(clients, sizes, strict=True))
 
@@ -77,11 +81,7 @@ def reports_record(reports: Sequence[Report]) -> RecordDict:
 
 
 def read_reports(content: RecordDict) -> list[Report]:
-    columns = (
-        _values(content, "clients", int),
-        _values(content, "bodies", bytes),
-        _values(content, "envelopes", bytes),
-    )
+    columns = _clients(content), _values(content, "bodies", bytes), _values(content, "envelopes", bytes)
     if len(set(map(len, columns))) != 1:
         raise ReportError("the reply's lists differ in length")
     return [Report(*fields) for fields in zip(*columns, strict=True)]
@@ -99,8 +99,17 @@ def _value(content: RecordDict, name: str, kind: type) -> Any:
     return value
 
 
+def _clients(content: RecordDict) -> list[int]:
+    clients = _values(content, "clients", int)
+    if not all(0 <= client < 1 << 63 for client in clients):
+        raise ReportError("the message names a client that cannot exist")
+    return clients
+
+
 def _values(content: RecordDict, name: str, kind: type) -> list[Any]:
     values = _value(content, name, list)
+    if len(values) > _MOST_CLIENTS:
+        raise ReportError(f"the message has more than {_MOST_CLIENTS:,} {name}")
     # Flower has already checked that a list holds a single type.
     if values and type(values[0]) is not kind:
         raise ReportError(f"the message's {name} have the wrong type")

@@ -41,6 +41,8 @@ def add_reply(tally: Tally, request: Message, reply: Message) -> None:
     try:
         reports = read_reports(reply.content)
     except ReportError:
+        reports = None
+    if reports is None or len(reports) > len(asked):
         tally.rejected += len(asked)
     else:
         tally.add(reports, asked)
