@@ -9,7 +9,9 @@ import time
 import numpy as np
 import tenseal
 
+from veilrec.crypto import sealing
 from veilrec.crypto.ckks import Ckks
+from veilrec.crypto.randomness import Randomness
 
 SIZE = 237_184
 LIMIT = 2**22
@@ -26,11 +28,12 @@ def tutorial_client(values):
 
 
 def veilrec_client(values, cohort):
-    scheme = Ckks(SIZE, LIMIT, cohort)
-    secret, public = scheme.new_keys()
-    if not np.array_equal(scheme.decrypt(secret, scheme.encrypt(public, values)), values):
-        raise SystemExit("The report did not decrypt to its values.")
-    return lambda: scheme.encrypt(public, values)
+    """The masked ciphertexts, and the mask's sealed seed."""
+    scheme, seed = Ckks(SIZE, LIMIT, cohort), Randomness.secure().key()
+    (secret, public), (_, sealing_key) = scheme.new_keys(), sealing.new_key_pair()
+    decrypted = scheme.decrypt(secret, scheme.encrypt(public, values, seed), [seed], np.zeros_like(values))
+    np.testing.assert_array_equal(decrypted, values)
+    return lambda: scheme.encrypt(public, values, seed) + sealing.seal(sealing_key, seed, b"")
 
 
 def main():

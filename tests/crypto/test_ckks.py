@@ -1,154 +1,179 @@
+import os
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 
-from veilrec.crypto import ckks
-from veilrec.crypto.ckks import Ckks, largest_limit
-from veilrec.crypto.ckks_parameters import CHOICES
-from veilrec.errors import RefusedError, ReportError, SettingsError, StorageError
+from veilrec.crypto.ckks import Ckks, largest_limit, scheme
+from veilrec.crypto.ckks.encoding import Encoding
+from veilrec.crypto.ckks.parameters import CHOICES, NOISE_ROOM
+from veilrec.crypto.ckks.residues import Polynomials
+from veilrec.crypto.randomness import Stream
+from veilrec.errors import ReportError, SettingsError, StorageError
 
-VALUES = np.arange(-2500, 2500)
+SIZES = [3000, 40_000]  # one for each choice of parameters
+SEED = bytes(32)
+
+
+class Sum:
+    """A key holder's keys, and the seeds of the reports made under them."""
+
+    def __init__(self, size, limit=2**22, cohort=100):
+        self.ckks, self.values = Ckks(size, limit, cohort), np.arange(size) - size // 2
+        self.secret, self.public = self.ckks.new_keys()
+        self.seeds = {}
+
+    def report(self, values):
+        seed = os.urandom(32)
+        report = self.ckks.encrypt(self.public, values, seed)
+        self.seeds[report] = seed
+        return report
+
+    def accumulator(self, reports):
+        accumulator = self.ckks.accumulator()
+        for report in reports:
+            accumulator.add(report)
+        return accumulator
+
+    def release(self, reports, noise=0, seeds=None):
+        seeds = [self.seeds[report] for report in reports] if seeds is None else seeds
+        total = self.accumulator(reports).to_bytes()
+        return self.ckks.decrypt(self.secret, total, seeds, noise + np.zeros_like(self.values))
 
 
 @pytest.fixture(scope="module")
-def setup():
-    scheme = Ckks(len(VALUES), 2**22, 100)
-    secret, public = scheme.new_keys()
-    return scheme, secret, public, scheme.encrypt(public, VALUES)
+def short():
+    keys = Sum(SIZES[0])
+    return keys, keys.report(keys.values)
 
 
-def total(scheme, reports):
-    accumulator = scheme.accumulator()
-    for report in reports:
-        accumulator.add(report)
-    return accumulator.to_bytes()
+def test_the_sizes_here_cover_every_choice():
+    assert tuple(Ckks(size, 2**22, 100).parameters for size in SIZES) == CHOICES
 
 
-def times(scheme, report, factor):
-    scaled = scheme.coefficients(report).astype(object) * factor % scheme.parameters.primes[0]
-    return ckks._pack(scaled.astype(np.uint64), scheme.parameters.bits).tobytes()
+@pytest.mark.parametrize("size", [1, 4096, 4097, 40_961])
+@pytest.mark.parametrize("cohort", [4, 6040, 1_000_000])
+def test_sums_are_exact_and_accumulators_combine(size, cohort):
+    keys, rng = Sum(size, cohort=cohort), np.random.default_rng(size)
+    vectors = rng.integers(-(2**22), 2**22, (3, size))
+    reports = [keys.report(vector) for vector in vectors]
+    assert {len(report) for report in reports} == {keys.ckks.report_bytes}
+    merged = keys.accumulator(reports[:2])
+    merged.merge(keys.accumulator(reports[2:]))
+    noise = rng.integers(-NOISE_ROOM, NOISE_ROOM, size)
+    released = keys.release([merged.to_bytes()], noise, keys.seeds.values())
+    assert np.array_equal(released, vectors.sum(axis=0) + noise)
 
 
-def unrounded(scheme, secret, report):
-    library = ckks._library(scheme.parameters, scheme.scale)
-    return library.decrypt(secret, scheme.coefficients(report).reshape(-1, 2 * scheme.parameters.degree))
+@given(st.sampled_from(CHOICES), st.integers(1, 2**22), st.integers(0, 53), st.integers(0, 2**32))
+def test_the_largest_sums_decode_under_the_largest_errors(parameters, cohort, bits, seed):
+    limit = min(2**bits, largest_limit(cohort))
+    encoding, rng = Encoding(parameters, limit, cohort), np.random.default_rng(seed)
+    if not encoding.digits:
+        assert parameters == CHOICES[0]
+        return
+    values = rng.choice([-1, 0, 1], (encoding.digits, parameters.degree)) * (cohort * limit + NOISE_ROOM)
+    errors = rng.choice([-encoding.scale // 2, encoding.scale // 2 - 1], 50)
+    decoded = encoding.decode(encoding.encode(values.ravel())[0, :, :50] + errors)
+    assert np.array_equal(decoded, values[:, :50].ravel())
 
 
-@given(st.sampled_from([1, 4095, 4096, 4097]), st.sampled_from([4, 6040, 100_000]), st.integers(0, 2**32))
-def test_sums_are_exact_and_accumulators_combine(size, cohort, seed):
-    scheme = Ckks(size, 2**22, cohort)
-    secret, public = scheme.new_keys()
-    directions = np.random.default_rng(seed).normal(size=(3, size))
-    vectors = (directions * 2**22 / np.linalg.norm(directions, axis=1, keepdims=True)).astype(np.int64)
-    reports = [scheme.encrypt(public, vector) for vector in vectors]
-    assert {len(report) for report in reports} == {scheme.report_bytes}
-    combined = total(scheme, [total(scheme, reports[:2]), reports[2]])
-    assert np.array_equal(scheme.decrypt(secret, combined), vectors.sum(axis=0))
-
-
-@pytest.mark.parametrize("choice", CHOICES)
-@pytest.mark.parametrize("cohort", [1, 1000, 100_000])
-@pytest.mark.parametrize("sign", [1, -1])
-def test_the_largest_sum_in_the_worst_direction_does_not_overflow(choice, cohort, sign):
-    """Equal real parts put the whole norm in one coefficient. Two halves stand for the whole cohort."""
-    limit = choice.largest_limit(cohort)
-    scheme, slots = Ckks(choice.degree, limit, cohort), choice.degree // 2
-    secret, public = scheme.new_keys()
-    parts = min(cohort, 2)
-    values = np.tile([sign * int(cohort * limit / parts / slots**0.5), 0], slots)
-    reports = [scheme.encrypt(public, values) for _ in range(parts)]
-    assert np.array_equal(scheme.decrypt(secret, total(scheme, reports)), parts * values)
-
-
-@pytest.mark.parametrize("choice", CHOICES)
-def test_the_error_of_equal_reports_is_what_the_bound_assumes(choice):
-    """Errors add as independent ones do. Each product in the error has a variance of two squared spreads."""
-    cohort, count = 100_000, 1500 if len(choice.primes) > 1 else 100
-    scheme = Ckks(choice.degree, choice.largest_limit(cohort), cohort)
-    assert scheme.parameters == choice
-    secret, public = scheme.new_keys()
-    values = np.resize(VALUES, choice.degree)
-    reports = (scheme.encrypt(public, values) for _ in range(count))
-    error = unrounded(scheme, secret, total(scheme, reports)) - count * values
-    spreads = error.std() * (cohort / count) ** 0.5 / (0.48 / 53)
-    assert spreads == pytest.approx(2 if len(choice.primes) == 1 else 2**0.5, rel=0.1)
+@pytest.mark.parametrize("parameters", CHOICES)
+def test_errors_add_up_as_the_bound_assumes(parameters):
+    """The bound allows for a key with no zeros, where a third are, and for a large error in the key."""
+    keys, count, prime = Sum(SIZES[CHOICES.index(parameters)]), 64, parameters.primes[0]
+    library, primes = scheme._library(parameters), np.array(parameters.primes)[:, None]
+    zeros = library.encrypt_zeros(scheme._encryptor(parameters, keys.public), count)
+    (plaintext,) = library.decrypt(
+        keys.secret, (zeros.astype(object).sum(1, keepdims=True) % primes).astype(int)
+    )
+    errors = (plaintext[0] + prime // 2) % prime - prime // 2
+    assert errors.var() / count == pytest.approx(parameters.variance * 2 / 3, rel=0.15)
 
 
 def test_limits_are_checked():
-    assert largest_limit(100_000) >= 2**22
     Ckks(1, largest_limit(6040), 6040)
-    for size, limit, cohort in [(1, largest_limit(6040) + 1, 6040), (1, 1, 10**12), (0, 1, 1), (1, 1, 0)]:
-        with pytest.raises(SettingsError):
-            Ckks(size, limit, cohort)
+    for limit, cohort in [(largest_limit(6040) + 1, 6040), (1, 2**22 + 1)]:
+        with pytest.raises(SettingsError, match="could overflow"):
+            Ckks(1, limit, cohort)
 
 
-def test_a_report_past_the_cohort_is_refused(setup):
-    scheme, _, _, report = setup
-    with pytest.raises(RefusedError):
-        total(scheme, [report] * 101)
+def test_keys_and_ciphertexts_are_fresh_and_the_seed_alone_reads_nothing(short):
+    (keys, report), other = short, Sum(SIZES[0])
+    assert other.secret != keys.secret and other.public != keys.public
+    again = keys.ckks.encrypt(keys.public, keys.values, keys.seeds[report])
+    assert (np.frombuffer(again, np.int64) != np.frombuffer(report, np.int64)).all()
+    assert np.abs(other.release([report], seeds=[keys.seeds[report]]) - keys.values).min() > 100
 
 
-def test_keys_and_reports_are_fresh_and_another_key_reads_nothing(setup):
-    scheme, secret, public, report = setup
-    other_secret, other_public = scheme.new_keys()
-    assert other_secret != secret
-    assert other_public != public
-    assert (scheme.coefficients(scheme.encrypt(public, VALUES)) != scheme.coefficients(report)).all()
-    assert np.abs(scheme.decrypt(other_secret, report) - VALUES).min() > 100
+def test_ciphertexts_do_not_repeat_after_a_fork():
+    script = (
+        "import os, numpy; from veilrec.crypto.ckks import Ckks; ckks = Ckks(1, 1, 1);"
+        "key = ckks.new_keys()[1]; report = lambda: ckks.encrypt(key, numpy.zeros(1, int), bytes(32));"
+        "report(); child = os.fork(); os.write(1, report()[-32:]); child and os.wait()"
+    )
+    ends = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout
+    assert len(ends) == 64 and ends[:32] != ends[32:]
 
 
-def test_a_report_and_its_negation_sum_to_zero(setup):
-    scheme, secret, _, report = setup
-    assert total(scheme, []) is None
-    negation = times(scheme, report, -1)
-    assert not scheme.decrypt(secret, total(scheme, [report, negation])).any()
-    assert np.array_equal(scheme.decrypt(secret, total(scheme, [report, negation, report])), VALUES)
+@pytest.mark.parametrize("size", SIZES)
+def test_the_key_alone_reads_nothing_and_a_repeated_report_gains_nothing(size):
+    keys = Sum(size)
+    report = keys.report(keys.values)
+    for copies, seeds in [(1, []), (3, [keys.seeds[report]])]:
+        released = keys.release([report] * copies, seeds=seeds)
+        assert stats.kstest(released[:3000] / keys.ckks._encoding.base + 0.5, "uniform").pvalue > 1e-6
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_a_sum_pushed_to_the_edge_of_its_range_shows_only_its_noisy_value(size):
+    keys = Sum(size)
+    crafted = keys.report(np.full(size, keys.ckks._encoding.base // 2))
+    real = keys.release([crafted, keys.report(keys.values)], noise=7)
+    assert np.array_equal(real, keys.release([crafted, keys.report(0 * keys.values)], noise=7 + keys.values))
+
+
+def test_a_sum_of_zeros_is_a_ciphertext(short):
+    keys, _ = short
+    assert np.array_equal(keys.release([], noise=keys.values), keys.values)
+
+
+def test_a_mask_is_uniform_below_each_prime():
+    stream, polynomials = Stream(SEED, b""), Polynomials(1, (251, 241), 8)
+    masks = np.concatenate([polynomials.uniform(stream)[0] for _ in range(2000)], axis=1)
+    assert masks.max(axis=1).tolist() == [250, 240]
+    assert min(stats.chisquare(np.bincount(row)).pvalue for row in masks) > 1e-3
 
 
 @given(st.integers(0, 2**32), st.binary(min_size=1, max_size=40))
-def test_a_malformed_report_leaves_the_sum_intact(setup, position, junk):
-    scheme, secret, _, report = setup
-    accumulator = scheme.accumulator()
-    accumulator.add(report)
-    at = position % (len(report) - 40)
+def test_a_malformed_report_or_key_is_refused_and_leaves_the_sum_intact(short, position, junk):
+    keys, report = short
+    accumulator, at = keys.accumulator([report]), position % (len(report) - 40)
     for malformed in (report[:at], report + junk, junk, report[:at] + b"\xff" * 16 + report[at + 16 :]):
         with pytest.raises(ReportError):
             accumulator.add(malformed)
         with pytest.raises(ReportError):
-            scheme.decrypt(secret, malformed)
+            keys.ckks.decrypt(keys.secret, malformed, [], keys.values)
+        with pytest.raises(ReportError):
+            keys.ckks.encrypt(malformed, keys.values, SEED)
     assert accumulator.to_bytes() == report
 
 
-@given(st.integers(0, 2**32), st.binary(min_size=1, max_size=200))
-def test_an_edited_report_is_refused_or_decrypts_without_a_crash(setup, position, junk):
-    scheme, secret, _, report = setup
-    at = position % (len(report) - len(junk))
-    try:
-        edited = total(scheme, [report, report[:at] + junk + report[at + len(junk) :]])
-    except ReportError:
-        return
-    assert scheme.decrypt(secret, edited).shape == VALUES.shape
-
-
-def test_unusable_public_keys_and_values_are_refused(setup):
-    scheme, _, public, _ = setup
-    for key in (b"", public[:-8], b"\xff" * len(public), bytes(len(public))):
-        with pytest.raises(ReportError):
-            scheme.encrypt(key, VALUES)
-    with pytest.raises(ReportError):
-        scheme.encrypt(public, np.full(len(VALUES), 2**62))
-
-
-def test_a_missing_temporary_folder_is_one_clear_error(setup, monkeypatch, tmp_path):
-    scheme, _, public, _ = setup
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+def test_a_failed_temporary_file_is_one_clear_error(short, monkeypatch, tmp_path):
+    keys, _ = short
+    with monkeypatch.context() as patch, pytest.raises(StorageError, match="TMPDIR"):
+        patch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+        keys.report(keys.values)
+    whole = Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: whole(path)[:-100])
     with pytest.raises(StorageError, match="TMPDIR"):
-        scheme.encrypt(public, VALUES)
+        keys.report(keys.values)
 
 
 def test_planning_does_not_import_tenseal():

@@ -20,7 +20,10 @@ class Sealer:
     ) -> None:
         self._round, self._randomness, self._signing_key = round_, randomness, signing_key
         self._aggregation = round_.protocol.aggregation
-        self._public_key = check_round_key(round_key, round_) if self._aggregation == "ckks" else b""
+        self._recipients = round_.protocol.helper_keys
+        if self._aggregation == "ckks":
+            keys = check_round_key(round_key, round_)
+            self._recipients, self._ckks_key = (keys[: sealing.KEY_BYTES],), keys[sealing.KEY_BYTES :]
 
     def factors(self, clients: Sequence[int], clipped: Clipped) -> Iterator[Report]:
         if self._aggregation == "plain":
@@ -38,14 +41,14 @@ class Sealer:
         round_ = self._round
         if self._aggregation == "plain":
             return Report(client, vector.astype("<i8", copy=False).tobytes())
+        randomness = self._randomness.child("shares", round_.key, client)
         if self._aggregation == "ckks":
-            token = sign_envelope(b"", envelope_context(round_, client, 0), self._signing_key)
-            return Report(client, round_.ckks.encrypt(self._public_key, vector), token)
-        if root is None and round_.shape.square:
-            root = np.zeros(round_.shape.terms[0][0], np.int64)
-        body, seeds = round_.sharing.split(vector, self._randomness.child("shares", round_.key, client), root)
+            seeds = [randomness.key()]
+            body = round_.ckks.encrypt(self._ckks_key, vector, seeds[0])
+        else:
+            body, seeds = round_.sharing.split(vector, randomness, root)
         envelopes = []
-        for helper, (key, seed) in enumerate(zip(round_.protocol.helper_keys, seeds, strict=True)):
-            context = envelope_context(round_, client, helper)
+        for party, (key, seed) in enumerate(zip(self._recipients, seeds, strict=True)):
+            context = envelope_context(round_, client, party)
             envelopes.append(sign_envelope(sealing.seal(key, seed, context), context, self._signing_key))
-        return Report(client, bytes(body), b"".join(envelopes))
+        return Report(client, body, b"".join(envelopes))

@@ -13,10 +13,12 @@ Enrolment = Mapping[int, bytes]
 
 ENVELOPE_ROOM = 192
 
+_ROUND_KEY = b"veilrec round key"
+
 
 @dataclass(frozen=True)
 class Report:
-    """`body` is for the server. `envelopes` holds one envelope for each other party, end to end.
+    """`body` is for the server. `envelopes` holds a sealed seed for each other party, end to end.
 
     Both have lengths that depend on the round alone.
     """
@@ -63,10 +65,10 @@ def check_envelope(envelope: bytes, context: bytes, client: int, enrolment: Enro
     return content
 
 
-def sign_round_key(public_key: bytes, round_: Round, signing_key: bytes) -> bytes:
-    return sign_envelope(public_key, b"veilrec round key" + round_.digest, signing_key)
+def sign_round_key(public_keys: bytes, round_: Round, signing_key: bytes) -> bytes:
+    return sign_envelope(public_keys, _ROUND_KEY + round_.digest, signing_key)
 
 
 def check_round_key(signed: bytes, round_: Round) -> bytes:
-    """The round's CKKS public key, if the pinned key holder made it for this very round."""
-    return check_envelope(signed, b"veilrec round key" + round_.digest, 0, {0: round_.protocol.key_holder})
+    """A sealing key and then a CKKS key, if the pinned key holder made them for this very round."""
+    return check_envelope(signed, _ROUND_KEY + round_.digest, 0, {0: round_.protocol.key_holder})

@@ -68,7 +68,7 @@ class Encrypted(Aggregation[CkksTally]):
         return self.key_holder.round_key(round_)
 
     def open(self, round_: Round) -> CkksTally:
-        return CkksTally(round_)
+        return CkksTally(round_, self.key_holder.token_reader(round_))
 
     def release(self, tally: CkksTally) -> np.ndarray:
-        return self.key_holder.release(tally.round, tally.tokens, tally.total.to_bytes() or b"")
+        return self.key_holder.release(tally.round, tally.tokens, tally.total.to_bytes())

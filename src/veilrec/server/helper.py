@@ -9,7 +9,7 @@ import numpy as np
 
 from veilrec.crypto import sealing
 from veilrec.crypto.shares import Share
-from veilrec.errors import RefusedError, ReportError
+from veilrec.errors import ReportError
 from veilrec.privacy.reports import Enrolment, check_envelope, envelope_context
 from veilrec.privacy.rounds import Round
 from veilrec.server.party import Party
@@ -64,8 +64,6 @@ class HelperTally:
         self.accepted.add(client)
 
     def merge(self, other: Self) -> None:
-        if self.accepted & other.accepted:
-            raise RefusedError("two parts of a round hold the same client")
         self.accepted |= other.accepted
         self.total += other.total
 

@@ -30,7 +30,12 @@ class Party:
             raise RefusedError("the round's protocol or keys are not the ones agreed")
 
     def release(self, round_: Round, clients: Collection[int], total: Callable[[], np.ndarray]) -> np.ndarray:
-        """Charge, add noise and record, once a round. The same request again gets the same answer.
+        return self.release_with_noise(round_, clients, lambda noise: total() + noise)
+
+    def release_with_noise(
+        self, round_: Round, clients: Collection[int], noisy_total: Callable[[np.ndarray], np.ndarray]
+    ) -> np.ndarray:
+        """Charge, draw noise and record, once a round. The same request again gets the same answer.
 
         Two cohorts would reveal their difference, and two draws of noise would average out.
         """
@@ -46,7 +51,7 @@ class Party:
                 if len(clients) > round_.cohort:
                     raise RefusedError(f"round {round_.index} has more reports than it was planned for")
                 self.ledger.charge(round_.key, round_.charge)
-                entry = {"request": request, "total": total() + round_.aggregator_noise(self.randomness)}
+                entry = {"request": request, "total": noisy_total(round_.aggregator_noise(self.randomness))}
                 self.journal.put(round_.key, entry)
                 self.journal.discard(f"{round_.task}-{round_.index - 1}")
         if entry["request"] != request:

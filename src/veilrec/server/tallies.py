@@ -69,7 +69,8 @@ class PlainTally(Tally):
     def add_factors(self, clients: Sequence[int], clipped: Clipped) -> None:
         if self.round.protocol.verify and not (valid := clipped.within_bounds()).all():
             clients, clipped = np.asarray(clients)[valid].tolist(), clipped[valid]
-        self.total += clipped.total()
+        with np.errstate(invalid="ignore"):  # unverified factors can overflow, as unverified vectors can wrap
+            self.total += clipped.total()
         self.accepted.update(clients)
 
     def merge(self, other: Self) -> None:
@@ -123,7 +124,7 @@ class SharesTally(Tally, Generic[V]):
 class CkksTally(Tally):
     """`check_token` raises ReportError for a client that the key holder would not count."""
 
-    def __init__(self, round_: Round, check_token: Callable[[int, bytes], object] | None = None) -> None:
+    def __init__(self, round_: Round, check_token: Callable[[int, bytes], object]) -> None:
         super().__init__(round_)
         self._check_token = check_token
         self.tokens: dict[int, bytes] = {}
@@ -132,20 +133,9 @@ class CkksTally(Tally):
     def merge(self, other: Self) -> None:
         super().merge(other)
         self.tokens |= other.tokens
-        if ciphertext := other.total.to_bytes():
-            self.total.add(ciphertext)
+        self.total.merge(other.total)
 
     def _add(self, report: Report) -> None:
-        if self._check_token:
-            self._check_token(report.client, report.envelopes)
+        self._check_token(report.client, report.envelopes)
         self.total.add(report.body)
         self.tokens[report.client] = report.envelopes
-
-    def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"total": self.total.to_bytes()}
-
-    def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state)
-        ciphertext, self.total = state["total"], self.round.ckks.accumulator()
-        if isinstance(ciphertext, bytes):
-            self.total.add(ciphertext)
