@@ -17,7 +17,9 @@ from veilrec.models.registry import restore
 from veilrec.models.spectral import train
 from veilrec.models.spectral.checks import limit_rows
 from veilrec.models.spectral.counts import Counts
-from veilrec.models.spectral.fitting import Evidence
+from veilrec.models.spectral.evidence import Evidence
+from veilrec.models.spectral.fitting import misfit
+from veilrec.models.spectral.forms import CURVATURE, Curved, Flat
 from veilrec.models.spectral.plan import CROWD_HEAD, plan_pairs
 from veilrec.models.spectral.queries import ItemCounts, ItemPairs
 from veilrec.models.spectral.stretch import whitening
@@ -171,7 +173,8 @@ def test_any_data_gives_everyone_a_full_list(users, items, density, epsilon, rou
 
 def test_a_million_users_need_one_round_of_bounded_size():
     counts = Counts(2e4 / np.arange(1, 100_001) ** 0.7, 10.0, 1_000_000, 1 / 8)
-    assert plan_pairs(counts, 1.5, 0.95, ModelOptions()).heads == (CROWD_HEAD,)
+    plan = plan_pairs(counts, 1.5, 0.95, ModelOptions())
+    assert (plan.rounds, plan.first_head) == (1, CROWD_HEAD)
 
 
 def test_expected_counts_undo_the_luck_of_a_long_tail():
@@ -191,22 +194,26 @@ def test_a_users_pairs_depend_on_nobody_else(split, default):
     np.testing.assert_allclose(np.linalg.norm(together, axis=1), [1, 1, 1, 1, 1, 0], atol=1e-5)
 
 
-def test_the_fit_has_the_error_and_gradient_of_its_definition():
+def curved_gram(loadings):
+    sizes = np.outer(*[np.linalg.norm(loadings, axis=1)] * 2)
+    return sizes * np.exp(CURVATURE * (loadings @ loadings.T / sizes - 1))
+
+
+@pytest.mark.parametrize(("form", "gram_of"), [(Flat, lambda rows: rows @ rows.T), (Curved, curved_gram)])
+def test_the_fit_has_the_error_and_gradient_of_its_definition(form, gram_of):
     rng = np.random.default_rng(0)
-    loadings, energy, pairs = rng.normal(size=(12, 3)), rng.uniform(5, 9, 12), rng.normal(size=(12, 12))
-    stretch = whitening(rng.normal(size=(12, 2)), energy)
-    evidence = Evidence(pairs + pairs.T, stretch, 0.7)
-    gram, linear = loadings @ loadings.T, stretch(np.eye(12))
+    loadings, energy, pairs = rng.normal(size=(12, 3)), rng.uniform(5, 9, 12), rng.normal(size=(10, 10))
+    stretch = whitening(rng.normal(size=(10, 2)), energy[:10])
+    rounds = [Evidence(pairs + pairs.T, stretch, 0.7)]
+    gram, linear = gram_of(loadings), stretch(np.eye(10))
     np.fill_diagonal(gram, energy)
-    expected = 0.7 * linear @ gram @ linear - evidence.pairs
-    np.fill_diagonal(expected, 0)
-    np.testing.assert_allclose(evidence.error(loadings, energy), expected, atol=1e-9)
+    error = 0.7 * linear @ gram[:10, :10] @ linear - rounds[0].pairs
+    loss, gradient = misfit(form(loadings), rounds, energy)
+    assert loss == pytest.approx(np.sum(np.triu(error, 1) ** 2) / 2)
 
     step = 1e-6 * rng.normal(size=loadings.shape)
-    ahead, behind = (np.sum(evidence.error(loadings + move, energy) ** 2) / 4 for move in (step, -step))
-    assert np.sum(evidence.gradient(loadings, expected) * step) == pytest.approx(
-        (ahead - behind) / 2, rel=1e-5
-    )
+    ahead, behind = (misfit(form(loadings + move), rounds, energy)[0] for move in (step, -step))
+    assert np.sum(gradient * step) == pytest.approx((ahead - behind) / 2, rel=1e-5)
 
 
 @pytest.mark.parametrize("defend", [True, False])

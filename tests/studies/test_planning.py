@@ -18,7 +18,8 @@ from veilrec.privacy.release import Release
 )
 def test_a_plan_foretells_a_training(settings):
     planned = veilrec.plan(3000, 400, history_length=32, **settings)
-    run = veilrec.train("synthetic", seed=0, sums="direct", workers=1, quiet=True, **settings).result
+    asked = {"seed": 0, "sums": "direct", "workers": 1, "item_prior": False} | settings
+    run = veilrec.train("synthetic", quiet=True, **asked).result
     assert planned["rounds"] == run["cost"]["rounds"]
     assert planned["privacy"]["trust"] == run["privacy"]["trust"]
     assert planned["head"] == pytest.approx(run["choices"]["head"], rel=0.1)

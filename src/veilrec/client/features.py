@@ -1,16 +1,15 @@
 """Public item attributes, for choosing items by name and for scoring those that the model has not learned."""
 
-import re
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.sparse import csr_array, diags_array
+from scipy.sparse import csr_array, diags_array, hstack
 
 from veilrec.data.attributes import read_attributes
-from veilrec.data.dataset import Catalogue, binary_matrix, canonical_order
+from veilrec.data.dataset import Catalogue, canonical_order
+from veilrec.data.labels import label_matrix, labels_of
 from veilrec.data.options import DataOptions
 from veilrec.errors import SettingsError
-from veilrec.evaluation.exposure import labels_of
 from veilrec.evaluation.fairness import column_named
 
 
@@ -51,17 +50,9 @@ def matching(catalogue: Catalogue, rules: Sequence[str]) -> np.ndarray:
 
 def item_features(catalogue: Catalogue) -> csr_array:
     """A unit row for each item: its labels and title words that another item shares, weighted by rarity."""
-    places: dict[tuple[str, str], int] = {}
-    rows: list[set[int]] = [set() for _ in catalogue.ids]
-    for name, column in catalogue.attributes.items():
-        if name == "risk":
-            continue
-        for row, text in zip(rows, column, strict=True):
-            tokens = re.findall(r"\w+", text.casefold()) if name == "title" else labels_of(text)
-            row.update(places.setdefault((name, token), len(places)) for token in tokens)
-    indices = np.array([place for row in rows for place in sorted(row)], np.int32)
-    matrix = binary_matrix(indices, np.array([len(row) for row in rows]), len(places))
-    counts = np.bincount(indices, minlength=len(places))
+    columns = [label_matrix(name, column) for name, column in catalogue.attributes.items() if name != "risk"]
+    matrix = hstack([csr_array((len(catalogue), 0)), *columns], "csr")
+    counts = matrix.sum(0)
     useful = np.flatnonzero((counts > 1) & (counts < len(catalogue)))
     if not len(useful):
         raise SettingsError("the items have no features in common, such as genres; give some with --items")

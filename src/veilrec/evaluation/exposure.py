@@ -7,6 +7,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from veilrec.data.dataset import binary_matrix
+from veilrec.data.labels import labels_of
 
 
 def list_mean(lists: np.ndarray, item_values: np.ndarray) -> np.ndarray:
@@ -18,11 +19,6 @@ def list_mean(lists: np.ndarray, item_values: np.ndarray) -> np.ndarray:
 def as_matrix(lists: np.ndarray, items: int) -> csr_array:
     ordered = np.sort(lists, axis=1)
     return binary_matrix(ordered[ordered >= 0], (lists >= 0).sum(1), items)
-
-
-def labels_of(text: str) -> list[str]:
-    """An item can be in several groups, as with Action|Comedy."""
-    return list(dict.fromkeys(filter(None, map(str.strip, text.split("|")))))
 
 
 def item_groups(column: Sequence[str], most: int) -> tuple[list[str], np.ndarray]:

@@ -95,3 +95,6 @@ class ModelOptions(GradientOptions):
     rounds: int | None = Field(
         default=None, ge=0, le=10_000, description="Training rounds. Default: chosen for you."
     )
+    item_prior: bool = Field(
+        default=True, description="Let alike items, by genre, year and so on, learn from each other."
+    )

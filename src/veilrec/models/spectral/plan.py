@@ -20,6 +20,12 @@ SMALLEST_HEAD = 24
 # The tenth count, and the top eigenvalue of the pairs, must be this many times their noise.
 LEAST_COUNT, LEAST_SIGNAL = 1.7, 3.0
 LARGEST_RANK = 128
+# Data is ample when it could afford this head.
+AMPLE_HEAD = 2000
+# The curved form's Gram matrix takes this many flat factors for each of its own.
+RANK_GROWTH = 3
+# Where attributes matter, this many items get factors for each that the pairs cover.
+EXTENSION = 3
 # Every fit revisits all earlier rounds, and more than a few gain nothing.
 ROUNDS, MOST_ROUNDS = 4, 16
 TIGHTEST_CAP = 0.25
@@ -28,14 +34,19 @@ VOTE_SHARE, LEAST_VOTERS = 0.005, 1500
 
 @dataclass(frozen=True)
 class Plan:
-    """Round `r` asks for pairs among the `heads[r]` most popular items. Each takes `share` of the budget."""
+    """Rounds of pairs among the `head` most popular items. Each takes `share` of the budget."""
 
-    heads: tuple[int, ...]
+    rounds: int
     share: float
+    head: int
+    first_head: int
+    """The first round's, which has no known directions to aim at."""
     rank: int
     """The most directions to look for."""
     history_length: float
     """The mean number of head items in a history."""
+    is_ample: bool
+    """Whether the noise is so slight that the pairs need no prior."""
 
     @property
     def active_share(self) -> float:
@@ -76,21 +87,38 @@ def plan_pairs(counts: Counts, noise: float, budget: float, options: ModelOption
     items = len(expected)
     lengths = np.cumsum(expected) / counts.vote / counts.users
     # Noise has eigenvalues near noise * sqrt(head), and the weakest useful taste has about users / head.
-    affordable = (2.4 * counts.users / noise) ** (2 / 3) if noise else math.inf
-    rounds = options.rounds
+    affordable = (3.55 * counts.users / noise) ** (2 / 3) if noise else math.inf
+    is_ample, rounds = affordable >= min(AMPLE_HEAD, 5 * items), options.rounds
     if rounds is None:
-        rounds = 1 if affordable >= min(ONE_ROUND_HEAD, 4 * items) else ROUNDS
-    largest = min(affordable, MANY_ROUNDS_HEAD if rounds > 1 else CROWD_HEAD if noise else ONE_ROUND_HEAD)
-    head = int(min(largest, _learnable(expected, lengths, counts, noise)))
+        rounds = 1 if is_ample else ROUNDS
+    largest = MANY_ROUNDS_HEAD if rounds > 1 else CROWD_HEAD if noise else ONE_ROUND_HEAD
+    head = int(min(affordable, largest, _learnable(expected, lengths, counts, noise)))
 
     tenth = expected[min(9, items // 2)]
     too_thin = head < min(SMALLEST_HEAD, items / 2) or tenth < LEAST_COUNT * counts.noise
     if rounds == 0 or items < 2 or (too_thin and not is_forced(options)):
         return None
     head = min(options.head or max(head, SMALLEST_HEAD), items)
-    rank = min(options.rank or int(min(3 + affordable / 20, 1 + head / 3, LARGEST_RANK)), head)
-    first = head if rounds == 1 else max(int(0.8 * head), rank, min(head, SMALLEST_HEAD))
-    return Plan((first, *[head] * (rounds - 1)), budget / rounds, rank, float(lengths[head - 1]))
+    rank = min(options.rank or int(min(3 + affordable / 26, 1 + head / 3, LARGEST_RANK)), head)
+    return Plan(
+        rounds=rounds,
+        share=budget / rounds,
+        head=head,
+        first_head=head if rounds == 1 else max(int(0.8 * head), rank, min(head, SMALLEST_HEAD)),
+        rank=rank,
+        history_length=float(lengths[head - 1]),
+        is_ample=is_ample,
+    )
+
+
+def extended_head(head: int, options: ModelOptions) -> int:
+    """How many items get factors when attributes are found to matter."""
+    return options.head or max(head, min(EXTENSION * head, ONE_ROUND_HEAD))
+
+
+def published_rank(head: int, rank: int, options: ModelOptions) -> int:
+    """The rank of the model that is made from curved loadings of `rank` columns."""
+    return min(options.rank or min(RANK_GROWTH * rank, LARGEST_RANK), head)
 
 
 def _learnable(expected: np.ndarray, lengths: np.ndarray, counts: Counts, noise: float) -> int:

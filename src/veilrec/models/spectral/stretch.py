@@ -30,13 +30,17 @@ class Stretch:
         covered = columns[: len(self.directions)]
         return covered + self.boosted @ (self.directions.T @ covered)
 
+    def both_sides(self, symmetric: np.ndarray, scale: float) -> np.ndarray:
+        """`scale * T @ symmetric @ T`, where `T` is this map."""
+        half = symmetric @ self.directions
+        half += self.boosted @ (self.directions.T @ half) / 2
+        stretched = np.hstack([half, self.boosted]) @ np.hstack([self.boosted, half]).T
+        stretched += symmetric
+        stretched *= scale
+        return stretched
+
     def undo(self, columns: np.ndarray) -> np.ndarray:
         return columns - self.boosted / (1 + self.boosts) @ (self.directions.T @ columns)
-
-
-def own_energy(loadings: np.ndarray, energy: np.ndarray) -> np.ndarray:
-    """The part of each diagonal entry of the Gram matrix that the loadings leave unexplained."""
-    return energy - np.sum(loadings**2, axis=1)
 
 
 def centring(energy: np.ndarray, density: float, damping: float) -> Stretch:
@@ -58,7 +62,8 @@ def whitening(loadings: np.ndarray, energy: np.ndarray) -> Stretch:
     Their product with the rest of a history is what corrects them, and an even split makes it largest.
     """
     directions, singular, _ = np.linalg.svd(loadings, full_matrices=False)
-    variances = singular**2 + np.maximum(own_energy(loadings, energy), energy / 100) @ directions**2
+    unexplained = np.maximum(energy - np.sum(loadings**2, axis=1), energy / 100)
+    variances = singular**2 + unexplained @ directions**2
     rest = max(energy.sum() - variances.sum(), energy.sum() / 10)
     scales = variances**-WHITENING_POWER
     scales *= math.sqrt(KNOWN_ENERGY * rest / (scales**2 @ variances))

@@ -5,23 +5,24 @@ from dataclasses import replace
 import numpy as np
 
 from veilrec.models.base import Task, Trained
-from veilrec.models.factors import FactorModel
 from veilrec.models.spectral.checks import limit_rows
 from veilrec.models.spectral.counts import TIGHTEST_CEILING, Counts
+from veilrec.models.spectral.forms import Curved
 from veilrec.models.spectral.plan import (
     VOTE_SHARE,
     check_options,
     count_share,
+    extended_head,
     is_forced,
     plan_pairs,
+    published_rank,
     vote_fraction,
 )
+from veilrec.models.spectral.publishing import popularity_model, taste_model
 from veilrec.models.spectral.search import Search
 from veilrec.models.validation import better_earlier
 
 POPULAR_HEAD = 100
-# Enough to order the list of a user with no head item, and too little to sway anyone else's.
-LEAST_BIAS = 0.02
 
 _TOO_THIN = "The data is too thin to learn tastes at this budget, so everyone gets the most popular items."
 _NO_BETTER = "The trained model failed validation, so everyone gets the most popular items."
@@ -37,50 +38,15 @@ def train(task: Task) -> Trained:
     if plan is None:
         return _popular(task, counts, budget, () if task.options.rounds == 0 else (_TOO_THIN,))
 
-    head = counts.order[: plan.heads[-1]]
-    weights = counts.at_least_a_vote(head)
-    energy = (weights * plan.active_share * counts.users / weights.sum()).astype(np.float32)
-    search = Search(task, plan, head, energy)
+    search = Search(task, plan, counts)
     while search.rounds_left:
         search.step()
         if search.is_hopeless and not is_forced(task.options):
             return _popular(task, counts, plan.share * search.rounds_left + reserve, (_TOO_THIN,), search)
     if not search.kept:
         return _popular(task, counts, reserve, (_ALL_FORGED,), search)
-
-    if not task.defend:
-        return _fitted(task, counts, search, search.loadings)
-    return _validated(task, counts, search)
-
-
-def _validated(task: Task, counts: Counts, search: Search) -> Trained:
-    """The last fit, unless users clearly prefer an earlier one or plain popularity."""
-    stages = [_popular(task, counts, 0.0, (_NO_BETTER,), search)]
-    stages += [_fitted(task, counts, search, loadings) for loadings in search.fits.values()]
-    earlier = [stage.model for stage in stages[:-1]]
-    fraction = vote_fraction(task.sums.users, task.sums.noise_std(VOTE_SHARE / len(earlier)))
-    better = better_earlier(task.sums, earlier, stages[-1].model, VOTE_SHARE, fraction)
-    if better is None:
-        return stages[-1]
-    return replace(stages[better], rollbacks=tuple(sorted([*search.rollbacks, *list(search.fits)[better:]])))
-
-
-def _fitted(task: Task, counts: Counts, search: Search, loadings: np.ndarray) -> Trained:
-    head, energy = search.head, search.energy
-    is_suspect = np.zeros(len(head), bool)
-    if task.defend:
-        loadings, is_suspect = limit_rows(loadings, counts.at_least_a_vote(head), counts.noise)
-    # The less clear the tastes and the shorter the histories, the more popularity counts.
-    bias = max(LEAST_BIAS, 0.4 / max(min(search.clarity, search.plan.history_length), 2))
-    model = FactorModel(
-        popularity=counts.expected.astype(np.float32),
-        head=head,
-        encoder=_encoder(loadings, energy, counts.users),
-        factors=loadings,
-        bias=bias * energy / np.linalg.norm(energy),
-    )
-    choices = {"head": len(head), "rank": model.rank, "rounds": search.rounds}
-    return Trained(model, choices, (), tuple(head[is_suspect].tolist()), tuple(search.rollbacks))
+    last = _fitted(task, search, search.finish(), is_curved=not plan.is_ample)
+    return _validated(task, search, last) if task.defend else last
 
 
 def count_items(task: Task) -> tuple[Counts, float]:
@@ -92,14 +58,33 @@ def count_items(task: Task) -> tuple[Counts, float]:
     return counts, 1 - share
 
 
-def _encoder(loadings: np.ndarray, energy: np.ndarray, users: int) -> np.ndarray:
-    """Ridge regression of a history on the loadings.
+def _validated(task: Task, search: Search, last: Trained) -> Trained:
+    """The last fit, unless users clearly prefer an earlier one or plain popularity."""
+    stages = [_popular(task, search.counts, 0.0, (_NO_BETTER,), search)]
+    stages += [_fitted(task, search, loadings) for loadings in search.fits[: len(search.kept) - 1]]
+    fraction = vote_fraction(task.sums.users, task.sums.noise_std(VOTE_SHARE / len(stages)))
+    better = better_earlier(task.sums, [stage.model for stage in stages], last.model, VOTE_SHARE, fraction)
+    if better is None:
+        return last
+    return replace(stages[better], rollbacks=tuple(sorted([*search.rollbacks, *list(search.kept)[better:]])))
 
-    Popular items vary more and so weigh less. The fewer users for each item, the more ridge.
-    """
-    weighted = loadings / (energy.mean() * (energy / energy.mean())[:, None] ** 0.4).astype(float)
-    ridge = (1 + 2 * len(energy) / users) * np.eye(loadings.shape[1])
-    return np.ascontiguousarray(np.linalg.solve(loadings.T @ weighted + ridge, weighted.T).T, np.float32)
+
+def _fitted(task: Task, search: Search, loadings: np.ndarray, *, is_curved: bool = False) -> Trained:
+    counts, likeness, is_suspect = search.counts, search.likeness, np.zeros(len(loadings), bool)
+    if task.defend:
+        loadings, is_suspect = limit_rows(loadings, counts.at_least_a_vote(search.head), counts.noise)
+    if is_curved:
+        if likeness.views:
+            items = counts.order[: extended_head(len(loadings), task.options)]
+            loadings = likeness.extend(loadings, items, counts.at_least_a_vote(items))
+        loadings = Curved(loadings).factors(published_rank(len(loadings), loadings.shape[1], task.options))
+    # Short histories blur tastes as noise does.
+    clarity = min(search.clarity, search.plan.history_length)
+    model = taste_model(counts, loadings, search.energy(len(loadings)), clarity)
+    choices = {"head": len(model.head), "rank": model.rank, "rounds": search.rounds}
+    attributes = {"item_attributes": likeness.weights()} if likeness.views else {}
+    suspects = tuple(search.head[is_suspect].tolist())
+    return Trained(model, choices | attributes, (), suspects, tuple(search.rollbacks))
 
 
 def _popular(
@@ -108,10 +93,6 @@ def _popular(
     """Spend what is left of the budget on better counts, and rank by those."""
     if budget:
         counts = counts.recounted(task, budget)
-    head = counts.order[: task.options.head or POPULAR_HEAD]
-    popularity = counts.expected.astype(np.float32)
-    nothing = np.zeros((len(head), task.options.rank or 1), np.float32)
-    bias = popularity[head] / max(np.linalg.norm(popularity[head]), counts.vote)
-    model = FactorModel(popularity=popularity, head=head, encoder=nothing, factors=nothing, bias=bias)
-    choices = {"head": len(head), "rank": model.rank, "rounds": search.rounds if search else 0}
+    model = popularity_model(counts, task.options.head or POPULAR_HEAD, task.options.rank or 1)
+    choices = {"head": len(model.head), "rank": model.rank, "rounds": search.rounds if search else 0}
     return Trained(model, choices, notes, rollbacks=tuple(search.rollbacks) if search else ())

@@ -9,6 +9,7 @@ from veilrec.data.dataset import Catalogue
 from veilrec.errors import SettingsError
 from veilrec.models.base import Task
 from veilrec.models.registry import trainer_name
+from veilrec.models.spectral.plan import EXTENSION
 from veilrec.privacy.guarantee import trust
 from veilrec.privacy.ledger import json_number
 from veilrec.server.training import protocol_for
@@ -63,7 +64,8 @@ def forecast(population: Population, settings: Settings) -> dict[str, Any]:
         "estimate": (
             "Head, rank, rounds and bytes are estimates: training chooses them from private counts. "
             f"This plan assumes {population.history_length:g} items a user (--history-length) and a "
-            "long-tailed popularity. The noise is exact for these rounds."
+            f"long-tailed popularity. Item attributes can give factors to {EXTENSION} times as many items, "
+            "and gradient reports grow with those. The noise is exact for these rounds."
         ),
     }
 

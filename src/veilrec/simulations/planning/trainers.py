@@ -7,7 +7,7 @@ import numpy as np
 from veilrec.models.base import Task
 from veilrec.models.gradient.plan import CHECK_SHARE, Plan, random_sizes
 from veilrec.models.options import ModelOptions
-from veilrec.models.spectral.plan import VOTE_SHARE, check_options, plan_pairs, vote_fraction
+from veilrec.models.spectral.plan import VOTE_SHARE, check_options, plan_pairs, published_rank, vote_fraction
 from veilrec.models.spectral.queries import ItemPairs
 from veilrec.models.spectral.trainer import count_items
 from veilrec.models.validation import Vote
@@ -27,12 +27,13 @@ def spectral(task: Task, sums: Rehearsal) -> Sizes | None:
     if plan is None:
         counts.recounted(task, budget)
         return None
-    for done, head in enumerate(plan.heads):
+    for done, head in enumerate([plan.first_head, *[plan.head] * (plan.rounds - 1)]):
         known = np.zeros((head, plan.rank if done else 1), np.float32)
         sums(ItemPairs(np.arange(head), known, known[0], plan.cap), plan.share)
-    sizes, fits = (plan.heads[-1], plan.rank), len(plan.heads)
+    fits, searched = plan.rounds, (plan.head, plan.rank)
+    sizes = searched if plan.is_ample else (plan.head, published_rank(*searched, task.options))
     fraction = vote_fraction(sums.users, sums.noise_std(VOTE_SHARE / fits))
-    models = fits * _model(task, sizes) + _model(task, (0, 0))
+    models = _model(task, (0, 0)) + (fits - 1) * _model(task, searched) + _model(task, sizes)
     sums.note(sums.release_of(Vote.name, VOTE_SHARE), Vote([{}] * fits, {}).shape, models, fraction)
     return sizes
 

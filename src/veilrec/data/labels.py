@@ -1,0 +1,41 @@
+"""What an item attribute says of each item: labels, title words, a number or a year."""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from veilrec.data.dataset import binary_matrix
+
+_YEAR = re.compile(r"\b(?:1[89]|20)\d\d\b")
+
+
+def labels_of(text: str) -> list[str]:
+    """An item can be in several groups, as with Action|Comedy."""
+    return list(dict.fromkeys(filter(None, map(str.strip, text.split("|")))))
+
+
+def label_matrix(name: str, column: Iterable[str]) -> csr_array:
+    """Items by labels, in any letter case. A title's labels are its words."""
+    split = re.compile(r"\w+").findall if name == "title" else labels_of
+    places: dict[str, int] = {}
+    rows = [
+        sorted({places.setdefault(label, len(places)) for label in split(text.casefold())}) for text in column
+    ]
+    indices = np.array([place for row in rows for place in row], np.int32)
+    return binary_matrix(indices, np.array([len(row) for row in rows]), len(places))
+
+
+def magnitudes(column: Sequence[str]) -> np.ndarray:
+    """Each value as a number, or else the last year in it, as in `Heat (1995)`. NaN where it has neither."""
+    return np.array([_magnitude(text) for text in column])
+
+
+def _magnitude(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        years = _YEAR.findall(text)
+        return float(years[-1]) if years else math.nan
