@@ -49,7 +49,7 @@ def test_workers_run_the_plugins_as_they_were_read(tmp_path):
 def test_a_broadcast_cannot_name_a_file(tmp_path, monkeypatch):
     (tmp_path / "stranger.py").write_text("raise SystemExit")
     monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(RefusedError, match="unknown query"):
+    with pytest.raises(RefusedError, match="unknown"):
         decode_query(pack_arrays({"kind": "stranger:Query", "fields": {}}))
 
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from veilrec.client.clients import Clients
 from veilrec.crypto.randomness import SEED_BYTES, Randomness
-from veilrec.crypto.sealing import SEALED_OVERHEAD
+from veilrec.crypto.sealing import KEY_BYTES, SEALED_OVERHEAD
+from veilrec.crypto.signing import SIGNATURE_BYTES
 from veilrec.privacy.clipping import Clipped
 from veilrec.privacy.private_sum import Turnout, require_cohort
 from veilrec.privacy.query import Query, decode_query
@@ -16,8 +17,8 @@ from veilrec.privacy.reports import ENVELOPE_ROOM, Report, report_bytes
 from veilrec.privacy.rounds import Round
 from veilrec.progress import Progress
 from veilrec.server.tallies import PlainTally
-from veilrec.simulations.grid import Nodes, jobs_of
-from veilrec.simulations.population import SimulatedClients
+from veilrec.simulations.hosting.grid import Nodes, jobs_of
+from veilrec.simulations.hosting.population import SimulatedClients
 from veilrec.simulations.workers import Workers
 
 
@@ -61,15 +62,15 @@ class DirectCollector:
 
 def upload_bytes(round_: Round) -> int:
     """What one honest client sends in a simulation, where envelopes are not signed."""
-    helpers = len(round_.protocol.helper_keys)
-    return report_bytes(round_) - ENVELOPE_ROOM * max(1, helpers) + helpers * (SEED_BYTES + SEALED_OVERHEAD)
+    seeds = 1 if round_.protocol.aggregation == "ckks" else len(round_.protocol.helper_keys)
+    return report_bytes(round_) - ENVELOPE_ROOM * max(1, seeds) + seeds * (SEED_BYTES + SEALED_OVERHEAD)
 
 
 def download_bytes(round_: Round, broadcast: bytes) -> int:
-    """Under ckks a client also gets the round's key: two polynomials modulo each prime, and a signature."""
+    """Under ckks a client also gets the round's two public keys, signed."""
     size = len(broadcast) + len(round_.model_dump_json())
     if round_.protocol.aggregation == "ckks":
-        size += 2 * 8 * round_.ckks.parameters.degree * len(round_.ckks.parameters.primes) + 64
+        size += KEY_BYTES + round_.ckks.key_bytes + SIGNATURE_BYTES
     return size
 
 

@@ -17,7 +17,7 @@ from veilrec.privacy.rounds import Protocol
 from veilrec.progress import Progress
 from veilrec.runs.draft import WORK, Identity
 from veilrec.simulations.experiment import experiment
-from veilrec.simulations.population import populate
+from veilrec.simulations.hosting.population import populate
 from veilrec.simulations.settings import Settings
 from veilrec.simulations.simulation import randomness_for
 from veilrec.simulations.training import split_of, users_for

@@ -25,8 +25,8 @@ from veilrec.server.party import Party
 from veilrec.server.robust import Detector, Robust
 from veilrec.server.training import protocol_for
 from veilrec.simulations.direct import DirectCollector
-from veilrec.simulations.grid import Nodes, PoolGrid
-from veilrec.simulations.population import populate
+from veilrec.simulations.hosting.grid import Nodes, PoolGrid
+from veilrec.simulations.hosting.population import populate
 from veilrec.simulations.settings import Settings, SplitOptions
 from veilrec.simulations.workers import Workers, core_count
 

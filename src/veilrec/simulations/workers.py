@@ -141,7 +141,7 @@ class _LocalPool:
 
 
 def _ray_pool(address: str, cargo: Cargo) -> Pool:
-    from veilrec.simulations.cluster import RayPool
+    from veilrec.simulations.hosting.cluster import RayPool
 
     return RayPool(address, cargo)
 
