@@ -104,7 +104,7 @@ def test_a_cells_recgap_gate_is_given_the_test_items(tmp_path, no_report):
     metrics = study(tmp_path, **settings).cells.row(0, named=True)
     (cell,) = json.loads((tmp_path / "study.json").read_text())["cells"]
     (check,) = cell["choices"]["gate"]["checks"]
-    assert check["value"] == pytest.approx(metrics["recgap"], abs=1e-3)
+    assert check["value"] == pytest.approx(metrics["recgap"], abs=1e-6)
 
 
 def test_series_sweep_attacks_defences_and_mitigations():

@@ -42,8 +42,12 @@ def test_the_front_holds_just_the_points_that_nothing_in_their_panel_dominates(p
 
 @given(st.text() | st.text(r"\{}$&#^_~%[]*x" + "\n"))
 def test_escaped_text_holds_no_latex_of_its_own(text):
-    rest = re.sub(r"\\text[a-z]+\{\}|\\[&%$#_{}]|\{[][*]\}", "", escaped(text))
+    rest = re.sub(r"\\text[a-z]+\{\}|\\[&%$#_{}]|\{[][*]\}|\\ensuremath\{\\\w+\}|-\{\}", "", escaped(text))
     assert not set(rest) & set("\\{}$&#^_~%[]\n")
+
+
+def test_signs_that_pdflatex_would_refuse_or_join_are_spelt_out():
+    assert escaped("ε ≤ 4\x07 --silos") == r"\ensuremath{\varepsilon} \ensuremath{\leq} 4 -{}-silos"
 
 
 def test_names_stay_text_in_every_file(tmp_path):

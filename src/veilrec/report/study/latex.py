@@ -1,32 +1,45 @@
-"""A study's table for a paper. It needs the booktabs package."""
+"""A study's table for a paper."""
+
+import re
 
 from veilrec.report.study.summary import Metric, Row, Summary
-from veilrec.report.text import MISSING
 
+# pdfLaTeX knows these signs only in mathematics. Letters of other scripts are left to the paper's own fonts.
+_MATHS = dict(
+    zip(
+        "αβγδεζηθκλμνξπρστφχψωΓΔΘΛΠΣΦΩ≤≥≠≈∞",
+        """alpha beta gamma delta varepsilon zeta eta theta kappa lambda mu nu xi pi rho sigma tau phi chi psi
+        omega Gamma Delta Theta Lambda Pi Sigma Phi Omega leq geq neq approx infty""".split(),  # noqa: SIM905
+        strict=True,
+    )
+)
 _ESCAPES = str.maketrans(
     {mark: f"\\{mark}" for mark in "&%$#_{}"}
     | {mark: f"{{{mark}}}" for mark in "[]*"}
+    | {sign: rf"\ensuremath{{\{name}}}" for sign, name in _MATHS.items()}
     | {
+        "`": r"\textasciigrave{}",
         "\\": r"\textbackslash{}",
         "~": r"\textasciitilde{}",
         "^": r"\textasciicircum{}",
         "<": r"\textless{}",
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
-        MISSING: "--",
     }
 )
 
 
 def escaped(text: str) -> str:
-    return " ".join(text.split()).translate(_ESCAPES)
+    printable = "".join(filter(str.isprintable, " ".join(text.split())))
+    # Two hyphens in a row would become one dash.
+    return re.sub("-(?=-)", "-{}", printable.translate(_ESCAPES))
 
 
 def latex_table(summary: Summary) -> str:
     columns = summary.columns
     x = r"$\varepsilon$" if summary.x == "epsilon" else escaped(summary.x)
     lines = [
-        r"% Needs \usepackage{booktabs,graphicx}.",
+        r"% Needs \usepackage[T1]{fontenc} and \usepackage{booktabs,graphicx}.",
         r"\begin{table*}",
         r"\centering",
         rf"\caption{{{escaped(f'{summary.title}. {summary.legend}')}}}",

@@ -69,8 +69,8 @@ def known_metrics(top: int) -> dict[str, Metric]:
         Metric("gini", "gini", "Gini of exposure", -1, in_table=False),
         Metric("cvar", "cvar", "CVaR", -1),
         Metric("target_exposure", "target_exposure", "Target's exposure", -1),
-        Metric("bytes_up", "bytes_up", "MB up per client", -1, ",.2f", 1e6, logarithmic=True),
-        Metric("cpu_seconds", "cpu_seconds", "CPU seconds", -1, ",.1f", logarithmic=True),
+        Metric("bytes_up", "bytes_up", "MB up per client", -1, ",.3f", 1e6, logarithmic=True),
+        Metric("cpu_seconds", "cpu_seconds", "CPU seconds", -1, ",.2f", logarithmic=True),
     )
     return {metric.name: metric for metric in metrics}
 
