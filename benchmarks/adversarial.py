@@ -29,6 +29,7 @@ from veilrec.data.split import hold_out
 from veilrec.evaluation.accuracy import summarize
 from veilrec.models.base import Task
 from veilrec.models.gradient.matching import score_metric
+from veilrec.models.gradient.plan import RECIPES
 from veilrec.models.gradient.trainer import train
 from veilrec.models.options import ModelOptions
 from veilrec.simulations.training import users_of
@@ -40,7 +41,12 @@ USEFUL_DIRECTIONS = 32
 
 def trained(split, epsilon, rows=slice(None), **options):
     sums = direct_sums(users_of(split.train)[rows], epsilon)
-    return train(Task(split.train.catalogue, sums, np.random.default_rng(0), ModelOptions(**options))).model
+    # A mitigation's default, so that the model without it trains for as long.
+    recipe = RECIPES["spectral"]
+    settings = ModelOptions(
+        rounds=recipe.private_rounds if sums.is_private else recipe.open_rounds, **options
+    )
+    return train(Task(split.train.catalogue, sums, np.random.default_rng(0), settings)).model
 
 
 def measures(model, split, attributes=None):

@@ -1,11 +1,12 @@
 """Wall time and NDCG@10 of gradient training on the CPU and on a GPU, as a Markdown table.
 
-    python benchmarks/gpu.py
+    python benchmarks/gpu.py [ROW ...]
 
-Both take the same seed, and so the same split and noise. Reading the data and importing torch are not timed.
+Both take the same seed, and so the same split and noise. One untimed round warms up each row.
 """
 
 import math
+import sys
 import time
 
 import torch
@@ -17,17 +18,15 @@ from veilrec.data.load import load
 DEVICES = ("cpu", "cuda")
 DIRECT, VAE = {"sums": "direct", "workers": 1}, {"model": "mult-vae"}
 ADVERSARY = {"adversary_column": "gender", "adversary_groups": ("F", "M")}
-WIDE = {"start": "random", "head": 3000, "hidden": (600,), "rank": 200}
+SILOS = {"silos": 4, "noise_at": "silo", "start": "random", "head": 3000, "hidden": (600,), "rank": 200}
+MF, EXACT = {"trainer": "dp-sgd"}, {"epsilon": math.inf}
 ROWS = {
-    "mult-vae, shares, 8 workers": VAE | {"workers": 8},
-    "mult-vae": DIRECT | VAE,
-    "mf, bpr": DIRECT | {"trainer": "dp-sgd", "loss": "bpr"},
-    "mf, apr, no privacy": DIRECT | {"trainer": "dp-sgd", "apr": 0.1, "epsilon": math.inf},
-    "mult-vae, adversary, no privacy": DIRECT | VAE | ADVERSARY | {"epsilon": math.inf},
-    "4 silos: mult-vae 3000-600-200, 4 rounds": DIRECT
-    | VAE
-    | WIDE
-    | {"silos": 4, "noise_at": "silo", "rounds": 4},
+    "mult-vae, shares, 8 workers": VAE | {"workers": 8, "rounds": 8},
+    "mult-vae": DIRECT | VAE | {"rounds": 8},
+    "mf, bpr": DIRECT | MF | {"loss": "bpr", "rounds": 8},
+    "mf, apr, no privacy": DIRECT | MF | EXACT | {"apr": 0.1},
+    "mult-vae, adversary, no privacy": DIRECT | VAE | EXACT | ADVERSARY,
+    "4 silos: mult-vae 3000-600-200": DIRECT | VAE | SILOS | {"rounds": 4},
 }
 
 
@@ -39,10 +38,10 @@ def cell(data, **settings):
 
 def main():
     data = load(data_folder() / "ml-1m")
-    for device in DEVICES:
-        cell("synthetic:users=200,items=60", device=device, workers=1, epsilon=50, **VAE)
     print(f"| Training | CPU | NDCG@10 | {torch.cuda.get_device_name()} | NDCG@10 |\n|---|---|---|---|---|")
-    for name, settings in ROWS.items():
+    for name in sys.argv[1:] or ROWS:
+        settings = ROWS[name]
+        cell(data, device=DEVICES[-1], **settings | {"rounds": 1})
         cells = [cell(data, device=device, **settings) for device in DEVICES]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 

@@ -246,7 +246,7 @@ def test_adversarial_training_leaves_the_groups_with_the_same_mean():
         (VAE | {"local_steps": 3}, "--local-steps needs --noise-at silo"),
         (VAE | {"adversary_column": "group"}, "two or more different --adversary-groups"),
         (VAE | {"adversary_groups": ["A", "B"]}, "needs --adversary-column"),
-        (ADVERSARY | {"adversary_groups": ["A", "b"]}, "too few users have 'b' as their group"),
+        (ADVERSARY | {"adversary_groups": ["A", "Z"]}, "too few users have 'Z' as their group"),
         (ADVERSARY | {"adversary_column": "grop"}, "too few users have 'A', 'B' as their grop"),
     ],
 )

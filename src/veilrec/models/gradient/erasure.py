@@ -25,6 +25,8 @@ _REACH = 3.0
 # The part of a report's norm that goes to the second moment, which only needs to be roughly right.
 _MOMENT = 0.4
 _CLEAR_OF_NOISE = 3.0
+# A direction with less than this part of the largest moment would magnify the rounding of the sums.
+_ROUNDING = 1e-3
 # A covariance pays the square of the reach in noise, so it takes a tighter one.
 _COVARIANCE_REACH = 2.0
 # A group's shift shows in any direction whose variance is not matched. So a map needs this many members for
@@ -117,7 +119,7 @@ def _blind(model: MultVae, means: np.ndarray, sizes: np.ndarray, moment: np.ndar
     """The least change, the same for everyone, that makes the means equal."""
     rank, centre, gaps = len(moment), np.average(means, axis=0, weights=sizes), means[1:] - means[0]
     values, vectors = np.linalg.eigh(moment + moment.T)
-    ridge = 4 * noise * math.sqrt(rank) + 1e-6 * abs(values[-1]) + 1e-12
+    ridge = 4 * noise * math.sqrt(rank) + _ROUNDING * abs(values[-1]) + 1e-12
     readers = vectors / (values.clip(min=0) + ridge) @ vectors.T @ gaps.T
     keep = np.eye(rank) - readers @ np.linalg.pinv(gaps @ readers, hermitian=True) @ gaps
     return replace(model, encoder=[*model.encoder[:-1], _last_layer(model, centre, keep, centre)])

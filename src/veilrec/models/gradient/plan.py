@@ -57,14 +57,20 @@ class Plan:
     """The rounds, from 1, after which users vote on the model."""
     start_share: float
     gradient_share: float
+    mitigates: bool
+    """Whether the loss has a term that gives up accuracy on purpose."""
 
     @classmethod
     def of(cls, task: Task) -> Self:
         _check_size(task)
         options, sums, recipe = task.options, task.sums, RECIPES[task.options.start]
+        mitigates = bool(options.apr or options.popularity_penalty or options.adversary_column)
         rounds = options.rounds
         if rounds is None:
             rounds = recipe.private_rounds if sums.is_private else recipe.open_rounds
+            # Only a mitigation has far to take a spectral start. Otherwise half the reports do as well.
+            if options.start == "spectral" and not mitigates:
+                rounds //= 2
         if sums.protocol.noise_at == "silo" and rounds * options.local_steps > _MOST_SILO_STEPS:
             raise SettingsError(
                 f"a silo takes at most {_MOST_SILO_STEPS:,} steps; lower --rounds or --local-steps"
@@ -77,7 +83,7 @@ class Plan:
             (sums.noise_std(1.0) / sums.users / _COUNT_NOISE) ** 2, RECIPES["spectral"].start_share
         )
         start_share = rest * max(recipe.start_share, for_counts) if rounds else rest
-        return cls(recipe, rounds, fraction, frozenset(checks), start_share, rest - start_share)
+        return cls(recipe, rounds, fraction, frozenset(checks), start_share, rest - start_share, mitigates)
 
     def step_size(self, noise: float) -> float:
         """For mean gradients with `noise` in each entry."""

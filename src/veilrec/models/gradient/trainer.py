@@ -107,8 +107,6 @@ def _descend(task: Task, plan: Plan, objective: Objective, weights: Weights, beg
     step_size = options.step_scale * plan.step_size(source.noise)
     optimizer = ServerOptimizer(options.optimizer, weights, scales)
     guard = ItemGuard(objective.item_parameters, popularity[objective.head])
-    # These give up accuracy on purpose. A vote against the model before them would only undo them.
-    trades_accuracy = bool(options.apr or options.popularity_penalty or options.adversary_column)
     approved = weights
     unchecked: list[int] = []
     discarded: list[int] = []
@@ -121,7 +119,8 @@ def _descend(task: Task, plan: Plan, objective: Objective, weights: Weights, beg
         weights = optimizer.step(gradients, size)
         if done not in plan.checks:
             continue
-        rival = Popularity.of(popularity) if trades_accuracy else objective.model(approved, popularity)
+        # A vote against the model before a mitigation would only undo it.
+        rival = Popularity.of(popularity) if plan.mitigates else objective.model(approved, popularity)
         if collapsed(sums, rival, objective.model(weights, popularity), CHECK_SHARE, plan.fraction):
             discarded += unchecked
             weights, step_size = approved, step_size / 2
