@@ -1,9 +1,11 @@
-"""What the benchmarks share: real data, one thread, and CPU time."""
+"""What the benchmarks share: real data, and the time and memory of calls and commands."""
 
 import contextlib
 import os
+import resource
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -55,16 +57,27 @@ class Cost(NamedTuple):
         return f"{self.seconds:.1f} s, {self.cpu_seconds:.1f} s of CPU, {self.peak_bytes / 1e9:.2f} GB"
 
 
-def run_command(*words):
-    """Run `veilrec` in a new process. CPU time and memory cover its workers too."""
-    start, peak, cpu = time.perf_counter(), 0, {}
-    process = psutil.Popen([sys.executable, "-m", "veilrec", *map(str, words)], stdout=subprocess.DEVNULL)
-    while True:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            family = [process, *process.children(recursive=True)]
-            peak = max(peak, sum(member.memory_info().rss for member in family))
-            cpu |= {member.pid: sum(member.cpu_times()[:2]) for member in family}
-        with contextlib.suppress(psutil.TimeoutExpired):
-            if process.wait(0.1):
-                sys.exit(f"veilrec {words[0]} failed")
-            return Cost(time.perf_counter() - start, sum(cpu.values()), peak)
+def run_command(*words, environment=None):
+    """Run `veilrec` in a new process. CPU time and peak resident memory cover its workers too."""
+    start, cpu_before, sizes, ended = time.perf_counter(), _cpu_of_children(), [0], threading.Event()
+    command = [sys.executable, "-m", "veilrec", *map(str, words)]
+    process = psutil.Popen(command, stdout=subprocess.DEVNULL, env=os.environ | (environment or {}))
+
+    def watch_memory():
+        while not ended.wait(0.1):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                sizes.append(
+                    sum(own.memory_info().rss for own in (process, *process.children(recursive=True)))
+                )
+
+    threading.Thread(target=watch_memory, daemon=True).start()
+    status = process.wait()
+    ended.set()
+    if status:
+        sys.exit(f"veilrec {' '.join(command[3:])} failed")
+    return Cost(time.perf_counter() - start, _cpu_of_children() - cpu_before, max(sizes))
+
+
+def _cpu_of_children():
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime

@@ -5,13 +5,8 @@ usual, on two actors. Both sides are timed from inside the ServerApp, after a ro
 This file is also the app that Flower runs. It needs the ray extra.
 """
 
-import contextlib
 import functools
-import os
 import shutil
-import signal
-import socket
-import subprocess
 import sys
 import tempfile
 import time
@@ -45,13 +40,6 @@ publisher = "veilrec"
 components = { serverapp = "flower_engine:server", clientapp = "flower_engine:client" }
 config = { folder = "", aggregation = "" }
 """
-OFFLINE = {
-    "FLWR_TELEMETRY_ENABLED": "0",
-    "FLWR_DISABLE_UPDATE_CHECK": "1",
-    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-}
 
 
 @functools.cache
@@ -64,8 +52,8 @@ def device(client, protocol):
     return Clients(rows, np.ones(1, int), users()[rows], protocol, Randomness.secure())
 
 
-def federation(aggregation, workers=1):
-    return Simulation(users(), Settings(aggregation=aggregation, workers=workers), BUDGET)
+def federation(aggregation):
+    return Simulation(users(), Settings(aggregation=aggregation, workers=1), BUDGET)
 
 
 def updates_per_second(protocol, repeats, collector):
@@ -102,45 +90,19 @@ client = client_app(_device_of)
 
 
 def on_flower(aggregation):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
-        app = Path(home, "app")
+    # Imported here because Flower's copy of this file has no neighbours.
+    from superlink import flwr_run
+
+    with tempfile.TemporaryDirectory() as folder:
+        app, rate = Path(folder, "app"), Path(folder, "rate")
         app.mkdir()
         shutil.copy(__file__, app)
         (app / "pyproject.toml").write_text(PROJECT)
-        # Without this file in its home, Ray probes cloud metadata addresses.
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        Path(home, "config.toml").write_text(
-            f'[superlink]\ndefault = "here"\nhere = {{ address = "127.0.0.1:{port}", insecure = true }}'
-        )
-        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-        environment = (
-            os.environ | OFFLINE | {"HOME": home, "FLWR_HOME": home, "RAY_TMPDIR": home, "PATH": path}
-        )
-        quiet = {"env": environment, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        words = ["flower-superlink", "--insecure", "--simulation", "--host", "127.0.0.1", "--port", str(port)]
-        link = subprocess.Popen(words, start_new_session=True, **quiet)
-        try:
-            while link.poll() is None and not listens(port):
-                time.sleep(0.2)
-            nodes = f"num-supernodes={CLIENTS} client-resources-num-cpus=1 init-args-num-cpus=2"
-            config = f'folder="{home}" aggregation="{aggregation}"'
-            words = ["flwr", "run", app, "--stream", "--federation-config", nodes, "--run-config", config]
-            log = subprocess.run(words, env=environment, capture_output=True, text=True, timeout=900)
-            if not Path(home, "rate").exists():
-                sys.exit(log.stdout + log.stderr)
-            return float(Path(home, "rate").read_text())
-        finally:
-            link.terminate()
-            link.wait()
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(link.pid, signal.SIGKILL)
-
-
-def listens(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+        nodes = f"num-supernodes={CLIENTS} client-resources-num-cpus=1 init-args-num-cpus=2"
+        log = flwr_run(app, nodes, folder=folder, aggregation=aggregation)
+        if not rate.exists():
+            sys.exit(log)
+        return float(rate.read_text())
 
 
 def on_veilrec(aggregation, *, batched):
@@ -157,9 +119,8 @@ def main():
         print(f"{aggregation:<7} Flower's engine           {peer:9,.0f} updates a second")
         for name, batched in (("veilrec, a node a client", False), ("veilrec", True)):
             ours = on_veilrec(aggregation, batched=batched)
-            print(
-                f"{aggregation:<7} {name:<25} {ours:9,.0f} updates a second  {ours / peer:5.0f}x", flush=True
-            )
+            ratio = f"{ours / peer:5.0f}x"
+            print(f"{aggregation:<7} {name:<25} {ours:9,.0f} updates a second  {ratio}", flush=True)
 
 
 if __name__ == "__main__":

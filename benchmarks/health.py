@@ -10,9 +10,7 @@ import time
 
 import numpy as np
 
-from veilrec.progress import Progress
-from veilrec.simulations.health.frontier import trace
-from veilrec.simulations.health.options import FrontierOptions
+import veilrec
 
 SEEDS = (0, 1, 2)
 
@@ -25,7 +23,7 @@ def main():
         reductions = []
         for seed in SEEDS:
             start = time.process_time()
-            found = trace(data, FrontierOptions(risk=risk, seed=seed), Progress())["at_equal_reward"]
+            found = veilrec.frontier(data, risk=risk, seed=seed, quiet=True)["at_equal_reward"]
             rewards, lower = found["rewards"], np.less(found["cvar"]["cvar"], found["cvar"]["average"])
             reductions.append(found["mean_reduction"])
             print(

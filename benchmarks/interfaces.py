@@ -1,142 +1,274 @@
-"""Seconds for each command and Python call on a tiny, a usual and a ten-times synthetic input, as Markdown.
+"""Seconds for every command and public Python call, on three sizes of input, cold and warm.
 
-    python benchmarks/interfaces.py [tiny] [usual] [ten-times]
-
-A cell is "cold / warm": the command in a new process, and the Python call in one that has made it before.
+python benchmarks/interfaces.py                                  everything, into benchmarks/interfaces.md
+python benchmarks/interfaces.py --sizes tiny --jobs train deploy  a part, on the screen only
 """
 
+import argparse
+import contextlib
+import io
+import subprocess
 import sys
 import tempfile
 import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import polars as pl
+from cluster import found_federation
 from common import cpu_seconds, run_command
+from deployment import VEILREC, running
+from scipy.sparse import csr_matrix
+from threadpoolctl import threadpool_limits
 
 import veilrec
+from veilrec.cli import app
+from veilrec.data.load import load, load_histories
 from veilrec.data.synthetic import generate
 
+# Users, items and rows.
 SIZES = {
     "tiny": (1000, 100, 25_000),
     "usual": (6040, 3706, 1_000_000),
     "ten-times": (60_400, 3706, 10_000_000),
 }
+# Start-up is lost in a job that takes longer than this, so it is not run again warm.
+LONGEST_REPEATED = 60
+DESCRIBED = "\n".join("- {}: {:,} users, {:,} items, {:,} rows".format(name, *SIZES[name]) for name in SIZES)
+INTRODUCTION = f"""# Every interface
+
+Written by `python benchmarks/interfaces.py`, on synthetic data:
+
+{DESCRIBED}
+
+A cell is seconds of wall time, as cold / warm. Cold is the command in a new process. Warm is the Python call
+of the same name, or else the command, in a process that has made it before. A job of over
+{LONGEST_REPEATED} s is not repeated warm. Growth is ten-times over usual.
+
+A deployment has one in 200 of the users, on two nodes on loopback. Its cold training includes the start of
+every party, and its warm one finds the nodes and the helper or key holder running.
+"""
 
 
-def write(folder, size):
+@dataclass(frozen=True)
+class Job:
+    """`{n}` in the command counts the attempts, for a command that cannot be repeated as it is."""
+
+    command: str
+    call: Callable[[], object] | None = None
+    note: str = ""
+
+    @property
+    def words(self):
+        """The name of the command."""
+        return self.command.split()[: 2 if self.command.startswith("deploy") else 1]
+
+    @property
+    def title(self):
+        return ", ".join(filter(None, [f"`{' '.join(self.words)}`", self.note]))
+
+    def cold(self):
+        if self.command == "load":
+            subprocess.run([sys.executable, "-c", "import veilrec; veilrec.load('run')"], check=True)
+        else:
+            run_command(*self.command.format(n=0).split())
+
+    def warm(self, attempt):
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            if self.call:
+                self.call()
+            elif app(self.command.format(n=attempt).split(), standalone_mode=False):
+                sys.exit(f"veilrec {self.command} failed")
+
+
+def write_inputs(size):
     data = generate(*size)
     users, items = data.matrix.nonzero()
     rows = pl.DataFrame({"user": users, "item": pl.Series(data.catalogue.ids).gather(items)})
-    rows.filter(pl.row_index() % 5 > 0).write_csv(folder / "train.csv")
-    rows.gather_every(5).write_csv(folder / "test.csv")
-    rows.head(20).drop("user").write_csv(folder / "mine.csv")
-    pl.DataFrame({"item": data.catalogue.ids, **data.catalogue.attributes}).write_csv(folder / "items.csv")
-    (folder / "study.toml").write_text(
-        'data = "train.csv"\nseeds = 1\nreferences = []\n[sweep]\nepsilon = [1, 4]'
+    rows.filter(pl.row_index() % 5 > 0).write_csv("train.csv")
+    rows.gather_every(5).write_csv("test.csv")
+    rows.head(20).drop("user").write_csv("mine.csv")
+    rows.filter(pl.col("user") < size[0] // 200).write_csv("deployed.csv")
+    rows.filter(pl.col("user") < size[0] // 400).write_csv("node.csv")
+    pl.DataFrame({"item": data.catalogue.ids, **data.catalogue.attributes}).write_csv("items.csv")
+    Path("study.toml").write_text('data = "train.csv"\nseeds = 1\nreferences = []\nsweep.epsilon = [1, 4]')
+    veilrec.train("train.csv", "run", items="items.csv", sums="direct", quiet=True)
+
+
+def local_jobs(users, items):
+    data, quiet, direct = "train.csv", {"quiet": True}, {"quiet": True, "sums": "direct"}
+    fast = f"{data} --sums direct --quiet"
+    yield Job("--help")
+    yield Job("demo --out demo-{n} --quiet")
+    yield Job(f"plan --users {users} --items {items}", lambda: veilrec.plan(users, items))
+    yield Job(f"train {data} --out shared --quiet", lambda: veilrec.train(data, **quiet))
+    yield Job(f"train {fast} --out direct", lambda: veilrec.train(data, **direct), "direct sums")
+    yield Job("load", lambda: veilrec.load("run"), "in Python only")
+    yield Job(
+        "recommend run --history mine.csv --quiet", lambda: veilrec.recommend("run", "mine.csv"), "one user"
     )
-    return data.catalogue.ids[0]
-
-
-def jobs(folder, size):
-    """Each job's command, and its Python call if it has one."""
-    item, (users, items, _) = write(folder, size), size
-    data, test, mine, run, out = (
-        folder / name for name in ("train.csv", "test.csv", "mine.csv", "run", "out")
+    yield Job(
+        f"recommend run --history {data} --out lists.csv --quiet",
+        lambda: veilrec.recommend("run", data),
+        "everyone",
     )
-    table, direct, quiet = folder / "items.csv", ["--sums", "direct", "--quiet"], {"quiet": True}
-    fast, study = quiet | {"sums": "direct"}, folder / "study.toml"
-    return {
-        "`train`": (
-            ["train", data, "--items", table, "--out", run, "--quiet"],
-            lambda: veilrec.train(data, items=table, **quiet),
-        ),
-        "`train`, direct sums": (
-            ["train", data, "--out", out / "a", *direct],
-            lambda: veilrec.train(data, **fast),
-        ),
-        "`recommend`, one user": (
-            ["recommend", run, "--history", mine, "--quiet"],
-            lambda: veilrec.recommend(run, mine),
-        ),
-        "`recommend`, everyone": (
-            ["recommend", run, "--history", data, "--out", folder / "lists.csv", "--quiet"],
-            lambda: veilrec.recommend(run, data),
-        ),
-        "`similar`": (["similar", run, item], lambda: veilrec.similar(run, item)),
-        "`factors`": (["factors", run], lambda: veilrec.factors(run)),
-        "`audit`": (
-            ["audit", run, "--history", data, "--test", test, "--quiet"],
-            lambda: veilrec.audit(run, data, test, **quiet),
-        ),
-        "`attack`, direct sums": (
-            ["attack", data, "--attack", "promote", "--out", out / "b", *direct],
-            lambda: veilrec.attack(data, attack="promote", **fast),
-        ),
-        "`privacy-audit`, direct sums": (
-            ["privacy-audit", data, *direct],
-            lambda: veilrec.privacy_audit(data, **fast),
-        ),
-        "`feedback`, 2 cycles of direct sums": (
-            ["feedback", data, "--cycles", 2, "--out", out / "c", *direct],
-            lambda: veilrec.feedback(data, None, cycles=2, **fast),
-        ),
-        "`study`, 2 cells": (
-            ["study", study, "--out", out / "d", "--quiet"],
-            lambda: veilrec.study(study, **quiet),
-        ),
-        "`compare`, EASE": (["compare", data, "--reference", "ease", "--quiet"], None),
-        "`plan`": (["plan", "--users", users, "--items", items], lambda: veilrec.plan(users, items)),
-        "`--help`": (["--help"], None),
-    }
+    yield Job("similar run 1", lambda: veilrec.similar("run", 1))
+    yield Job("factors run", lambda: veilrec.factors("run"))
+    yield Job(
+        f"audit run --history {data} --test test.csv --quiet",
+        lambda: veilrec.audit("run", data, "test.csv", **quiet),
+    )
+    yield Job(
+        f"compare {data} --reference ease --quiet", lambda: veilrec.compare(data, "ease", **quiet), "EASE"
+    )
+    yield Job(
+        "study study.toml --out study --quiet",
+        lambda: veilrec.study("study.toml", tempfile.mkdtemp(dir="."), **quiet),
+        "2 cells",
+    )
+    yield Job(f"privacy-audit {fast}", lambda: veilrec.privacy_audit(data, **direct), "direct sums")
+    yield Job(
+        f"attack {fast} --attack promote --out attacked",
+        lambda: veilrec.attack(data, attack="promote", **direct),
+        "direct sums",
+    )
+    yield Job(
+        f"feedback {fast} --cycles 2 --out loop",
+        lambda: veilrec.feedback(data, cycles=2, **direct),
+        "2 cycles of direct sums",
+    )
+    yield Job(
+        f"frontier {data} --items items.csv --updates 8 --quiet",
+        lambda: veilrec.frontier(data, items="items.csv", updates=8, **quiet),
+        "8 updates",
+    )
 
 
-def seconds(call):
+def deploy_jobs(users):
+    """Each needs those before it."""
+    yield Job("deploy keys keys-{n} --address 127.0.0.1:8701")
+    yield Job(
+        f"deploy init new-{{n}} --items items.csv --devices {users // 200}", note="a node for each user"
+    )
+    yield Job("deploy enrol new-0 late-{n}")
+    yield Job("deploy revoke new-0 late-{n}")
+    with parties("ckks", "key-holder"):
+        yield Job("deploy server ckks/server --out ckks-{n}", note="with `key-holder` and `client`")
+    with parties("shares", "helper"):
+        yield Job("deploy server shares/server --out shares-{n}", note="with `helper` and `client`")
+        yield Job("deploy audit shares/server shares-0 --epsilon 1")
+        yield Job("deploy health shares/helper")
+    yield Job("deploy status shares/server")
+    for command in (
+        "add {} node.csv",
+        "recommend {}",
+        "export {}",
+        "withdraw {}",
+        "rejoin {}",
+        "erase {} --user {n}",
+    ):
+        yield Job(f"deploy {command.replace('{}', 'shares/device-1')}")
+
+
+def parties(aggregation, aggregator):
+    """Every party but the server. So few users would get no rounds of pairs unless they are asked for."""
+    folder, data = Path(aggregation), load("deployed.csv")
+    found_federation(
+        folder, data, 2, aggregation=aggregation, total_epsilon=20, min_cohort=2, rounds=2, head=50
+    )
+    clients = ([*VEILREC, "client", node] for node in folder.glob("device-*"))
+    return running([[*VEILREC, aggregator, folder / aggregator], *clients], folder / "log")
+
+
+def chosen_jobs(size, names):
+    users, items, _ = size
+    yield from (job for job in local_jobs(users, items) if not names or job.words[0].strip("-") in names)
+    if not names or "deploy" in names:
+        yield from deploy_jobs(users)
+
+
+def seconds(call, *arguments):
     start = time.perf_counter()
-    call()
+    call(*arguments)
     return time.perf_counter() - start
 
 
-def against_implicit(folder):
+def measure(job, is_first):
+    """Cold and warm seconds. A job that fails has none, and loses no other job's."""
+    try:
+        cold = seconds(job.cold)
+        if cold > LONGEST_REPEATED:
+            return [cold]
+        if is_first:
+            job.warm(1)
+        return [cold, seconds(job.warm, 2)]
+    except (SystemExit, Exception):
+        traceback.print_exc()
+        return []
+
+
+def against_implicit():
     """Top 10 for every user from a loaded model, both on one thread and at the same rank."""
     from implicit.cpu.als import AlternatingLeastSquares
-    from scipy.sparse import csr_matrix
-    from threadpoolctl import threadpool_limits
 
-    from veilrec.data.load import load_histories
-
-    run = veilrec.load(folder / "run")
-    histories = load_histories(folder / "train.csv", run.catalogue).matrix
+    run = veilrec.load("run")
+    histories = load_histories("train.csv", run.catalogue).matrix
+    seen = csr_matrix(histories)
     with threadpool_limits(1):
-        peer, seen = (
-            AlternatingLeastSquares(run.model.rank, iterations=1, num_threads=1),
-            csr_matrix(histories),
-        )
+        peer = AlternatingLeastSquares(run.model.rank, iterations=1, num_threads=1)
         peer.fit(seen, show_progress=False)
         theirs = cpu_seconds(lambda: peer.recommend(np.arange(seen.shape[0]), seen))
         ours = cpu_seconds(lambda: run.model.top(histories))
-        one = min(seconds(lambda: veilrec.recommend(run, run.catalogue.ids[:50])) for _ in range(20))
-    print(f"Everyone's top 10: {ours:.3f} s, implicit {theirs:.3f} s ({theirs / ours:.1f}x)")
-    print(f"One user's top 10: {1e3 * one:.2f} ms")
+        one = min(seconds(veilrec.recommend, run, run.catalogue.ids[:50]) for _ in range(20))
+    return (
+        f"one user's top 10 takes {1e3 * one:.2f} ms. Everyone's takes {ours:.3f} s of CPU, "
+        f"against {theirs:.3f} s for implicit at the same rank ({theirs / ours:.1f}x)."
+    )
+
+
+def rounded(value):
+    return np.format_float_positional(value, 3 if value >= 1 else 2, fractional=False, trim="-")
+
+
+def table(timings, sizes):
+    lines = [
+        f"| Job | {' | '.join(size.capitalize() for size in sizes)} | Growth |",
+        "|---" * (len(sizes) + 2) + "|",
+    ]
+    for title, row in timings.items():
+        cells = [" / ".join(map(rounded, row[size])) or "failed" for size in sizes]
+        pairs = zip(row.get("ten-times", ()), row.get("usual", ()), strict=False)
+        growth = " / ".join(f"{more / less:.1f}x" for more, less in pairs)
+        lines.append(f"| {title} | {' | '.join(cells)} | {growth} |")
+    return "\n".join(lines)
 
 
 def main():
-    names, cells = sys.argv[1:] or list(SIZES), {}
-    for name in names:
-        with tempfile.TemporaryDirectory() as scratch:
-            for job, (words, call) in jobs(Path(scratch), SIZES[name]).items():
-                cell = f"{run_command(*words).seconds:.2f}"
-                if call:
-                    if job not in cells:
-                        call()
-                    cell += f" / {seconds(call):.2f}"
-                cells.setdefault(job, []).append(cell)
-                print(name, job, cell, file=sys.stderr)
-            if name == "usual":
-                against_implicit(Path(scratch))
-    print(f"| Job | {' | '.join(names)} |\n|{'---|' * (len(names) + 1)}")
-    for job, row in cells.items():
-        print(f"| {job} | {' | '.join(row)} |")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
+    names = sorted({job.words[0].strip("-") for job in local_jobs(0, 0)} | {"deploy"})
+    parser.add_argument("--jobs", nargs="+", choices=names, default=[])
+    arguments = parser.parse_args()
+    timings, findings = {}, []
+    for size in arguments.sizes:
+        with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+            write_inputs(SIZES[size])
+            with contextlib.closing(chosen_jobs(SIZES[size], arguments.jobs)) as jobs:
+                for job in jobs:
+                    row = timings.setdefault(job.title, {})
+                    row[size] = measure(job, is_first=not row)
+                    print(size, job.title, *map(rounded, row[size]), file=sys.stderr)
+            if not arguments.jobs or "recommend" in arguments.jobs:
+                findings.append(f"- From a loaded {size} model, {against_implicit()}")
+    text = "\n".join([table(timings, arguments.sizes), "", *findings, ""])
+    print(text)
+    if arguments.sizes == list(SIZES) and not arguments.jobs:
+        Path(__file__).with_suffix(".md").write_text(f"{INTRODUCTION}\n{text}")
+    if not all(cell for row in timings.values() for cell in row.values()):
+        sys.exit("some jobs failed")
 
 
 if __name__ == "__main__":

@@ -1,19 +1,14 @@
-"""Time and memory of whole commands, and what one report costs. Linux only.
+"""Time and memory of whole commands, and what one report costs.
 
 python benchmarks/scale.py [large] [million] [growth] [workers] [reports]
 """
 
 import contextlib
-import os
-import subprocess
 import sys
 import tempfile
-import time
-from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
-from common import cpu_seconds, data_folder
+from common import cpu_seconds, data_folder, run_command
 from threadpoolctl import threadpool_limits
 
 import veilrec
@@ -25,51 +20,20 @@ from veilrec.privacy.private_sum import PrivateSum
 from veilrec.privacy.users import Users
 from veilrec.simulations.settings import Settings
 from veilrec.simulations.simulation import Simulation
+from veilrec.simulations.workers import ONE_THREAD
 
-ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS"), "1")
 DEVICES, CATALOGUE = 10_000_000, 100_000
-
-
-@dataclass
-class Usage:
-    wall: float
-    cpu: float
-    gigabytes: float
-
-    def __str__(self):
-        return f"{self.wall:7.1f} s {self.cpu:7.1f} CPU s {self.gigabytes:6.2f} GB"
-
-
-def usage_of(*words):
-    """Memory is the peak of the resident sets of the command and its workers, added up."""
-    started, peak = time.perf_counter(), 0
-    command = [sys.executable, "-m", "veilrec", *map(str, words), "--quiet"]
-    process = subprocess.Popen(command, env=os.environ | ONE_THREAD, stdout=subprocess.DEVNULL)
-    while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
-        peak = max(peak, resident_bytes(process.pid))
-        time.sleep(0.05)
-    process.returncode = os.waitstatus_to_exitcode(ended[1])
-    if process.returncode:
-        sys.exit(f"{' '.join(command)} failed")
-    return Usage(time.perf_counter() - started, ended[2].ru_utime + ended[2].ru_stime, peak / 1e9)
-
-
-def resident_bytes(pid):
-    try:
-        pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
-        children = " ".join(path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children"))
-    except OSError:
-        return 0
-    return pages * os.sysconf("SC_PAGE_SIZE") + sum(map(resident_bytes, children.split()))
 
 
 def train(label, data, *options):
     with tempfile.TemporaryDirectory() as out:
-        usage = usage_of("train", data, "--out", out, "--seed", 0, *options)
+        cost = run_command(
+            "train", data, "--out", out, "--seed", 0, "--quiet", *options, environment=ONE_THREAD
+        )
         result = veilrec.load(out).result
     figures = f"NDCG@10 {result['metrics']['ndcg@10']:.3f}, head {result['choices'].get('head')}"
-    print(f"{label:<44}{usage}  {figures}, {result['cost']['rounds']} rounds", flush=True)
-    return usage
+    print(f"{label:<44}{cost}; {figures}, {result['cost']['rounds']} rounds", flush=True)
+    return cost
 
 
 def synthetic(users, items, rows):
@@ -81,7 +45,7 @@ def tenfold(label, users, items, *options):
         train(f"{label}, {count:,} users", synthetic(count, items, 50 * count), *options)
         for count in (users, 10 * users)
     )
-    ratios = (f"{name} {getattr(big, name) / getattr(small, name):.1f}x" for name in vars(big))
+    ratios = (f"{name} {more / less:.1f}x" for name, more, less in zip(big._fields, big, small, strict=True))
     print(f"  ten times the users: {', '.join(ratios)}")
 
 
@@ -106,14 +70,14 @@ def workers():
     }
     for label, words in jobs.items():
         one, two = (train(f"{label}, shares, {n} of 2 cores", *words, "--workers", n) for n in (1, 2))
-        print(f"  two workers against one: {one.wall / two.wall:.2f}x")
+        print(f"  two workers against one: {one.seconds / two.seconds:.2f}x")
 
 
 class ReportTimer:
     """A collector that times a few devices' reports, and their checking and adding by all aggregators."""
 
     def __init__(self, simulation):
-        self.simulation, self.sizes = simulation, np.ones(len(simulation.nodes[0].ids), int)
+        self.simulation, self.sizes = simulation, simulation.sizes
 
     def collect(self, round_, query, cohort):
         node, aggregation, asked = self.simulation.nodes[0], self.simulation.aggregation, cohort.tolist()
@@ -143,10 +107,8 @@ def reports():
     budget, totals = Budget(4, 1e-5), np.zeros(2)
     simulation = Simulation(users, Settings(), budget)
     for query in queries:
-        timer, times = (
-            ReportTimer(simulation),
-            sum(s["rounds"] for s in planned["steps"] if s["name"] == query.name),
-        )
+        timer = ReportTimer(simulation)
+        times = sum(step["rounds"] for step in planned["steps"] if step["name"] == query.name)
         with threadpool_limits(1), contextlib.suppress(StopIteration):
             PrivateSum(timer, simulation.protocol, Ledger(budget))(query, 0.5)
         print(

@@ -9,8 +9,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from common import data_folder
-from scale import usage_of
+from common import data_folder, run_command
+
+from veilrec.simulations.workers import ONE_THREAD
 
 ROOT = Path(__file__).parents[1]
 # Each study, the figure of it that the docs show, and whether it runs on MovieLens-1M.
@@ -24,7 +25,8 @@ FIGURES = {
 
 def run(name, out, *options):
     data = ("--data", data_folder() / "ml-1m") if FIGURES[name][1] else ()
-    return usage_of("study", ROOT / "examples" / "studies" / f"{name}.toml", "--out", out, *data, *options)
+    design = ROOT / "examples" / "studies" / f"{name}.toml"
+    return run_command("study", design, "--out", out, "--quiet", *data, *options, environment=ONE_THREAD)
 
 
 def figures(names):
@@ -35,12 +37,12 @@ def figures(names):
 
 
 def timing():
-    usages = {}
+    costs = {}
     for workers in (2, 1):
         with tempfile.TemporaryDirectory() as out:
-            usages[workers] = run("tradeoff", out, "--workers", workers)
-        print(f"6 epsilons x 5 seeds and 3 references, {workers} of 2 cores {usages[workers]}", flush=True)
-    print(f"two workers against one: {usages[1].wall / usages[2].wall:.2f}x")
+            costs[workers] = run("tradeoff", out, "--workers", workers)
+        print(f"6 epsilons x 5 seeds and 3 references, {workers} of 2 cores: {costs[workers]}", flush=True)
+    print(f"two workers against one: {costs[1].seconds / costs[2].seconds:.2f}x")
 
 
 if __name__ == "__main__":

@@ -1,3 +1,4 @@
+import contextlib
 import csv
 import io
 import os
@@ -6,10 +7,13 @@ import subprocess
 import sys
 import time
 
+import interfaces
 import pytest
+import typer
 from support import command
 
 import veilrec
+from veilrec.cli import app
 
 IDS = ["007", "7", "NA", "a,b", "é", "-5", "@ada", "=1+1", "+cmd|x", *map(str, range(10, 21))]
 
@@ -77,6 +81,18 @@ def test_a_mistake_gets_one_line_and_leaves_nothing(folder, words, cause):
     message = command(*words.split())
     assert message.startswith("error: ") and cause in message and "\n" not in message
     assert not (folder / "new").exists()
+
+
+def test_the_timing_table_has_every_command_and_call(monkeypatch):
+    monkeypatch.setattr(interfaces, "parties", lambda *_: contextlib.nullcontext())
+    jobs = list(interfaces.chosen_jobs((0, 0, 0), []))
+    titles, commands = " ".join(job.title for job in jobs), typer.main.get_command(app).commands
+    assert all(
+        f"`deploy {name}`" in titles or f"`{name}`" in titles for name in commands.pop("deploy").commands
+    )
+    assert all(f"`{name}`" in titles for name in commands)
+    called = {job.words[0].replace("-", "_") for job in jobs if job.call}
+    assert called == {name for name in veilrec.__all__ if name.islower()}
 
 
 def test_help_loads_no_heavy_library():

@@ -2,13 +2,11 @@ import math
 
 import numpy as np
 import pytest
+from privacy_audit import FAULTS
 from support import command
 
 import veilrec
-from veilrec.client import clients
-from veilrec.privacy.clipping import Clipped
 from veilrec.privacy.empirical import _refuted_epsilon, lower_bound
-from veilrec.privacy.rounds import Round
 
 DATA = "synthetic:users=1500,items=200,rows=40000"
 TRAINERS = [{}, {"trainer": "dp-sgd", "rounds": 3}, {"model": "mult-vae", "rounds": 3}]
@@ -17,24 +15,6 @@ TRAINERS = [{}, {"trainer": "dp-sgd", "rounds": 3}, {"model": "mult-vae", "round
 def audit(**settings):
     defaults = {"epsilon": 2, "canaries": 600, "sums": "direct", "seed": 0, "workers": 1, "quiet": True}
     return veilrec.privacy_audit(DATA, **defaults | settings)
-
-
-@pytest.fixture
-def weak_noise(monkeypatch):
-    noise = Round.noise
-    monkeypatch.setattr(Round, "noise", lambda *args: noise(*args) // 10)
-
-
-@pytest.fixture
-def no_clipping(monkeypatch):
-    def rounded(contribution, bounds, weights=None):
-        lefts = [(term.left * bounds.norm).astype(np.int64).astype(float) for term in contribution]
-        rights = [
-            np.ones((lefts[0].shape[0], 1)) if term.right is None else term.right for term in contribution
-        ]
-        return Clipped(bounds, lefts, rights)
-
-    monkeypatch.setattr(clients, "clip", rounded)
 
 
 @pytest.mark.parametrize("trainer", TRAINERS, ids=str)
@@ -48,14 +28,16 @@ def test_the_audit_finds_real_leakage_through_the_real_protocol():
 
 
 @pytest.mark.parametrize("trainer", TRAINERS, ids=str)
-@pytest.mark.parametrize("fault", ["weak_noise", "no_clipping"])
-def test_a_broken_run_is_caught(request, fault, trainer):
-    request.getfixturevalue(fault)
-    assert audit(defense="none", **trainer)["refuted"]
+@pytest.mark.parametrize("fault", ["noise at a tenth", "clipping off"])
+def test_a_broken_run_is_caught(fault, trainer):
+    with FAULTS[fault][0]:
+        assert audit(defense="none", **trainer)["refuted"]
 
 
-def test_the_command_fails_on_a_refuted_claim(weak_noise):
-    assert "leaks more" in command("privacy-audit", DATA, "--sums", "direct", "--epsilon", 2, "--workers", 1)
+def test_the_command_fails_on_a_refuted_claim():
+    with FAULTS["noise at a tenth"][0]:
+        error = command("privacy-audit", DATA, "--sums", "direct", "--epsilon", 2, "--workers", 1)
+    assert "leaks more" in error
 
 
 def test_randomized_response_is_bounded_tightly_and_rarely_overshot():
