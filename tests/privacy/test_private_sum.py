@@ -9,9 +9,12 @@ from support import Pairs, one_sum, random_users, simulation, sketch, with_sums
 
 from veilrec.errors import BudgetError, RefusedError, StorageError
 from veilrec.privacy.accounting import Budget
+from veilrec.privacy.groups import GroupSizes
 from veilrec.privacy.journal import Journal
 from veilrec.privacy.ledger import Ledger
+from veilrec.privacy.query import decode_query
 from veilrec.privacy.users import Users
+from veilrec.storage import pack_arrays, unpack_arrays
 
 QUERIES = [sketch(), sketch(cap=0.25), Pairs(90), Pairs(90, cap=0.25)]
 FEDERATIONS = [
@@ -66,6 +69,36 @@ def test_each_party_adds_the_full_noise_to_rows_that_nobody_touched(federation, 
     expected = Budget(1, 1e-5).noise_multiplier(1) * math.sqrt(draws)
     assert noisy.noise_std == pytest.approx(expected)
     assert flat(noisy).std() == pytest.approx(expected, rel=0.02)
+
+
+def test_a_ckks_sum_makes_room_for_any_noise():
+    nobody = Users.of(csr_array((4, 400), dtype=np.float32))
+    noisy = one_sum(nobody, sketch(400), epsilon=0.001, seed=0, aggregation="ckks")
+    assert flat(noisy).std() == pytest.approx(noisy.noise_std, rel=0.1)
+    assert noisy.noise_std > 1000
+
+
+@pytest.mark.parametrize(
+    "blob",
+    [
+        b"",
+        sketch().encode()[:-9],
+        pack_arrays({}),
+        pack_arrays({"kind": "veilrec.nowhere:Query"}),
+        pack_arrays(unpack_arrays(sketch().encode()) | {"fields": {"stray": 1}}),
+    ],
+    ids=range(5),
+)
+def test_a_malformed_query_is_refused(blob):
+    with pytest.raises(RefusedError, match="malformed"):
+        decode_query(blob)
+
+
+def test_a_user_with_no_history_is_counted_in_no_group_and_case_does_not_count():
+    histories = csr_array(np.diag([1, 1, 0, 1]).astype(np.float32))
+    users = Users.of(histories, {"Gender": ("F", "f", "F", "M")})
+    sizes = one_sum(users, GroupSizes("gender", ["F", "M"]), epsilon=math.inf)
+    assert sizes.parts[0] == pytest.approx([2, 1], abs=1e-3)
 
 
 def test_laplace_noise_is_scaled_to_the_l1_bound_that_devices_keep():

@@ -15,12 +15,12 @@ Attributes: TypeAlias = Mapping[str, Sequence[str] | np.ndarray]
 
 
 def group_places(attributes: Attributes, users: int, column: str | None, names: Sequence[str]) -> np.ndarray:
-    """Each user's place in `names`, or -1. A device without the attribute answers like any other."""
+    """Each user's place in `names`, in any letter case, or -1. A missing attribute is not an error."""
     labels = {name.lower(): own for name, own in attributes.items()}.get(column.lower()) if column else None
     if labels is None:
         return np.full(users, -1)
-    places = {name: place for place, name in enumerate(names)}
-    return np.array([places.get(label, -1) for label in labels], np.int64)
+    places = {name.casefold(): place for place, name in enumerate(names)}
+    return np.array([places.get(label.casefold(), -1) for label in labels], np.int64)
 
 
 def group_of(users: Users, column: str | None, names: Sequence[str]) -> np.ndarray:
@@ -28,8 +28,9 @@ def group_of(users: Users, column: str | None, names: Sequence[str]) -> np.ndarr
 
 
 def memberships(users: Users, column: str | None, names: Sequence[str]) -> np.ndarray:
-    """A one-hot row for each user, or zeros for one in none of the groups."""
-    return (group_of(users, column, names)[:, None] == np.arange(len(names))).astype(np.float32)
+    """A one-hot row for each user, or zeros. One with no history must add nothing, so is in no group."""
+    places = np.where(np.diff(users.histories.indptr) > 0, group_of(users, column, names), -1)
+    return (places[:, None] == np.arange(len(names))).astype(np.float32)
 
 
 @dataclass(frozen=True, eq=False)

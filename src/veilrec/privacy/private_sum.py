@@ -190,10 +190,11 @@ class PrivateSum:
             reach += release.noise_multiplier * 2 * (math.sqrt(shape.size) + 20)
         limit = PRECISION
         if self.protocol.aggregation == "ckks":
-            limit = min(limit, int(ckks.largest_limit(cohort) / reach))
+            room_for_noise = ckks.LARGEST_NOISE / max(1, release.noise_multiplier)
+            limit = int(min(limit, ckks.largest_limit(cohort) / reach, room_for_noise))
             if limit < _LEAST_PRECISION:
                 raise SettingsError(
-                    f"a ckks sum of {cohort:,} reports this large could overflow; use --aggregation shares"
+                    f"a ckks sum of {cohort:,} reports and its noise could overflow; use --aggregation shares"
                 )
         planned = Round(
             protocol=self.protocol,

@@ -71,10 +71,13 @@ class SiloTraining(Query):
 @functools.lru_cache(maxsize=1)
 def decode_query(blob: bytes) -> Query:
     """Only a query class that is installed here can be named: a broadcast carries no code."""
-    values = unpack_arrays(blob)
-    kind = str(values["kind"])
-    if kind not in _KINDS and kind.startswith("veilrec."):
-        importlib.import_module(kind.partition(":")[0])
-    if kind not in _KINDS:
-        raise RefusedError(f"unknown query {kind!r}")
-    return _KINDS[kind](**values["fields"])
+    try:
+        values = unpack_arrays(blob)
+        kind = str(values["kind"])
+        if kind not in _KINDS and kind.startswith("veilrec."):
+            importlib.import_module(kind.partition(":")[0])
+        if kind not in _KINDS:
+            raise RefusedError(f"unknown query {kind!r}")
+        return _KINDS[kind](**values["fields"])
+    except (ValueError, KeyError, TypeError, ImportError) as error:
+        raise RefusedError("the query is malformed") from error

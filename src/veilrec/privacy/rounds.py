@@ -68,7 +68,7 @@ class Round(BaseModel):
     """One user's bound, in integer units."""
     cohort: Annotated[PositiveInt, Field(lt=1 << 32)]
     """The most reports that the sum may hold."""
-    reach: Annotated[float, Field(ge=1, allow_inf_nan=False)] = 1.0
+    reach: Annotated[float, Field(ge=1, le=1e15)] = 1.0
     """The largest norm of an honest report, over `limit`: a silo's users and a client's noise raise it."""
 
     def __reduce__(self) -> tuple[object, ...]:
