@@ -206,6 +206,8 @@ def test_a_node_holds_no_more_users_than_it_is_enrolled_for(tmp_path):
     before = device.export(store.dataset())
     with pytest.raises(DataError, match="enrolled for 3"):
         device.add(store, extra, [], [], DataOptions())
+    with pytest.raises(DataError, match="not UTF-8"):
+        store.add(replace(parties.data, user_attributes={"group": ("a", "b", "\udcff")}))
     assert device.export(store.dataset()).equals(before)
     store.erase(parties.data.users[1])
     device.add(store, extra, [], [], DataOptions())

@@ -1,6 +1,7 @@
 """The federation's folders: who holds which secret, and what is pinned."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -9,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from parties import PATIENT, Parties
 
-from veilrec.errors import SettingsError, StorageError
+from veilrec.cli.deployment.founding import summary
+from veilrec.errors import RefusedError, SettingsError, StorageError
 from veilrec.federation.addresses import host_and_port
 from veilrec.federation.enrolment import ENROLMENT
 from veilrec.federation.founding import enrol, revoke
@@ -69,6 +71,17 @@ def test_a_party_refuses_a_changed_federation_file_or_a_lost_ledger(parties, nam
         parties.home(name)
 
 
+def test_init_says_what_a_first_run_or_an_audit_would_lack(tmp_path):
+    assert "Note" not in summary(Parties(tmp_path / "ready", total_epsilon=6).folder)
+    short = Parties(tmp_path / "short", min_cohort=10)
+    assert re.search(r"enrol 7 more.*\n.*leaving no audit", summary(short.folder))
+    with pytest.raises(RefusedError, match="needs 10 clients, and 3 are enrolled"):
+        train(short.home("server"), tmp_path / "run", PATIENT)
+    assert not (tmp_path / "run").exists()
+    with pytest.raises(StorageError, match=r"give one inside it, such as .*server"):
+        Home(short.folder)
+
+
 def test_a_folder_serves_one_role_and_one_process(parties):
     with pytest.raises(SettingsError, match="folder of a client"):
         Home(parties.folder / "device-1", "server")
@@ -88,6 +101,11 @@ def test_a_folder_serves_one_role_and_one_process(parties):
         ({"aggregation": "plain", "defense": "median"}, "for simulations"),
         ({"delta": 0.5, "devices": 2}, "whole history"),
         ({"model": "none"}, "no model"),
+        ({"rounds": 17}, "at most 16 --rounds"),
+        (
+            {"trainer": "dp-sgd", "silos": True, "noise_at": "silo", "local_steps": 10_000, "rounds": 11},
+            "steps",
+        ),
     ],
 )
 def test_settings_that_cannot_work_are_refused_before_anything_is_made(tmp_path, settings, message):

@@ -69,8 +69,7 @@ def test_the_default_message_size_holds_the_largest_report(tmp_path, aggregation
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"head": 6000}, "--head of at most"),
-        ({"rounds": 17}, "at most 16 --rounds"),
+        ({"head": 6000}, "a report could have"),
         ({"trainer": "dp-sgd", "start": "random", "head": 20_000, "rank": 512}, "a report could have"),
         ({"head": 5000, "rank": 512, "rounds": 16}, "a message could take"),
     ],

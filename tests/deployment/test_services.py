@@ -11,7 +11,7 @@ from parties import PATIENT, Parties
 from veilrec.client.sealing import Sealer
 from veilrec.crypto import signing
 from veilrec.crypto.randomness import Randomness
-from veilrec.errors import BudgetError, RefusedError, ReportError, UnreachableError
+from veilrec.errors import BudgetError, RefusedError, ReportError, SettingsError, UnreachableError
 from veilrec.federation.enrolment import ENROLMENT
 from veilrec.federation.founding import enrol, revoke
 from veilrec.federation.keys import TLS_NAME
@@ -165,7 +165,7 @@ def test_a_failed_call_is_not_a_rejected_report(tmp_path):
     bench = Bench(tmp_path)
     impatient = durable_aggregation(bench.home("server"), PATIENT.model_copy(update={"patience": 0}))
     tally = impatient.open(bench.round())
-    with pytest.raises(UnreachableError):
+    with pytest.raises(UnreachableError, match="start the helper"):
         tally.add(bench.reports(bench.round()), CLIENTS)
     assert not tally.rejected
 
@@ -181,6 +181,10 @@ def test_only_the_federations_server_reaches_a_helper_and_only_its_helper_answer
         ):
             with pytest.raises(UnreachableError):
                 stranger.call("check", ours.round())
+        with pytest.raises(UnreachableError, match="not this federation's helper"):
+            Channel(ours.home("server"), their_card, card.address).check_health()
+        with pytest.raises(SettingsError, match="address already in use"), ours.aggregators():
+            pass
         options = [("grpc.ssl_target_name_override", TLS_NAME), ("grpc.enable_http_proxy", 0)]
         credentials = grpc.ssl_channel_credentials(card.certificate.encode())
         with (

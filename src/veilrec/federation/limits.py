@@ -27,9 +27,7 @@ class ModelLimits:
 
     @classmethod
     def of(cls, options: ModelOptions, items: int) -> Self:
-        head = min(options.head or ONE_ROUND_HEAD, items)
-        # A random start's rank grows with a very large head.
-        rank = options.rank or max(LARGEST_RANK, head // 20)
+        head, rank = min(options.head or ONE_ROUND_HEAD, items), options.rank or LARGEST_RANK
         return cls(head, rank, ROUNDS if trainer_name(options) == "dp-sgd" else options.rounds or ROUNDS)
 
 

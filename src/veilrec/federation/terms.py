@@ -49,7 +49,9 @@ class Federation(Document):
     """The helpers, or the key holder."""
     verify_keys: tuple[bytes, ...]
     """The key of the proofs' challenges, sealed to each helper. Devices must not learn it."""
-    items: Annotated[tuple[str, ...], Field(min_length=2, max_length=MAX_ITEMS)]
+    items: Annotated[
+        tuple[Annotated[str, Field(min_length=1)], ...], Field(min_length=2, max_length=MAX_ITEMS)
+    ]
     item_attributes: dict[str, tuple[str, ...]]
 
     @model_validator(mode="after")
@@ -77,6 +79,12 @@ class Federation(Document):
             raise ValueError(f"the training settings have no {min(missing)}")
         if self.model_options.device != "cpu":
             raise ValueError("devices train on their CPUs")
+        return self
+
+    @model_validator(mode="after")
+    def _check_catalogue(self) -> Self:
+        if len(set(self.items)) < len(self.items):
+            raise ValueError("it lists an item twice")
         if any(len(column) != len(self.items) for column in self.item_attributes.values()):
             raise ValueError("an item attribute does not have one value for each item")
         return self

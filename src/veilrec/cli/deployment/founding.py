@@ -11,9 +11,9 @@ from veilrec.federation.founding import Needs, found
 from veilrec.federation.home import Home
 from veilrec.federation.options import MAX_ITEMS
 from veilrec.models.registry import trainer_name
-from veilrec.server.gate import Gate
 from veilrec.server.operations.settings import FoundingSettings
 from veilrec.server.operations.sizing import message_mb, run_rounds
+from veilrec.server.operations.trial import try_settings
 from veilrec.server.settings import TrainingSettings
 from veilrec.server.training import protocol_for
 
@@ -21,11 +21,9 @@ from veilrec.server.training import protocol_for
 def init(folder: Path, items: Path, settings: FoundingSettings) -> None:
     catalogue = _catalogue(items, settings.risk)
     settings = settings.model_copy(update={"trainer": trainer_name(settings), "risk": None})
-    if settings.has_limits:
-        # The settings are about to be pinned, so a limit that cannot be checked must show now.
-        Gate.of(catalogue, settings)
     training = settings.model_dump(include=set(TrainingSettings.model_fields) - {"epsilon", "delta"})
     needs = Needs(run_rounds(settings), message_mb(settings, len(catalogue)))
+    try_settings(catalogue, settings)
     found(folder, catalogue, settings, settings, training, partial(protocol_for, settings), needs)
 
 

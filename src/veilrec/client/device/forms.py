@@ -1,5 +1,6 @@
-"""Tests of a broadcast's values, which are arrays and JSON. Types are exact, and numbers finite."""
+"""Tests of received or stored values, which are arrays and JSON. Types are exact, and numbers finite."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,6 +9,8 @@ import numpy as np
 from veilrec.errors import RefusedError
 
 Form = Callable[[Any], bool]
+
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def require(values: Any, what: str, forms: Mapping[str, Form]) -> None:
@@ -28,7 +31,8 @@ def record(what: str, forms: Mapping[str, Form]) -> Form:
 
 
 def number(low: float, high: float) -> Form:
-    return lambda value: type(value) in (int, float) and low <= value <= high
+    """A whole number must also fit a machine word."""
+    return lambda value: (type(value) is float or whole(-(2**53), 2**53)(value)) and low <= value <= high
 
 
 def whole(low: int, high: int) -> Form:
@@ -40,7 +44,8 @@ def exactly(pinned: object) -> Form:
 
 
 def text(value: Any) -> bool:
-    return type(value) is str
+    """Half a surrogate pair is valid in JSON, and cannot be printed."""
+    return type(value) is str and not _SURROGATE.search(value)
 
 
 def flag(value: Any) -> bool:

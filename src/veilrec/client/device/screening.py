@@ -79,7 +79,9 @@ class Screen:
     def _check_query(self, blob: bytes, may_be: Callable[[str], bool]) -> bool:
         values = unpack_untrusted(blob)
         kind, fields = values.get("kind"), values.get("fields")
-        if type(kind) is not str or kind not in self._kinds or not may_be(kind) or type(fields) is not dict:
+        if type(kind) is not str or kind not in self.known:
+            raise RefusedError("the query is not of a kind that this version of veilrec knows")
+        if kind not in self._kinds or not may_be(kind) or type(fields) is not dict:
             raise RefusedError("the query is not of a kind that this federation's trainer or audit sends")
         forms.require(fields, "the query", self._kinds[kind](fields))
         return True

@@ -74,9 +74,10 @@ class Store:
                 person = people.setdefault(name, Person())
                 items = new.matrix.indices[new.matrix.indptr[row] : new.matrix.indptr[row + 1]]
                 person.items = np.union1d(person.items, items)
-                person.attributes |= {
-                    key.lower(): own[row] for key, own in new.user_attributes.items() if own[row]
-                }
+                stated = {key.lower(): own[row] for key, own in new.user_attributes.items() if own[row]}
+                if not all(map(forms.text, [name, *stated, *stated.values()])):
+                    raise DataError("a user's id or attribute is not UTF-8 text")
+                person.attributes |= stated
             if people:
                 self._write(people)
 

@@ -8,7 +8,7 @@ from veilrec.federation.limits import FRAMING_BYTES, MAX_ITEM_GROUPS, ModelLimit
 from veilrec.federation.options import LEAST_MESSAGE_MB, MAX_MESSAGE_MB
 from veilrec.models.gradient.plan import RECIPES
 from veilrec.models.registry import trainer_name
-from veilrec.models.spectral.plan import ROUNDS, check_options
+from veilrec.models.spectral.plan import ROUNDS
 from veilrec.privacy.contribution import BLOCKS, MAX_ENTRIES
 from veilrec.server.settings import TrainingSettings
 
@@ -31,8 +31,6 @@ def run_rounds(settings: TrainingSettings) -> int:
 def message_mb(settings: TrainingSettings, items: int) -> int:
     """Enough for any query, report or model of a run or an audit. Settings past the limits are refused."""
     most, descends = ModelLimits.of(settings, items), trainer_name(settings) == "dp-sgd"
-    if settings.start == "spectral":
-        check_options(settings.model_copy(update={"rounds": None}) if descends else settings, items)
     widths = [most.head, *settings.hidden, most.rank]
     layers = [(inputs + BLOCKS) * (outputs + BLOCKS) for inputs, outputs in pairwise(widths)]
     # The decoder mirrors the encoder, whose last layer has a twin for the variance and one for each group.

@@ -15,6 +15,7 @@ from veilrec.federation.addresses import checked, listen
 from veilrec.federation.home import Home
 from veilrec.federation.keys import TLS_NAME, Card
 from veilrec.federation.options import MAX_CLIENTS
+from veilrec.privacy.reports import ENVELOPE_ROOM
 from veilrec.privacy.rounds import Round
 from veilrec.server.services.frames import Method, answering, request
 
@@ -26,7 +27,8 @@ _VERDICTS = {
     RefusedError: grpc.StatusCode.FAILED_PRECONDITION,
 }
 _CALL_SECONDS = 3600
-_VOUCHER_BYTES = 128
+# A voucher or a token, its client's id and where it ends.
+_VOUCHER_BYTES = ENVELOPE_ROOM + 16
 # gRPC sends a status in its headers, and may drop a call whose headers pass 8 KiB.
 _REASON_CHARACTERS = 300
 
