@@ -20,7 +20,7 @@ from veilrec.models.spectral.counts import Counts
 from veilrec.models.spectral.evidence import Evidence
 from veilrec.models.spectral.fitting import misfit
 from veilrec.models.spectral.forms import CURVATURE, Curved, Flat
-from veilrec.models.spectral.plan import CROWD_HEAD, plan_pairs
+from veilrec.models.spectral.plan import plan_pairs
 from veilrec.models.spectral.queries import ItemCounts, ItemPairs
 from veilrec.models.spectral.stretch import whitening
 from veilrec.privacy.accounting import Budget, epsilon_of
@@ -171,10 +171,12 @@ def test_any_data_gives_everyone_a_full_list(users, items, density, epsilon, rou
     assert not trained.rollbacks
 
 
-def test_a_million_users_need_one_round_of_bounded_size():
-    counts = Counts(2e4 / np.arange(1, 100_001) ** 0.7, 10.0, 1_000_000, 1 / 8)
+@pytest.mark.parametrize(("users", "rounds"), [(10_000, 4), (50_000, 2), (1_000_000, 1)])
+def test_more_users_need_fewer_rounds_and_none_sends_more(users, rounds):
+    counts = Counts(users / 10 / np.arange(1, 5001) ** 0.5, 10.0, users, 1 / 8)
     plan = plan_pairs(counts, 1.5, 0.95, ModelOptions())
-    assert (plan.rounds, plan.first_head) == (1, CROWD_HEAD)
+    assert plan.rounds == rounds
+    assert 1_400_000 < plan.first_head**2 + (rounds - 1) * plan.head**2 < 1_500_000
 
 
 def test_expected_counts_undo_the_luck_of_a_long_tail():

@@ -11,17 +11,18 @@ from veilrec.models.spectral.counts import Counts
 from veilrec.privacy.contribution import MAX_ENTRIES
 
 LARGEST_HEAD = math.isqrt(2 * MAX_ENTRIES)
-# A report of pairs grows with the square of the head, so these bound what a client sends in a whole run.
-ONE_ROUND_HEAD, MANY_ROUNDS_HEAD = 1500, 640
-# A private run gets one round by having many users. This keeps each one's work near that of four rounds.
-CROWD_HEAD = 1200
+# A report of pairs grows with the square of the head. With these, a client's work in a private run is about
+# the same for one round, two or four.
+HEADS_BY_ROUNDS, MANY_ROUNDS_HEAD = {1: 1200, 2: 940}, 640
+# With no noise. No model has more items with factors, unless it is asked to.
+ONE_ROUND_HEAD = 1500
 # Pairs among fewer items than this do no better than the counts would with their budget.
 SMALLEST_HEAD = 24
 # The tenth count, and the top eigenvalue of the pairs, must be this many times their noise.
 LEAST_COUNT, LEAST_SIGNAL = 1.7, 3.0
 LARGEST_RANK = 128
-# Data is ample when it could afford this head.
-AMPLE_HEAD = 2000
+# Data that could afford such a head gains more from a wide one than from rounds. Ample data needs only one.
+TWO_ROUNDS_FROM, AMPLE_FROM = 1500, 3200
 # The curved form's Gram matrix takes this many flat factors for each of its own.
 RANK_GROWTH = 3
 # Where attributes matter, this many items get factors for each that the pairs cover.
@@ -88,10 +89,10 @@ def plan_pairs(counts: Counts, noise: float, budget: float, options: ModelOption
     lengths = np.cumsum(expected) / counts.vote / counts.users
     # Noise has eigenvalues near noise * sqrt(head), and the weakest useful taste has about users / head.
     affordable = (3.55 * counts.users / noise) ** (2 / 3) if noise else math.inf
-    is_ample, rounds = affordable >= min(AMPLE_HEAD, 5 * items), options.rounds
+    is_ample, rounds = affordable >= min(AMPLE_FROM, 5 * items), options.rounds
     if rounds is None:
-        rounds = 1 if is_ample else ROUNDS
-    largest = MANY_ROUNDS_HEAD if rounds > 1 else CROWD_HEAD if noise else ONE_ROUND_HEAD
+        rounds = 1 if is_ample else 2 if affordable >= TWO_ROUNDS_FROM else ROUNDS
+    largest = ONE_ROUND_HEAD if rounds == 1 and not noise else HEADS_BY_ROUNDS.get(rounds, MANY_ROUNDS_HEAD)
     head = int(min(affordable, largest, _learnable(expected, lengths, counts, noise)))
 
     tenth = expected[min(9, items // 2)]
