@@ -4,6 +4,8 @@ import re
 
 from veilrec.report.study.summary import Metric, Row, Summary
 
+# The table shrinks to fit the page, so one long name would make all of it small.
+_LONGEST_UNBROKEN_NAME = 32
 # pdfLaTeX knows these signs only in mathematics. Letters of other scripts are left to the paper's own fonts.
 _MATHS = dict(
     zip(
@@ -43,6 +45,7 @@ def latex_table(summary: Summary) -> str:
         r"\begin{table*}",
         r"\centering",
         rf"\caption{{{escaped(f'{summary.title}. {summary.legend}')}}}",
+        r"\smallskip\setlength{\tabcolsep}{4pt}",
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{l{'r' * (len(columns) + 1)}}}",
         r"\toprule",
@@ -54,6 +57,8 @@ def latex_table(summary: Summary) -> str:
             lines.append(_line([rf"\multicolumn{{{len(columns) + 2}}}{{l}}{{\emph{{{escaped(panel)}}}}}"]))
         for row in rows:
             name = escaped(row.curve) + "$^*$" * (row in summary.front)
+            if len(row.curve) > _LONGEST_UNBROKEN_NAME:
+                name = rf"\parbox[t]{{15em}}{{\raggedright {name}\strut}}"
             place = summary.x_text(row)
             place = r"$\infty$" if place == "inf" else escaped(place)
             lines.append(_line([name, place, *(_cell(row, metric) for metric in columns)]))
