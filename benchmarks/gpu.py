@@ -19,11 +19,12 @@ DEVICES = ("cpu", "cuda")
 DIRECT, VAE = {"sums": "direct", "workers": 1}, {"model": "mult-vae"}
 ADVERSARY = {"adversary_column": "gender", "adversary_groups": ("F", "M")}
 SILOS = {"silos": 4, "noise_at": "silo", "start": "random", "head": 3000, "hidden": (600,), "rank": 200}
+SMALL = {"head": 418, "rank": 23, "rounds": 8}
 MF, EXACT = {"trainer": "dp-sgd"}, {"epsilon": math.inf}
 ROWS = {
-    "mult-vae, shares, 8 workers": VAE | {"workers": 8, "rounds": 8},
-    "mult-vae": DIRECT | VAE | {"rounds": 8},
-    "mf, bpr": DIRECT | MF | {"loss": "bpr", "rounds": 8},
+    "mult-vae, shares, 8 workers": VAE | SMALL | {"workers": 8},
+    "mult-vae": DIRECT | VAE | SMALL,
+    "mf, bpr": DIRECT | MF | SMALL | {"loss": "bpr"},
     "mf, apr, no privacy": DIRECT | MF | EXACT | {"apr": 0.1},
     "mult-vae, adversary, no privacy": DIRECT | VAE | EXACT | ADVERSARY,
     "4 silos: mult-vae 3000-600-200": DIRECT | VAE | SILOS | {"rounds": 4},
