@@ -28,6 +28,7 @@ import psutil
 from accuracy import ndcg, split
 from cluster import found_federation, free_address
 from common import data_folder, run_command
+from superlink import OFFLINE
 
 from veilrec.client.device import clients
 from veilrec.client.device.node import Device
@@ -142,9 +143,7 @@ def stock(folder, rounds, size):
     environment = os.environ | {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         "FLWR_HOME": str(folder),
-        "FLWR_TELEMETRY_ENABLED": "0",
-        "FLWR_DISABLE_UPDATE_CHECK": "1",
-        "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+        **OFFLINE,
         "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.05",
     }
     link = ["flower-superlink", "--insecure", "--host", "127.0.0.1", "--port", host_and_port(address)[1]]

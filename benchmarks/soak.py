@@ -10,6 +10,7 @@ started again. `--only` keeps the faults whose names contain one of the texts.
 import argparse
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import multiprocessing
 import os
@@ -126,6 +127,7 @@ def wrap(target, before=None, after=None):
     owner = pkgutil.resolve_name(owner_name)
     original = getattr(owner, method)
 
+    @functools.wraps(original)
     def wrapped(*arguments, **keywords):
         if before:
             before(arguments)

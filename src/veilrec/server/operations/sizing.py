@@ -15,8 +15,8 @@ from veilrec.server.settings import TrainingSettings
 AUDIT_ROUNDS = 2
 # Counts of items and groups, a spectral start, votes, erasure and the gate.
 _OTHER_ROUNDS = 16
-# A share is one word and a ciphertext two. The rest is for a proof or padding.
-_ENTRY_BYTES = {"plain": 8, "shares": 10, "ckks": 16}
+# A share is one word and a ciphertext at most two. The rest is for a proof or padding.
+_ENTRY_BYTES = {"plain": 8, "shares": 10, "ckks": 17}
 # An audit's masks of genres and providers, its popularity and its risk scores.
 _AUDIT_ITEM_BYTES = 2 * MAX_ITEM_GROUPS + 17
 

@@ -121,4 +121,6 @@ def _cause(error: grpc.RpcError) -> str:
         return "nothing listens there; start the helper or key holder"
     if "CERTIFICATE_VERIFY_FAILED" in details:
         return "whatever listens there is not this federation's helper or key holder"
+    if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+        return "it runs another version of veilrec"
     return details
