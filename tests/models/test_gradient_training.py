@@ -19,7 +19,7 @@ from veilrec.models.gradient.plan import random_sizes
 from veilrec.models.gradient.queries import GradientStep
 from veilrec.models.gradient.trainer import train
 from veilrec.models.popularity import Popularity
-from veilrec.models.spectral import train as train_spectral
+from veilrec.models.spectral.trainer import train as train_spectral
 from veilrec.privacy.accounting import Budget
 from veilrec.privacy.contribution import MAX_ENTRIES
 from veilrec.privacy.journal import Journal

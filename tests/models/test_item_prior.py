@@ -9,7 +9,7 @@ from veilrec.data.dataset import Catalogue
 from veilrec.data.labels import label_matrix, magnitudes
 from veilrec.models.base import Task
 from veilrec.models.options import ModelOptions
-from veilrec.models.spectral import train
+from veilrec.models.spectral.trainer import train
 from veilrec.privacy.users import Users
 
 USERS, ITEMS = 1500, 400

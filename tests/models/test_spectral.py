@@ -14,7 +14,6 @@ from veilrec.errors import SettingsError
 from veilrec.models.base import Task
 from veilrec.models.options import ModelOptions
 from veilrec.models.registry import restore
-from veilrec.models.spectral import train
 from veilrec.models.spectral.checks import limit_rows
 from veilrec.models.spectral.counts import Counts
 from veilrec.models.spectral.evidence import Evidence
@@ -23,6 +22,7 @@ from veilrec.models.spectral.forms import CURVATURE, Curved, Flat
 from veilrec.models.spectral.plan import plan_pairs
 from veilrec.models.spectral.queries import ItemCounts, ItemPairs
 from veilrec.models.spectral.stretch import whitening
+from veilrec.models.spectral.trainer import train
 from veilrec.privacy.accounting import Budget, epsilon_of
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.private_sum import PrivateSum

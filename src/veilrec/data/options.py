@@ -8,7 +8,7 @@ ITEM_TABLE_SETTINGS = frozenset({"items", "item_column", "encoding", "decimal"})
 
 
 class DataOptions(BaseModel):
-    """Settings of the data layer. The defaults read most files and keep every row."""
+    """Data"""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 

@@ -16,7 +16,10 @@ MODELS = {
 
 # A model's first trainer is its default.
 TRAINERS = {
-    "mf": {"spectral": "veilrec.models.spectral:train", "dp-sgd": "veilrec.models.gradient.trainer:train"},
+    "mf": {
+        "spectral": "veilrec.models.spectral.trainer:train",
+        "dp-sgd": "veilrec.models.gradient.trainer:train",
+    },
     "mult-vae": {"dp-sgd": "veilrec.models.gradient.trainer:train"},
 }
 

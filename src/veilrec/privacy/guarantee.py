@@ -11,7 +11,7 @@ OUTSIDE = "computed exactly from users' data by the simulation, and so outside t
 
 _AGGREGATORS = {
     "shares": "any one of the server and its {helpers} is honest",
-    "ckks": "the key holder is honest, and the server and all clients follow the protocol without colluding",
+    "ckks": "the key holder is honest",
     "plain": "the server is honest: it sees every update, and the guarantee covers only what it publishes",
 }
 _CLIENTS = {

@@ -1,7 +1,7 @@
 """Rounds, sizes, budget shares and step sizes, from public values alone."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Self
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from veilrec.errors import SettingsError
 from veilrec.models.base import Task
+from veilrec.models.options import ModelOptions
 from veilrec.models.spectral.plan import LARGEST_RANK, ONE_ROUND_HEAD
 from veilrec.privacy.contribution import BLOCKS, MAX_ENTRIES
 
@@ -84,6 +85,12 @@ class Plan:
         )
         start_share = rest * max(recipe.start_share, for_counts) if rounds else rest
         return cls(recipe, rounds, fraction, frozenset(checks), start_share, rest - start_share, mitigates)
+
+    def start(self, task: Task) -> Task:
+        """The spectral trainer's part of `task`. For a random start, it only counts the items."""
+        sizes = task.options.model_dump(include={"rank", "head", "item_prior"})
+        options = ModelOptions(rounds=0) if task.options.start == "random" else ModelOptions(**sizes)
+        return replace(task, sums=task.sums.portion(self.start_share), options=options)
 
     def step_size(self, noise: float) -> float:
         """For mean gradients with `noise` in each entry."""

@@ -1,15 +1,11 @@
 """The first weights, and how far each parameter moves in a step."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 
-from veilrec.models import spectral
-from veilrec.models.base import Task, Trained
 from veilrec.models.factors import FactorModel
 from veilrec.models.gradient.objective import Objective, Weights
-from veilrec.models.options import ModelOptions
 
 # What multiplies the spectral scores of a head of 400 items, so that they sit near each loss's minimum.
 _TEMPERATURES = {"multinomial": 42.0, "pointwise": 55.0, "bpr": 30.0}
@@ -22,17 +18,6 @@ _RANDOM_SCALE = 0.12
 _INNER_GAIN, _ITEM_BIAS_GAIN, _INNER_BIAS_GAIN = 0.1, 0.1, 0.03
 # The adversary must learn faster than the encoder that it chases.
 _ADVERSARY_SPEED = 80.0
-
-
-def spectral_start(task: Task, share: float) -> Trained:
-    """The spectral trainer on `share` of the budget. For a random start, it only counts the items."""
-    options = task.options
-    asked = (
-        ModelOptions(rounds=0)
-        if options.start == "random"
-        else ModelOptions(rank=options.rank, head=options.head)
-    )
-    return spectral.train(replace(task, sums=task.sums.portion(share), options=asked))
 
 
 def first_weights(objective: Objective, start: FactorModel | None, rng: np.random.Generator) -> Weights:

@@ -14,9 +14,10 @@ from veilrec.models.gradient.objective import Objective, Weights
 from veilrec.models.gradient.optimizer import ServerOptimizer
 from veilrec.models.gradient.plan import CHECK_SHARE, ERASURE_SHARE, GROUPS_SHARE, Plan, random_sizes
 from veilrec.models.gradient.sources import InSilos, OneStep
-from veilrec.models.gradient.start import first_weights, gains, spectral_start
+from veilrec.models.gradient.start import first_weights, gains
 from veilrec.models.mult_vae import MultVae
 from veilrec.models.popularity import Popularity
+from veilrec.models.spectral.trainer import train as train_spectral
 from veilrec.models.validation import collapsed
 
 # The reversal scale at an --adversary-weight of 1.
@@ -32,7 +33,7 @@ def train(task: Task) -> Trained:
     _check(task)
     options, plan = task.options, Plan.of(task)
     groups = present_groups(task, GROUPS_SHARE) if options.adversary_column else {}
-    begun = spectral_start(task, plan.start_share)
+    begun = train_spectral(plan.start(task))
     popularity = begun.model.popularity
     start = begun.model if isinstance(begun.model, FactorModel) and begun.model.factors.any() else None
     objective = _objective(task, plan, popularity, start, list(groups))

@@ -1,6 +1,7 @@
 """Counts choose a head, item pairs give its loadings, and those become a model."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -70,14 +71,17 @@ def _validated(task: Task, search: Search, last: Trained) -> Trained:
 
 
 def _fitted(task: Task, search: Search, loadings: np.ndarray, *, is_curved: bool = False) -> Trained:
-    counts, likeness, is_suspect = search.counts, search.likeness, np.zeros(len(loadings), bool)
-    if task.defend:
-        loadings, is_suspect = limit_rows(loadings, counts.at_least_a_vote(search.head), counts.noise)
+    counts, likeness, covered = search.counts, search.likeness, len(loadings)
+    limit = partial(limit_rows, counts=counts.at_least_a_vote(search.head), noise=counts.noise)
+    loadings, is_suspect = limit(loadings) if task.defend else (loadings, np.zeros(covered, bool))
     if is_curved:
         if likeness.views:
-            items = counts.order[: extended_head(len(loadings), task.options)]
+            items = counts.order[: extended_head(covered, task.options)]
             loadings = likeness.extend(loadings, items, counts.at_least_a_vote(items))
         loadings = Curved(loadings).factors(published_rank(len(loadings), loadings.shape[1], task.options))
+    if task.defend:
+        # The first column is popularity and reaches every user, so it has a limit of its own.
+        loadings[:covered, :1] = limit(loadings[:covered, :1])[0]
     # Short histories blur tastes as noise does.
     clarity = min(search.clarity, search.plan.history_length)
     model = taste_model(counts, loadings, search.energy(len(loadings)), clarity)

@@ -12,6 +12,7 @@ from veilrec.models.registry import trainer_name
 from veilrec.models.spectral.plan import EXTENSION
 from veilrec.privacy.guarantee import trust
 from veilrec.privacy.ledger import json_number
+from veilrec.report.text import table
 from veilrec.server.training import protocol_for
 from veilrec.simulations.planning.options import Population
 from veilrec.simulations.planning.rehearsal import Rehearsal
@@ -72,12 +73,11 @@ def forecast(population: Population, settings: Settings) -> dict[str, Any]:
 
 def forecast_text(plan: dict[str, Any]) -> str:
     privacy, clients = plan["privacy"], plan["clients"]
-    table = [("", "rounds", "noise multiplier", "noise in the sum", "entries", "up", "down")]
+    rows = [("", "rounds", "noise multiplier", "noise in the sum", "entries", "up", "down")]
     for step in plan["steps"]:
         in_sum = "in the silos" if step["noise_std"] is None else f"{step['noise_std']:,.1f}"
         figures = str(step["rounds"]), f"{step['noise_multiplier']:.2f}", in_sum, f"{step['entries']:,}"
-        table.append((step["name"], *figures, decimal(step["bytes_up"]), decimal(step["bytes_down"])))
-    first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
+        rows.append((step["name"], *figures, decimal(step["bytes_up"]), decimal(step["bytes_down"])))
     learned = (
         f"about {plan['head']:,} items get factors, of rank up to {plan['rank']}"
         if plan["head"]
@@ -92,7 +92,7 @@ def forecast_text(plan: dict[str, Any]) -> str:
     return "\n".join(
         [
             f"{plan['users']:,} users, {plan['items']:,} items, {plan['trainer']} trainer: {learned}",
-            *("  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in table),
+            *table(rows),
             "Noise in the sum is its deviation in each entry. A user's report has a norm of at most 1.",
             f"Privacy: {claim}",
             f"Cost: {plan['rounds']} rounds, {decimal(up)} up and {decimal(down)} down per client; "

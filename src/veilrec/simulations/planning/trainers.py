@@ -1,12 +1,9 @@
 """The rounds that each trainer would ask for, from its own plan, with no fitting."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from veilrec.models.base import Task
 from veilrec.models.gradient.plan import CHECK_SHARE, Plan, random_sizes
-from veilrec.models.options import ModelOptions
 from veilrec.models.spectral.plan import VOTE_SHARE, check_options, plan_pairs, published_rank, vote_fraction
 from veilrec.models.spectral.queries import ItemPairs
 from veilrec.models.spectral.trainer import count_items
@@ -41,10 +38,7 @@ def spectral(task: Task, sums: Rehearsal) -> Sizes | None:
 def gradient(task: Task, sums: Rehearsal) -> Sizes:
     """Sizes count the two item matrices and the item bias, since building the network would need torch."""
     options, plan = task.options, Plan.of(task)
-    sized = ModelOptions(rank=options.rank, head=options.head)
-    start = sums.portion(plan.start_share)
-    asked = replace(task, sums=start, options=ModelOptions(rounds=0) if options.start == "random" else sized)
-    head, rank = sizes = spectral(asked, start) or random_sizes(task)
+    head, rank = sizes = spectral(plan.start(task), sums.portion(plan.start_share)) or random_sizes(task)
     if plan.rounds and sums.protocol.noise_at == "silo":
         rate, steps = options.sampling_rate, options.local_steps
         noise = sums.silo_noise_multiplier(plan.gradient_share, rate, steps * plan.rounds)
