@@ -40,8 +40,8 @@ from veilrec.privacy.users import Users
 from veilrec.report.feedback import feedback_text
 from veilrec.server.settings import TrainingSettings
 from veilrec.server.training import Training
-from veilrec.simulations.audit import exact_figures, prepare
-from veilrec.simulations.audit_settings import ComparisonOptions
+from veilrec.simulations.auditing.options import ComparisonOptions
+from veilrec.simulations.auditing.running import exact_figures, prepare
 
 DATA = Path(os.environ["VEILREC_DATA"])
 MOVIES, RISK = DATA / "ml-1m", str(DATA / "ml-1m-violence.csv")

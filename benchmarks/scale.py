@@ -18,9 +18,9 @@ from veilrec.privacy.accounting import Budget
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.private_sum import PrivateSum
 from veilrec.privacy.users import Users
+from veilrec.simulations.hosting.workers import ONE_THREAD
 from veilrec.simulations.settings import Settings
 from veilrec.simulations.simulation import Simulation
-from veilrec.simulations.workers import ONE_THREAD
 
 DEVICES, CATALOGUE = 10_000_000, 100_000
 

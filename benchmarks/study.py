@@ -11,7 +11,7 @@ from pathlib import Path
 
 from common import data_folder, run_command
 
-from veilrec.simulations.workers import ONE_THREAD
+from veilrec.simulations.hosting.workers import ONE_THREAD
 
 ROOT = Path(__file__).parents[1]
 # Each study, the figure of it that the docs show, and whether it runs on MovieLens-1M.

@@ -19,8 +19,8 @@ from veilrec.evaluation.figures import values
 from veilrec.evaluation.private import private_audit
 from veilrec.models.gradient.erasure import erased
 from veilrec.models.gradient.trainer import train
-from veilrec.simulations.audit import exact_figures, prepare
-from veilrec.simulations.audit_settings import ComparisonOptions
+from veilrec.simulations.auditing.options import ComparisonOptions
+from veilrec.simulations.auditing.running import exact_figures, prepare
 from veilrec.simulations.training import evaluate
 
 VAE = {"model": "mult-vae", "rank": 8, "rounds": 1}

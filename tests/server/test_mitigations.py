@@ -19,7 +19,7 @@ from veilrec.privacy.query import SiloTraining
 from veilrec.privacy.users import Users
 from veilrec.runs.draft import Identity
 from veilrec.server.rebalancing import Rebalanced, group_sizes
-from veilrec.simulations.audit import exact_figures
+from veilrec.simulations.auditing.running import exact_figures
 
 GROUPS = LimitOptions(group="Sex", group_names="f, m")
 QUICK = {"quiet": True, "workers": 1, "aggregation": "plain", "seed": 0}

@@ -3,7 +3,7 @@ from unittest import mock
 
 import pytest
 
-from veilrec.simulations import workers
+from veilrec.simulations.hosting import workers
 
 
 @pytest.mark.parametrize(("jobs", "handed_over"), [(1, 0), (2, 1), (3, 2), (5, 2)])

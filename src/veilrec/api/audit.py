@@ -7,9 +7,9 @@ from veilrec.api.recommend import load
 from veilrec.options import parse
 from veilrec.progress import Progress
 from veilrec.runs.run import Run
-from veilrec.simulations.audit import audit_run
-from veilrec.simulations.audit_settings import AuditSettings, FeedbackSettings
-from veilrec.simulations.feedback import feedback_loop
+from veilrec.simulations.auditing.feedback import feedback_loop
+from veilrec.simulations.auditing.options import AuditSettings, FeedbackSettings
+from veilrec.simulations.auditing.running import audit_run
 
 
 def audit(

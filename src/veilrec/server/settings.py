@@ -21,7 +21,7 @@ class MitigationOptions(LimitOptions):
     )
 
 
-class TrainingSettings(MitigationOptions, DefenceOptions, PrivacyOptions, ModelOptions):
+class TrainingSettings(PrivacyOptions, ModelOptions, DefenceOptions, MitigationOptions):
     @model_validator(mode="after")
     def _check_noise(self) -> Self:
         if self.mechanism == "laplace" and self.noise_at != "device":

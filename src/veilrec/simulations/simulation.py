@@ -24,11 +24,11 @@ from veilrec.server.key_holder import KeyHolder
 from veilrec.server.party import Party
 from veilrec.server.robust import Detector, Robust
 from veilrec.server.training import protocol_for
-from veilrec.simulations.direct import DirectCollector
+from veilrec.simulations.hosting.direct import DirectCollector
 from veilrec.simulations.hosting.grid import Nodes, PoolGrid
 from veilrec.simulations.hosting.population import populate
+from veilrec.simulations.hosting.workers import Workers, core_count
 from veilrec.simulations.settings import Settings, SplitOptions
-from veilrec.simulations.workers import Workers, core_count
 
 Result = TypeVar("Result")
 

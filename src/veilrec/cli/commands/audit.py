@@ -5,7 +5,7 @@ import typer
 
 import veilrec
 from veilrec.cli.parameters import LIMIT_NOT_MET, Config, Quiet, RunFolder, with_options
-from veilrec.simulations.audit_settings import AuditSettings
+from veilrec.simulations.auditing.options import AuditSettings
 
 
 @with_options(AuditSettings, without=("k_core", "split", "holdout", "listed_only"))

@@ -21,8 +21,8 @@ def demo(
     from veilrec.progress import Progress
     from veilrec.report.verdict import verdict
     from veilrec.runs.run import REPORT
-    from veilrec.simulations.audit import audit_split
-    from veilrec.simulations.audit_settings import AuditSettings
+    from veilrec.simulations.auditing.options import AuditSettings
+    from veilrec.simulations.auditing.running import audit_split
     from veilrec.simulations.experiment import experiment
     from veilrec.simulations.settings import Settings
 

@@ -5,7 +5,7 @@ import typer
 
 import veilrec
 from veilrec.cli.parameters import Config, Data, Quiet, with_options
-from veilrec.simulations.audit_settings import FeedbackSettings
+from veilrec.simulations.auditing.options import FeedbackSettings
 
 
 @with_options(FeedbackSettings, without=("max_cvar", "max_recgap", "gate_share"))

@@ -18,8 +18,8 @@ from veilrec.server.operations.server import Server, job_budget, require_room
 from veilrec.server.operations.settings import AuditJob
 from veilrec.server.operations.sizing import AUDIT_ROUNDS
 from veilrec.server.operations.training import own_run
-from veilrec.simulations.audit import keep_paid, price, publish
-from veilrec.simulations.puppets import sock_puppets
+from veilrec.simulations.auditing.puppets import sock_puppets
+from veilrec.simulations.auditing.running import keep_paid, price, publish
 from veilrec.storage import write_json
 
 _NOTES = [

@@ -134,7 +134,7 @@ class RemoteEncrypted(Durable[CkksTally]):
         return CkksTally(round_, functools.partial(self._check_token, round_))
 
     def close(self, tally: CkksTally) -> Fields:
-        return {"tokens": by_client(tally.tokens), "ciphertext": as_array(tally.total.to_bytes() or b"")}
+        return {"tokens": by_client(tally.tokens), "ciphertext": as_array(tally.total.to_bytes())}
 
     def finish(self, round_: Round, closed: Fields) -> np.ndarray:
         return self.peers[0].release(round_, **closed)

@@ -14,7 +14,7 @@ from veilrec.simulations.attacks.base import Attack
 from veilrec.simulations.attacks.clients import infiltrate
 from veilrec.simulations.attacks.options import AttackSettings
 from veilrec.simulations.attacks.planning import attack_class, plan_attack
-from veilrec.simulations.audit import exact_figures
+from veilrec.simulations.auditing.running import exact_figures
 from veilrec.simulations.experiment import experiment
 from veilrec.simulations.settings import Settings
 from veilrec.simulations.training import SimulatedTraining, accuracy_of

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import cloudpickle
 
 from veilrec.errors import SettingsError, VeilrecError
-from veilrec.simulations.workers import ONE_THREAD, Cargo, WorkerDied
+from veilrec.simulations.hosting.workers import ONE_THREAD, Cargo, WorkerDied
 
 _RETRIES = 3
 _CONNECT_SECONDS = 5

@@ -12,7 +12,7 @@ from veilrec.flower import Message, local_context, name_message
 from veilrec.flower.grid import LocalGrid
 from veilrec.server.collector import add_reply
 from veilrec.server.tallies import Tally
-from veilrec.simulations.workers import Workers
+from veilrec.simulations.hosting.workers import Workers
 
 Nodes = Sequence[Clients]
 Part = TypeVar("Part")

@@ -13,7 +13,7 @@ from veilrec.privacy.private_sum import NoisySum, PrivateSum, Turnout, require_c
 from veilrec.privacy.query import Query
 from veilrec.privacy.release import Release
 from veilrec.privacy.rounds import Protocol, Round
-from veilrec.simulations.direct import download_bytes, upload_bytes
+from veilrec.simulations.hosting.direct import download_bytes, upload_bytes
 from veilrec.simulations.planning.options import Population
 from veilrec.simulations.settings import Settings
 

@@ -18,7 +18,7 @@ from veilrec.models.registry import trainer_for
 from veilrec.runs.summary import held_back
 from veilrec.simulations.attacks.planning import plan_attack
 from veilrec.simulations.attacks.running import exposure, under_attack
-from veilrec.simulations.audit import prepare
+from veilrec.simulations.auditing.running import prepare
 from veilrec.simulations.references import VALIDATION_SHARE, tune
 from veilrec.simulations.study.design import NONE, CellSettings, Point
 from veilrec.simulations.study.sources import FILES, Splits

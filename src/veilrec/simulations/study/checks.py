@@ -11,7 +11,7 @@ from veilrec.models.references.methods import method_named
 from veilrec.privacy.private_sum import Turnout
 from veilrec.privacy.query import Query
 from veilrec.privacy.rounds import Round
-from veilrec.simulations.audit import prepare
+from veilrec.simulations.auditing.running import prepare
 from veilrec.simulations.study.cells import Cell, target_of
 from veilrec.simulations.study.sources import Splits
 from veilrec.simulations.training import SimulatedTraining

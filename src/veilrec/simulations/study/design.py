@@ -13,7 +13,7 @@ from veilrec.errors import SettingsError
 from veilrec.models.registry import trainer_name
 from veilrec.options import parse
 from veilrec.simulations.attacks.options import AttackOptions, AttackSettings
-from veilrec.simulations.audit_settings import ComparisonOptions
+from veilrec.simulations.auditing.options import ComparisonOptions
 
 MAX_CELLS = 100_000
 NONE = "none"

@@ -7,10 +7,10 @@ from datetime import timedelta
 from functools import partial
 
 from veilrec.progress import Progress
+from veilrec.simulations.hosting.workers import WorkerDied, Workers, core_count
 from veilrec.simulations.study.cells import Cell, Record
 from veilrec.simulations.study.sources import Splits
 from veilrec.simulations.study.store import Store
-from veilrec.simulations.workers import WorkerDied, Workers, core_count
 
 Done = tuple[Cell, Record]
 

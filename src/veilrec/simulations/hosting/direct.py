@@ -19,7 +19,7 @@ from veilrec.progress import Progress
 from veilrec.server.tallies import PlainTally
 from veilrec.simulations.hosting.grid import Nodes, jobs_of
 from veilrec.simulations.hosting.population import SimulatedClients
-from veilrec.simulations.workers import Workers
+from veilrec.simulations.hosting.workers import Workers
 
 
 class DirectCollector:

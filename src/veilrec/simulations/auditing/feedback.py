@@ -20,8 +20,8 @@ from veilrec.privacy.rounds import new_task
 from veilrec.progress import Progress
 from veilrec.report.feedback import feedback_page
 from veilrec.runs.run import REPORT
-from veilrec.simulations.audit import prepare
-from veilrec.simulations.audit_settings import FeedbackSettings
+from veilrec.simulations.auditing.options import FeedbackSettings
+from veilrec.simulations.auditing.running import prepare
 from veilrec.simulations.simulation import randomness_for
 from veilrec.simulations.training import SimulatedTraining, budget_for, split_of, split_seed
 from veilrec.storage import write_atomically, write_json

@@ -34,8 +34,8 @@ from veilrec.privacy.users import Users
 from veilrec.progress import Progress
 from veilrec.report.audit import audit_page
 from veilrec.runs.run import AUDIT, REPORT, RESULT, Run
-from veilrec.simulations.audit_settings import AuditSettings, ComparisonOptions
-from veilrec.simulations.puppets import sock_puppets
+from veilrec.simulations.auditing.options import AuditSettings, ComparisonOptions
+from veilrec.simulations.auditing.puppets import sock_puppets
 from veilrec.simulations.settings import Settings
 from veilrec.simulations.simulation import Simulation
 from veilrec.storage import write_atomically, write_json
