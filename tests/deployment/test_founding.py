@@ -1,14 +1,17 @@
 """The federation's folders: who holds which secret, and what is pinned."""
 
 import json
+import math
 import re
 import shutil
+from dataclasses import replace
 
 import pytest
 from cluster import free_address
 from hypothesis import given
 from hypothesis import strategies as st
 from parties import PATIENT, Parties
+from support import command
 
 from veilrec.cli.deployment.founding import summary
 from veilrec.errors import RefusedError, SettingsError, StorageError
@@ -18,6 +21,7 @@ from veilrec.federation.founding import enrol, revoke
 from veilrec.federation.home import Home
 from veilrec.federation.keys import CARD, KEYS, TLS, new_aggregator
 from veilrec.federation.terms import FEDERATION
+from veilrec.privacy.ledger import Ledger
 from veilrec.server.operations.training import train
 
 
@@ -39,6 +43,15 @@ def test_each_secret_is_in_one_folder_and_readable_by_its_owner_alone(parties):
         )
         for secret in (value for value in values if len(str(value)) > 32):
             assert [other for other, text in texts.items() if secret in text] == [path]
+
+
+def test_init_reads_a_catalogue_in_another_encoding(tmp_path):
+    items, folder = tmp_path / "items.csv", tmp_path / "federation"
+    items.write_text("item;title;risk\n1;Amélie;0,250\n2;Léon;0,750\n", "cp1252")
+    assert "--encoding" in command("deploy", "init", folder, "--items", items)
+    command("deploy", "init", folder, "--items", items, "--encoding", "cp1252", "--decimal", "comma")
+    attributes = Home(folder / "server").federation.catalogue.attributes
+    assert attributes == {"title": ("Amélie", "Léon"), "risk": ("0.25", "0.75")}
 
 
 def test_a_helper_can_make_its_own_keys(tmp_path):
@@ -175,12 +188,13 @@ def test_no_party_pins_a_file_whose_protocol_sidesteps_the_listed_cards(tmp_path
             Home(keys.parent)
 
 
-@pytest.mark.parametrize("change", [{"epsilon": "inf"}, {"delta": 0.5}], ids=str)
+@pytest.mark.parametrize("change", [{"epsilon": math.inf}, {"delta": 0.5}], ids=str)
 def test_a_party_refuses_a_ledger_with_another_budget(parties, change):
     for path in parties.folder.glob("*/ledger.json"):
         home = Home(path.parent)
-        path.write_text(json.dumps(json.loads(path.read_text()) | change))
-        with pytest.raises(StorageError, match="another budget"):
+        path.unlink()
+        Ledger.create(replace(home.federation.budget, **change), path)
+        with pytest.raises(StorageError, match="another budget than"):
             Home(path.parent)
         with pytest.raises(StorageError, match="another budget"), home.running():
             pass

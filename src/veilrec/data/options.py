@@ -4,16 +4,27 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-ITEM_TABLE_SETTINGS = frozenset({"items", "item_column", "encoding", "decimal"})
 
-
-class DataOptions(BaseModel):
+class TableOptions(BaseModel):
     """Data"""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    item_column: str | None = Field(default=None, description="Name or number (from 1) of the item column.")
+    encoding: str | None = Field(
+        default=None, description="Encoding of text files that are not UTF-8, such as cp1252."
+    )
+    decimal: Literal["point", "comma"] | None = Field(
+        default=None, description="The decimal mark, where numbers such as 1,234 are ambiguous."
+    )
+
+
+class DataOptions(TableOptions):
+    """Data"""
+
+    model_config = ConfigDict(allow_inf_nan=False)
 
     user_column: str | None = Field(default=None, description="Name or number (from 1) of the user column.")
-    item_column: str | None = Field(default=None, description="Name or number (from 1) of the item column.")
     rating_column: str | None = Field(default=None, description="Name or number (from 1) of the ratings.")
     time_column: str | None = Field(default=None, description="Name or number (from 1) of the time column.")
     min_rating: float | None = Field(default=None, description="Keep only rows rated at least this.")
@@ -32,14 +43,8 @@ class DataOptions(BaseModel):
         default=False,
         description="Drop rows whose item is not in the item table, so the catalogue is only that.",
     )
-    encoding: str | None = Field(
-        default=None, description="Encoding of text files that are not UTF-8, such as cp1252."
-    )
     date_format: str | None = Field(
         default=None, description="How dates are written, such as %d/%m/%Y, where that is ambiguous."
-    )
-    decimal: Literal["point", "comma"] | None = Field(
-        default=None, description="The decimal mark, where numbers such as 1,234 are ambiguous."
     )
 
     @property
@@ -52,3 +57,11 @@ class DataOptions(BaseModel):
             "time": self.time_column,
         }
         return {role: name for role, name in chosen.items() if name is not None}
+
+
+ITEM_TABLE_SETTINGS = frozenset({"items", *TableOptions.model_fields})
+
+
+def table_reading(options: BaseModel) -> DataOptions:
+    """How to read an item or risk table, from whichever `TableOptions` are among `options`."""
+    return DataOptions(**options.model_dump(include=set(TableOptions.model_fields)))

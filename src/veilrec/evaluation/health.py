@@ -5,9 +5,9 @@ from typing import Self
 
 import numpy as np
 
-from veilrec.data.attributes import DEFAULTS, read_risk
+from veilrec.data.attributes import read_risk
 from veilrec.data.dataset import Catalogue
-from veilrec.data.options import DataOptions
+from veilrec.data.options import table_reading
 from veilrec.errors import DataError
 from veilrec.evaluation.exposure import list_mean
 from veilrec.evaluation.options import RiskOptions
@@ -38,8 +38,7 @@ def risk_for(catalogue: Catalogue, options: RiskOptions, *, needed: bool = False
     """From the file in `options` or else the catalogue. With neither it is None, or an error if `needed`."""
     if not (needed or options.risk or any(catalogue.attributes.get("risk", ()))):
         return None
-    reading = options if isinstance(options, DataOptions) else DEFAULTS
-    return Risk.of(read_risk(options.risk, catalogue, reading), options.unknown_risk)
+    return Risk.of(read_risk(options.risk, catalogue, table_reading(options)), options.unknown_risk)
 
 
 def user_risk(lists: np.ndarray, scores: np.ndarray) -> np.ndarray:

@@ -4,8 +4,9 @@ import math
 from functools import partial
 from pathlib import Path
 
-from veilrec.data.attributes import DEFAULTS, read_attributes, read_risk
+from veilrec.data.attributes import read_attributes, read_risk
 from veilrec.data.dataset import Catalogue, canonical_order
+from veilrec.data.options import DataOptions, table_reading
 from veilrec.errors import DataError
 from veilrec.federation.founding import Needs, found
 from veilrec.federation.home import Home
@@ -19,7 +20,7 @@ from veilrec.server.training import protocol_for
 
 
 def init(folder: Path, items: Path, settings: FoundingSettings) -> None:
-    catalogue = _catalogue(items, settings.risk)
+    catalogue = _catalogue(items, settings.risk, table_reading(settings))
     settings = settings.model_copy(update={"trainer": trainer_name(settings), "risk": None})
     training = settings.model_dump(include=set(TrainingSettings.model_fields) - {"epsilon", "delta"})
     needs = Needs(run_rounds(settings), message_mb(settings, len(catalogue)))
@@ -43,14 +44,16 @@ def summary(folder: Path) -> str:
     return "\n".join(lines)
 
 
-def _catalogue(items: Path, risk: str | None) -> Catalogue:
+def _catalogue(items: Path, risk: str | None, reading: DataOptions) -> Catalogue:
     """Risk scores become part of it, so that every party has them."""
-    table = read_attributes(items, "item", DEFAULTS)
+    table = read_attributes(items, "item", reading)
     if not 2 <= len(table.rows) <= MAX_ITEMS:
         raise DataError(f"{items} lists {len(table.rows):,} items, and a deployment takes 2 to {MAX_ITEMS:,}")
     ids = canonical_order(table.rows)
     catalogue = Catalogue(ids, table.aligned(ids))
     if risk is None:
         return catalogue
-    scores = tuple("" if math.isnan(score) else str(score) for score in read_risk(risk, catalogue).tolist())
+    scores = tuple(
+        "" if math.isnan(own) else str(own) for own in read_risk(risk, catalogue, reading).tolist()
+    )
     return Catalogue(ids, catalogue.attributes | {"risk": scores})

@@ -1,6 +1,7 @@
 """Rounds, sizes, budget shares and step sizes, from public values alone."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Self
@@ -110,16 +111,21 @@ def random_sizes(task: Task) -> tuple[int, int]:
     return head, task.options.rank or min(max(2, head // 24), LARGEST_RANK)
 
 
+def most_parameters(head: int, hidden: Sequence[int], rank: int) -> tuple[int, int]:
+    """Upper bounds for a whole network and for its encoder's last layer, with rows padded to whole blocks."""
+    layers = [(inputs + BLOCKS) * (outputs + BLOCKS) for inputs, outputs in pairwise([head, *hidden, rank])]
+    # Each layer has a twin in the decoder, and the last one in the variance.
+    return 2 * sum(layers) + (layers[-1] if hidden else 0), layers[-1]
+
+
 def _check_size(task: Task) -> None:
     """Refuse a network whose gradient might not fit in a report, before the head and rank are known."""
     options = task.options
     head = min(options.head or ONE_ROUND_HEAD, len(task.catalogue))
     if head > _MOST_HEAD:
         raise SettingsError(f"the dp-sgd trainer takes a --head of at most {_MOST_HEAD:,} items")
-    widths = [head, *options.hidden, options.rank or LARGEST_RANK]
-    # Each layer has a twin in the decoder and the last one in the variance. Blocks pad the rows.
-    sizes = [(inputs + BLOCKS) * (outputs + BLOCKS) for inputs, outputs in pairwise(widths)]
-    if (entries := 2 * sum(sizes) + (sizes[-1] if options.hidden else 0)) > MAX_ENTRIES:
+    entries, _ = most_parameters(head, options.hidden, options.rank or LARGEST_RANK)
+    if entries > MAX_ENTRIES:
         raise SettingsError(
             f"this network could have {entries:,} parameters, and a report holds {MAX_ENTRIES:,}; "
             "lower --hidden, --head or --rank"

@@ -4,18 +4,19 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
+from veilrec.data.options import TableOptions
 from veilrec.evaluation.options import LimitOptions
 from veilrec.federation.options import FederationOptions, JobOptions
 from veilrec.server.settings import TrainingSettings
 
 
-class AuditJob(JobOptions, LimitOptions):
+class AuditJob(JobOptions, LimitOptions, TableOptions):
     """Audit"""
 
     epsilon: float = Field(ge=0.001, le=100)
 
 
-class FoundingSettings(FederationOptions, TrainingSettings):
+class FoundingSettings(FederationOptions, TrainingSettings, TableOptions):
     @model_validator(mode="before")
     @classmethod
     def _refuse_seed(cls, values: dict[str, Any]) -> dict[str, Any]:

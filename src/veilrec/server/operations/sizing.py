@@ -1,12 +1,11 @@
 """The most rounds and the largest messages that a job can take, known before it starts."""
 
 import math
-from itertools import pairwise
 
 from veilrec.errors import SettingsError
 from veilrec.federation.limits import FRAMING_BYTES, MAX_ITEM_GROUPS, ModelLimits
 from veilrec.federation.options import LEAST_MESSAGE_MB, MAX_MESSAGE_MB
-from veilrec.models.gradient.plan import RECIPES
+from veilrec.models.gradient.plan import RECIPES, most_parameters
 from veilrec.models.registry import trainer_name
 from veilrec.models.spectral.plan import ROUNDS
 from veilrec.privacy.contribution import BLOCKS, MAX_ENTRIES
@@ -31,10 +30,8 @@ def run_rounds(settings: TrainingSettings) -> int:
 def message_mb(settings: TrainingSettings, items: int) -> int:
     """Enough for any query, report or model of a run or an audit. Settings past the limits are refused."""
     most, descends = ModelLimits.of(settings, items), trainer_name(settings) == "dp-sgd"
-    widths = [most.head, *settings.hidden, most.rank]
-    layers = [(inputs + BLOCKS) * (outputs + BLOCKS) for inputs, outputs in pairwise(widths)]
-    # The decoder mirrors the encoder, whose last layer has a twin for the variance and one for each group.
-    weights, groups = 2 * sum(layers) + layers[-1] * bool(settings.hidden), len(settings.adversary_groups)
+    weights, last_layer = most_parameters(most.head, settings.hidden, most.rank)
+    groups = len(settings.adversary_groups)
     entries = max(
         items + BLOCKS,
         math.comb(most.head, 2) if settings.start == "spectral" else 0,
@@ -45,7 +42,7 @@ def message_mb(settings: TrainingSettings, items: int) -> int:
             f"a report could have {entries:,} entries, over the limit of {MAX_ENTRIES:,}; "
             "lower --head, --rank or --hidden"
         )
-    model = 4 * (weights + groups * layers[-1]) + 16 * items
+    model = 4 * (weights + groups * last_layer) + 16 * items
     largest = max(
         entries * _ENTRY_BYTES[settings.aggregation],
         (most.fits + 1) * model,

@@ -9,7 +9,7 @@ import typer
 from veilrec.cli.commands.deploy.party import Party, open_home
 from veilrec.cli.parameters import with_options
 from veilrec.client.options import RecommendOptions
-from veilrec.data.options import DataOptions
+from veilrec.data.options import ITEM_TABLE_SETTINGS, DataOptions
 from veilrec.errors import SettingsError
 from veilrec.options import parse
 
@@ -42,7 +42,7 @@ def add(
 
 
 @commands.command(rich_help_panel=_PANEL)
-@with_options(RecommendOptions, without=set(DataOptions.model_fields) - {"items"})
+@with_options(RecommendOptions, without=DataOptions.model_fields.keys() - ITEM_TABLE_SETTINGS)
 def recommend(folder: Party, **options: Any) -> None:
     """Print lists as CSV, from the last model and the local history. It works offline."""
     from veilrec.cli.deployment import device
