@@ -4,7 +4,6 @@ import numpy as np
 
 from veilrec.crypto.randomness import Randomness
 from veilrec.privacy.accounting import Budget
-from veilrec.privacy.clipping import clip
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.private_sum import PrivateSum, Turnout
 from veilrec.privacy.query import Query
@@ -21,7 +20,7 @@ class MemoryCollector:
         total = round_.noise(self._randomness.child(round_.index), round_.protocol.noise_draws(len(cohort)))
         for start in range(0, len(cohort), 2048):
             users = self._users[cohort[start : start + 2048]].reseeded(round_.index)
-            total += clip(query.contribute(users), round_.bounds, query.weights(users)).total()
+            total += query.clipped(users, round_.bounds).total()
         return total, Turnout(accepted=len(cohort), users=len(cohort))
 
 

@@ -5,10 +5,11 @@ from unittest import mock
 
 import numpy as np
 from common import data_folder
+from scipy.sparse import diags_array
 
 import veilrec
-from veilrec.client import clients
 from veilrec.data.load import load
+from veilrec.privacy import query
 from veilrec.privacy.clipping import Clipped
 from veilrec.privacy.rounds import Round
 
@@ -16,8 +17,9 @@ TRAINERS = {"spectral": {}, "mf by dp-sgd": {"trainer": "dp-sgd"}, "mult-vae": {
 NOISE = Round.noise
 
 
-def unclipped(contribution, bounds, weights=None):
-    lefts = [(term.left * bounds.norm).astype(np.int64).astype(float) for term in contribution]
+def unclipped(contribution, bounds, weights):
+    scale = diags_array(weights * bounds.norm)
+    lefts = [(scale @ term.left).astype(np.int64).astype(float) for term in contribution]
     rights = [np.ones((lefts[0].shape[0], 1)) if term.right is None else term.right for term in contribution]
     return Clipped(bounds, lefts, rights)
 
@@ -26,7 +28,7 @@ def unclipped(contribution, bounds, weights=None):
 FAULTS = {
     "sound": (nullcontext(), {}),
     "noise at a tenth": (mock.patch.object(Round, "noise", lambda *args: NOISE(*args) // 10), {}),
-    "clipping off": (mock.patch.object(clients, "clip", unclipped), {"defense": "none"}),
+    "clipping off": (mock.patch.object(query, "clip", unclipped), {"defense": "none"}),
 }
 
 

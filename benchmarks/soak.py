@@ -34,7 +34,6 @@ from veilrec.data.load import load
 from veilrec.federation.addresses import host_and_port
 from veilrec.federation.events import Events
 from veilrec.federation.home import Home
-from veilrec.privacy.clipping import clip
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.messages import SUM, read_reports
 from veilrec.privacy.query import decode_query
@@ -261,7 +260,7 @@ def problems(fault, folder):
         released = read_arrays(folder / f"sum-{index}")
         round_, query = read_round(released["round"]), decode_query(released["query"].tobytes())
         cohort = [stores[name].users().reseeded(index) for name in (present if index else DEVICES)]
-        exact = sum(clip(query.contribute(users), round_.bounds).total() for users in cohort)
+        exact = sum(query.clipped(users, round_.bounds).total() for users in cohort)
         deviation = round_.release.noise_multiplier * round_.limit * round_.protocol.noise_draws(3) ** 0.5
         if released["users"] != len(cohort) or np.abs(released["total"] - exact).max() > 6 * deviation:
             yield f"the sum of round {index} is not that of its {len(cohort)} devices"

@@ -1,6 +1,7 @@
 """The contract of the private sum, through the real apps and aggregators."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -9,10 +10,11 @@ from support import Pairs, one_sum, random_users, simulation, sketch, with_sums
 
 from veilrec.errors import BudgetError, RefusedError, StorageError
 from veilrec.privacy.accounting import Budget
+from veilrec.privacy.contribution import Shape, Term
 from veilrec.privacy.groups import GroupSizes
 from veilrec.privacy.journal import Journal
 from veilrec.privacy.ledger import Ledger
-from veilrec.privacy.query import decode_query
+from veilrec.privacy.query import Query, decode_query
 from veilrec.privacy.users import Users
 from veilrec.storage import pack_arrays, unpack_arrays
 
@@ -92,6 +94,27 @@ def test_a_ckks_sum_makes_room_for_any_noise():
 def test_a_malformed_query_is_refused(blob):
     with pytest.raises(RefusedError, match="malformed"):
         decode_query(blob)
+
+
+@dataclass(frozen=True, eq=False)
+class Talkative(Query):
+    name = "talkative"
+
+    @property
+    def shape(self):
+        return Shape(terms=((3, 2),))
+
+    def contribute(self, users):
+        return [Term(np.ones((len(users), 3)), np.ones((len(users), 2)))]
+
+
+@pytest.mark.parametrize("federation", [{}, {"silos": 2}, {"noise_at": "device"}], ids=str)
+def test_no_query_can_make_a_user_with_no_data_add_anything(federation):
+    nothing = csr_array((4, 9), dtype=np.float32)
+    assert not flat(one_sum(Users.of(nothing), Talkative(), epsilon=math.inf, **federation)).any()
+    tested = Users.of(nothing, held_out=csr_array(np.eye(4, 9, 6)))
+    total = flat(one_sum(tested, Talkative(), epsilon=math.inf, **federation))
+    assert np.linalg.norm(total) == pytest.approx(3, rel=0.01)
 
 
 def test_a_user_with_no_history_is_counted_in_no_group_and_case_does_not_count():

@@ -68,8 +68,7 @@ class Clients:
         return places
 
     def clipped(self, round_: Round, query: Query, rows: np.ndarray) -> Clipped:
-        users = self.users[rows].reseeded(round_.index)
-        return clip(query.contribute(users), round_.bounds, query.weights(users))
+        return query.clipped(self.users[rows].reseeded(round_.index), round_.bounds)
 
     def _check(self, round_: Round, query: Query) -> None:
         if round_.protocol != self.protocol:

@@ -8,7 +8,7 @@ import numpy as np
 from veilrec.evaluation import health
 from veilrec.evaluation.exposure import gini
 from veilrec.evaluation.figures import UNKNOWN, Figure
-from veilrec.evaluation.measures import RISK_EDGES, Top, has_data, measure, measures
+from veilrec.evaluation.measures import RISK_EDGES, Top, measure, measures
 from veilrec.evaluation.plan import AuditPlan
 from veilrec.evaluation.summary import SMALLEST_GROUP, figures
 from veilrec.privacy.groups import group_of
@@ -17,7 +17,7 @@ from veilrec.privacy.users import Users
 
 def exact_audit(users: Users, top: Top, plan: AuditPlan) -> dict[str, Any]:
     """A tree of figures; `figures.values` makes it plain numbers. `top` is `Model.top` or `Ranker.top`."""
-    return figures(plan, _Exact(users[has_data(users)], top, plan))
+    return figures(plan, _Exact(users[users.has_data], top, plan))
 
 
 def with_exact_popularity(plan: AuditPlan, users: Users) -> AuditPlan:

@@ -68,12 +68,6 @@ def measures(plan: AuditPlan) -> dict[str, Measure]:
     return found
 
 
-def has_data(users: Users) -> np.ndarray:
-    """Who counts in an audit. A user with no history and no test items is the guarantee's absent one."""
-    own = np.diff(users.histories.indptr) > 0
-    return own if users.held_out is None else own | (np.diff(users.held_out.indptr) > 0)
-
-
 def measure(plan: AuditPlan, top: Top, users: Users) -> tuple[dict[str, np.ndarray], csr_array]:
     """Each of `measures` for each user, and their lists as a users x items matrix.
 

@@ -109,7 +109,7 @@ class _Private:
         self._totals, self._risks, self._query = totals, risks, totals.query
 
     def size(self, group: int | None) -> Figure:
-        return Figure.of(self._totals.sum("users", group)).within(0, self._totals.total.users)
+        return Figure.of(self._totals.sum("users", group)).within(0, np.inf)
 
     def too_small(self, group: int) -> bool:
         users = self._totals.sum("users", group)

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 from scipy.linalg import toeplitz
-from scipy.sparse import csr_array, diags_array, hstack
+from scipy.sparse import csr_array, hstack
 
 from veilrec.evaluation.health import excess
-from veilrec.evaluation.measures import Measure, Top, has_data, measure, measures
+from veilrec.evaluation.measures import Measure, Top, measure, measures
 from veilrec.evaluation.plan import AuditPlan
 from veilrec.models.registry import restore
 from veilrec.privacy.contribution import Contribution, Shape, Term
@@ -104,7 +104,7 @@ class AuditQuery(Query):
                 own = self._excess(name, found["risk"], groups if grouped else -1)
             entries = block.scale * _encoded(own, self.measures[name])
             parts.append(_by_group(entries, groups, len(plan.group_names)) if grouped else csr_array(entries))
-        return [Term(diags_array(has_data(users).astype(float), format="csr") @ hstack(parts, format="csr"))]
+        return [Term(hstack(parts, format="csr"))]
 
     def tail_range(self, alpha: float, group: np.ndarray | int) -> tuple[np.ndarray, np.ndarray]:
         """The threshold for a group, or for all users at -1, and the most by which a list can exceed it."""

@@ -28,9 +28,8 @@ def group_of(users: Users, column: str | None, names: Sequence[str]) -> np.ndarr
 
 
 def memberships(users: Users, column: str | None, names: Sequence[str]) -> np.ndarray:
-    """A one-hot row for each user, or zeros. One with no history must add nothing, so is in no group."""
-    places = np.where(np.diff(users.histories.indptr) > 0, group_of(users, column, names), -1)
-    return (places[:, None] == np.arange(len(names))).astype(np.float32)
+    """A one-hot row for each user, or zeros for one in none of the groups."""
+    return (group_of(users, column, names)[:, None] == np.arange(len(names))).astype(np.float32)
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,12 +4,13 @@ import dataclasses
 import functools
 import importlib
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from typing import ClassVar, final
 
 import numpy as np
 
 from veilrec.crypto.randomness import Randomness
 from veilrec.errors import RefusedError
+from veilrec.privacy.clipping import Bounds, Clipped, clip
 from veilrec.privacy.contribution import Contribution, Shape
 from veilrec.privacy.release import Release
 from veilrec.privacy.users import Users
@@ -40,9 +41,14 @@ class Query(ABC):
     def contribute(self, users: Users) -> Contribution:
         """Each user's terms. Whatever exceeds the shape's bounds is clipped afterwards."""
 
-    def weights(self, users: Users) -> np.ndarray | None:
+    def weights(self, users: Users) -> np.ndarray:
         """How much of each user's clipped contribution counts, in 0..1. By default, all of it."""
-        return None
+        return np.ones(len(users))
+
+    @final
+    def clipped(self, users: Users, bounds: Bounds) -> Clipped:
+        """What each user adds. It is exactly zero for one with no data, whatever `contribute` returns."""
+        return clip(self.contribute(users), bounds, self.weights(users) * users.has_data)
 
     def encode(self) -> bytes:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}

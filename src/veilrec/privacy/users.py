@@ -44,6 +44,12 @@ class Users:
             None if self.held_out is None else self.held_out[rows],
         )
 
+    @property
+    def has_data(self) -> np.ndarray:
+        """A user with no history and no test items is the guarantee's absent one."""
+        own = np.diff(self.histories.indptr) > 0
+        return own if self.held_out is None else own | (np.diff(self.held_out.indptr) > 0)
+
     def reseeded(self, salt: int) -> Self:
         """The same users with draws independent of the present ones."""
         return replace(self, seeds=_mix(_mix(self.seeds, salt), 0))

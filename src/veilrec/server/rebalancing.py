@@ -65,8 +65,7 @@ class Weighted(Query):
         return self.query.contribute(users)
 
     def weights(self, users: Users) -> np.ndarray:
-        own = self.query.weights(users)
-        return self.by_group[group_of(users, self.group, self.names)] * (1 if own is None else own)
+        return self.by_group[group_of(users, self.group, self.names)] * self.query.weights(users)
 
 
 @dataclass(frozen=True, eq=False)

@@ -56,9 +56,7 @@ class GroupMoments(GroupSizes):
         model = restore(self.model)
         if not isinstance(model, MultVae):
             raise SettingsError("only mult-vae has an adversary")
-        rows = np.c_[model.user_vectors(users.histories) / math.sqrt(self.rank), np.ones(len(users))] / reach
-        # The encoder's bias would otherwise speak for a user who has no history.
-        return rows * (np.diff(users.histories.indptr) > 0)[:, None]
+        return np.c_[model.user_vectors(users.histories) / math.sqrt(self.rank), np.ones(len(users))] / reach
 
     def _by_group(self, users: Users, rows: np.ndarray) -> np.ndarray:
         spread = memberships(users, self.column, self.names)[:, :, None] * rows[:, None]

@@ -72,7 +72,7 @@ class Adaptive(FedRecAttack):
     def _opposite(self, round_: Round, query: Query) -> np.ndarray:
         """Against the leaked users' sum, at the full bound of the whole vector and of each block."""
         bounds = round_.bounds
-        honest = clip(query.contribute(Users.of(self.leaked)), bounds).total()
+        honest = query.clipped(Users.of(self.leaked), bounds).total()
         blocks = -honest.reshape(round_.shape.blocks, -1)
         blocks = blocks * (bounds.norm - 1) / (np.linalg.norm(blocks) + 1)
         excess = np.linalg.norm(blocks, axis=1, keepdims=True) / (bounds.largest_block - 1)

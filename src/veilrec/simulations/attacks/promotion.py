@@ -72,7 +72,7 @@ class Promotion(Attack, ABC):
     def terms(self, round_: Round, query: Query, row: int) -> Contribution:
         shape = round_.shape
         having, lacking = (
-            shape.unflatten(clip(query.contribute(Users.of(rows)), round_.bounds).total())
+            shape.unflatten(query.clipped(Users.of(rows), round_.bounds).total())
             for rows in (self._with_target, self.proxies)
         )
         terms = []

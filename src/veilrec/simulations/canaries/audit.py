@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from veilrec.client.clients import Clients
-from veilrec.data.dataset import Dataset
+from veilrec.data.dataset import Dataset, binary_matrix
 from veilrec.data.split import Split
 from veilrec.privacy.clipping import Clipped
 from veilrec.privacy.contribution import Contribution, Shape, Term
@@ -46,8 +45,7 @@ class _WorstCase(Query):
         return self.form
 
     def contribute(self, users: Users) -> Contribution:
-        sizes = _OVERSIZE * users.attributes["member"][:, None]
-        return [Term(term.left * sizes, term.right) for term in signatures(users, self.form)]
+        return [Term(term.left * _OVERSIZE, term.right) for term in signatures(users, self.form)]
 
 
 class Canaries(Clients):
@@ -93,7 +91,9 @@ def audit_privacy(data: Dataset, settings: CanarySettings, progress: Progress) -
     simulation, ledger = job.simulation, job.training.ledger
     members = simulation.randomness.child("members").uniform(count) < 0.5
     ids = first + np.arange(count)
-    users = Users(csr_array((count, len(data.catalogue))), ids.astype(np.uint64), {"member": members})
+    # A member's history is any one item, and a non-member's is empty.
+    histories = binary_matrix(np.zeros(members.sum()), members, len(data.catalogue))
+    users = Users(histories, ids.astype(np.uint64))
     real = list(simulation.nodes)
     canaries = Canaries(
         ids, np.ones(count, int), users, simulation.protocol, simulation.randomness.child("canaries")
