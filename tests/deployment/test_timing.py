@@ -15,6 +15,8 @@ from veilrec.flower import Message, RecordDict
 from veilrec.flower.wire import from_wire, to_wire
 from veilrec.models.spectral.queries import ItemCounts
 from veilrec.privacy.messages import MODEL
+from veilrec.server.collector import Roster
+from veilrec.server.operations.collector import round_timeout
 
 
 @pytest.fixture
@@ -85,3 +87,21 @@ def test_a_reply_does_not_say_when_it_was_made(parties):
     second.metadata.created_at += 1
     assert to_wire(first) == to_wire(second)
     assert not to_wire(first).metadata.ttl
+
+
+def test_a_history_is_read_once_until_its_owner_changes_it(parties):
+    running, owners = Store(parties.home("device-1")), Store(parties.home("device-1"))
+    owners.erase()
+    for count, item in enumerate(parties.federation.items[:3], 1):
+        device.add(owners, None, [item], [], DataOptions())
+        assert running.users() is running.users()
+        assert running.users().histories.nnz == count
+    owners.erase()
+    assert running.users().histories.nnz == 0
+
+
+def test_a_round_waits_for_the_allowance_of_its_largest_node():
+    devices = Roster.of({client: (client, 1) for client in range(5000)})
+    host, silo = Roster.of(dict.fromkeys(range(5000), (7, 1))), Roster.of({0: (7, 5000), 1: (8, 10)})
+    assert round_timeout(devices, 100_000, 600) < 601
+    assert round_timeout(host, 100_000, 600) == round_timeout(silo, 100_000, 600) > 600 + 5000 * 0.15

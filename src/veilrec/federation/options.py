@@ -62,7 +62,11 @@ class JobOptions(BaseModel):
     wait: float = Field(
         default=30, ge=0, description="Seconds to wait for every node before the first round."
     )
-    round_timeout: float = Field(default=600, gt=0, description="Seconds that a round waits for slow nodes.")
+    round_timeout: float = Field(
+        default=600,
+        gt=0,
+        description="Seconds that a round waits for slow nodes, beyond what their users need.",
+    )
     patience: float = Field(
         default=3600, ge=0, description="Seconds to wait for a helper or for enough devices, before stopping."
     )

@@ -18,8 +18,9 @@ from veilrec.progress import Progress
 from veilrec.server.aggregation import Aggregation
 from veilrec.server.tallies import Tally
 
-# A node that hosts many clients is asked for a few at a time, so that a reply stays in the processor's cache.
-_REPLY_BYTES = 8 << 20
+# A node that hosts many clients is asked for a few at a time: enough to share a message's fixed cost, and
+# few enough for the reply to stay in the processor's cache.
+_REPLY_BYTES = 16 << 20
 
 Broadcast = tuple[str, bytes, bytes]
 """What every node gets: the round, the query and the round's key."""

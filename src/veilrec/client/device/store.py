@@ -41,6 +41,7 @@ class Store:
         self.lock = FileLock(home.path / "store.lock")
         self._history = home.path / "personal" / "history.safetensors"
         self._model, self._withdrawal = home.path / "model.safetensors", home.path / "withdrawn.json"
+        self._read: tuple[tuple[int, int, int], Users] | None = None
 
     def dataset(self) -> Dataset:
         people, catalogue = self._people(), self.home.federation.catalogue
@@ -52,7 +53,20 @@ class Store:
         return Dataset(tuple(people), catalogue, matrix, user_attributes=attributes)
 
     def users(self) -> Users:
-        """One row for each enrolled place. A place that nobody fills has an empty history."""
+        """One row for each enrolled place. A place that nobody fills has an empty history.
+
+        The file is read once until it changes, or a server could time that reading request after request.
+        """
+        if not self._history.exists():
+            self._read = None
+            return self._enrolled_users()
+        stat = self._history.stat()
+        version = stat.st_ino, stat.st_mtime_ns, stat.st_size
+        if self._read is None or self._read[0] != version:
+            self._read = version, self._enrolled_users()
+        return self._read[1]
+
+    def _enrolled_users(self) -> Users:
         dataset, keys = self.dataset(), self.home.keys
         dataset.matrix.resize(keys.users, len(dataset.catalogue))
         blanks = ("",) * (keys.users - len(dataset.users))

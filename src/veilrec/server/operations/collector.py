@@ -22,6 +22,15 @@ from veilrec.server.services.remote import Durable
 from veilrec.server.services.service import digest
 
 _RETRY_SECONDS = 0.5
+# About twice what a node allows each of its users in an audit, which is its slowest round.
+_USER_SECONDS, _USER_ITEM_SECONDS = 0.05, 2.5e-6
+
+
+def round_timeout(roster: Roster, items: int, slack: float) -> float:
+    """A node paces its reply by its number of users, so a large one must not be taken for late."""
+    places = np.unique(roster.nodes, return_inverse=True)[1]
+    most_users = np.bincount(places, roster.sizes).max(initial=0)
+    return slack + most_users * (_USER_SECONDS + _USER_ITEM_SECONDS * items)
 
 
 class DurableCollector:
@@ -34,6 +43,7 @@ class DurableCollector:
         self._roster, self.sizes = roster, roster.sizes
         self.total_budget = home.federation.budget
         self._journal = home.journal("rounds")
+        self._timeout = round_timeout(roster, len(home.federation.items), options.round_timeout)
 
     def collect(self, round_: Round, query: Query, cohort: np.ndarray) -> tuple[np.ndarray, Turnout]:
         started = time.monotonic()
@@ -94,7 +104,7 @@ class DurableCollector:
         while True:
             heard: list[int] = []
             messages = round_messages(round_, broadcast, self._roster, unheard)
-            for request, reply in exchange(self._grid, messages, self._options.round_timeout):
+            for request, reply in exchange(self._grid, messages, self._timeout):
                 add_reply(tally, request, reply)
                 if (reason := reason_of(reply)) != "gone":
                     heard += (clients := Request.read(request.content).clients)
