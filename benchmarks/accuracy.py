@@ -20,6 +20,9 @@ from common import data_folder, run_command
 
 from veilrec.data.load import load
 
+# No constant of a trainer was tuned on these splits.
+FIRST_SPLIT = 100
+
 
 def split(data, folder, seed):
     rng, train, test = random.Random(seed), [], {}
@@ -58,8 +61,9 @@ def main():
     end = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     arguments, options = parser.parse_args(sys.argv[1:end]), sys.argv[end + 1 :]
     data = load(data_folder() / arguments.data)
+    seeds = range(FIRST_SPLIT, FIRST_SPLIT + arguments.splits)
     for epsilon in arguments.epsilon:
-        runs = [measure(data, seed, ["--epsilon", epsilon, *options]) for seed in range(arguments.splits)]
+        runs = [measure(data, seed, ["--epsilon", epsilon, *options]) for seed in seeds]
         scores, costs = zip(*runs, strict=True)
         print(
             f"{arguments.data} {' '.join(options)} epsilon {epsilon}: NDCG@10 {statistics.mean(scores):.4f} "

@@ -7,6 +7,10 @@ from scipy.sparse import csr_array
 
 from veilrec.data.dataset import Catalogue
 from veilrec.data.labels import label_matrix, magnitudes
+from veilrec.data.options import DataOptions
+from veilrec.data.split import hold_out
+from veilrec.data.synthetic import generate
+from veilrec.evaluation.accuracy import summarize
 from veilrec.models.base import Task
 from veilrec.models.options import ModelOptions
 from veilrec.models.spectral.trainer import train
@@ -58,6 +62,18 @@ def test_useless_attributes_change_nothing(world, bare):
     trained = fitted(world, shuffled | {"blank": ("",) * ITEMS, "same": ("1",) * ITEMS})
     assert "item_attributes" not in trained.choices
     np.testing.assert_array_equal(trained.model.factors, bare.model.factors)
+
+
+def test_attributes_that_explain_every_taste_do_no_harm():
+    split = hold_out(generate(6000, 1000, 300_000), DataOptions(), seed=0)
+    data = split.train
+
+    def ndcg(**options):
+        sums = direct_sums(Users.of(data.matrix), 4)
+        model = train(Task(data.catalogue, sums, np.random.default_rng(0), ModelOptions(**options))).model
+        return summarize(model.top(data.matrix)[0], split.test, 1000)["ndcg@10"]
+
+    assert ndcg() > 0.995 * ndcg(item_prior=False)
 
 
 def test_the_prior_can_be_turned_off(world, bare):

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.linalg import eigh
 
 # Under noise, anything from 2 to 4 ranks as well.
-CURVATURE = 3.0
+CURVATURE = 2.5
 
 
 class Form(Protocol):

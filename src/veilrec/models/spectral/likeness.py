@@ -25,7 +25,9 @@ _WEIGHED_ITEMS = 500
 # Two items this far apart in a number's quantiles are 1 / e alike.
 _QUANTILE_REACH = 0.3
 # The prior variance that a unit of weight adds, over that of an item alone.
-SHARED = 5.0
+SHARED = 7.0
+# What alike items share still pays this part of the ridge. Were it free, rows would grow to fit noise.
+LEAST_PRECISION = 0.17
 # With less weight than this, attributes say too little of an item that no sum covers.
 LEAST_WEIGHT = 0.014
 # Items always keep some taste of their own, however much their attributes explain.
@@ -94,7 +96,8 @@ class Likeness:
             return None
         spread = np.sqrt(energy / energy.mean())
         covariance = np.eye(len(head)) + SHARED * self.kernel(head) * spread * spread[:, None]
-        return np.linalg.inv(covariance).astype(np.float32)
+        pooled = (1 - LEAST_PRECISION) * np.linalg.inv(covariance)
+        return (pooled + LEAST_PRECISION * np.eye(len(head))).astype(np.float32)
 
     def extend(self, loadings: np.ndarray, items: np.ndarray, counts: np.ndarray) -> np.ndarray:
         """Add a row for each further one of `items`: its direction from alike items, its size from its count.
