@@ -17,6 +17,7 @@ from veilrec.models.gradient.sources import InSilos, OneStep
 from veilrec.models.gradient.start import first_weights, gains
 from veilrec.models.mult_vae import MultVae
 from veilrec.models.popularity import Popularity
+from veilrec.models.spectral.plan import RANK_GROWTH
 from veilrec.models.spectral.trainer import train as train_spectral
 from veilrec.models.validation import collapsed
 
@@ -83,6 +84,9 @@ def _objective(
         head = np.argsort(-popularity, kind="stable")[:size]
     else:
         head, rank = start.head, start.rank
+        if groups and task.sums.is_private and not options.rank:
+            # Noise would hide the groups' difference in the weak directions, and it would stay there.
+            rank = min(rank, max(2, rank // RANK_GROWTH))
     counts = popularity[head]
     return Objective(
         loss="multinomial" if options.model == "mult-vae" else options.loss,
