@@ -12,6 +12,7 @@ import pytest
 from parties import PATIENT, Parties
 
 from veilrec.client.device.screening import Screen
+from veilrec.data.load import load
 from veilrec.errors import DataError, RefusedError, SettingsError, StorageError
 from veilrec.federation.addresses import host_and_port
 from veilrec.federation.enrolment import ENROLMENT
@@ -23,6 +24,7 @@ from veilrec.privacy.reports import report_bytes
 from veilrec.server.operations.server import Server
 from veilrec.server.operations.settings import FoundingSettings
 from veilrec.server.operations.sizing import message_mb
+from veilrec.server.operations.training import train
 from veilrec.server.services import frames
 from veilrec.server.services.rpc import Channel
 from veilrec.storage import pack_arrays
@@ -150,3 +152,12 @@ def test_a_helper_unpacks_no_compressed_call(parties):
         with pytest.raises(grpc.RpcError) as error:
             call(frame, 60, compression=grpc.Compression.Gzip)
     assert error.value.code() == grpc.StatusCode.UNIMPLEMENTED
+
+
+def test_a_host_is_asked_for_no_more_reports_than_its_reply_can_hold(tmp_path):
+    data = load("synthetic:users=20,items=500,rows=400")
+    parties = Parties(tmp_path / "federation", data, nodes=1, head=500, rounds=1)
+    with parties.aggregators(), parties.devices():
+        cost = train(parties.home("server"), tmp_path / "run", PATIENT).result["cost"]
+    assert 20 * cost["bytes_up_per_client"] > parties.federation.max_message_bytes
+    assert cost["reports"] == 20 * cost["rounds"]

@@ -20,7 +20,7 @@ from veilrec.server.tallies import Tally
 
 # A node that hosts many clients is asked for a few at a time: enough to share a message's fixed cost, and
 # few enough for the reply to stay in the processor's cache.
-_REPLY_BYTES = 16 << 20
+REPLY_BYTES = 16 << 20
 
 Broadcast = tuple[str, bytes, bytes]
 """What every node gets: the round, the query and the round's key."""
@@ -80,9 +80,11 @@ def ask_roster(grid: Grid, timeout: float) -> Roster:
     return Roster.of(hosted)
 
 
-def round_messages(round_: Round, broadcast: Broadcast, roster: Roster, cohort: np.ndarray) -> list[Message]:
+def round_messages(
+    round_: Round, broadcast: Broadcast, roster: Roster, cohort: np.ndarray, reply_bytes: int = REPLY_BYTES
+) -> list[Message]:
     """The requests for the clients at positions `cohort` of the roster."""
-    step = 1 if round_.protocol.silos else max(1, _REPLY_BYTES // report_bytes(round_))
+    step = 1 if round_.protocol.silos else max(1, reply_bytes // report_bytes(round_))
     cohort = cohort[np.argsort(roster.nodes[cohort], kind="stable")]
     return [
         Message(

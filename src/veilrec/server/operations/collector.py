@@ -17,7 +17,7 @@ from veilrec.privacy.messages import Request, reason_of
 from veilrec.privacy.private_sum import Turnout
 from veilrec.privacy.query import Query
 from veilrec.privacy.rounds import Round
-from veilrec.server.collector import Roster, add_reply, round_messages, turnout_of
+from veilrec.server.collector import REPLY_BYTES, Roster, add_reply, round_messages, turnout_of
 from veilrec.server.services.remote import Durable
 from veilrec.server.services.service import digest
 
@@ -43,6 +43,7 @@ class DurableCollector:
         self._roster, self.sizes = roster, roster.sizes
         self.total_budget = home.federation.budget
         self._journal = home.journal("rounds")
+        self._reply_bytes = min(REPLY_BYTES, home.federation.max_message_bytes // 2)
         self._timeout = round_timeout(roster, len(home.federation.items), options.round_timeout)
 
     def collect(self, round_: Round, query: Query, cohort: np.ndarray) -> tuple[np.ndarray, Turnout]:
@@ -103,7 +104,7 @@ class DurableCollector:
         deadline = None
         while True:
             heard: list[int] = []
-            messages = round_messages(round_, broadcast, self._roster, unheard)
+            messages = round_messages(round_, broadcast, self._roster, unheard, self._reply_bytes)
             for request, reply in exchange(self._grid, messages, self._timeout):
                 add_reply(tally, request, reply)
                 if (reason := reason_of(reply)) != "gone":
