@@ -11,11 +11,12 @@ from filelock import FileLock
 
 from veilrec.crypto import sealing, signing
 from veilrec.crypto.randomness import Randomness
+from veilrec.crypto.sealing import KEY_BYTES
 from veilrec.data.dataset import Catalogue
 from veilrec.errors import SettingsError
 from veilrec.federation.enrolment import ENROLMENT, NAME, Enrolled, Node
 from veilrec.federation.home import Home
-from veilrec.federation.keys import KEY_BYTES, KEYS, Card, Keys, new_aggregator, new_folder, new_server
+from veilrec.federation.keys import KEYS, Card, Keys, new_aggregator, new_folder, new_server
 from veilrec.federation.options import MAX_CLIENTS, FederationOptions
 from veilrec.federation.terms import FEDERATION, VERIFY_KEY_LABEL, Federation, protocol_keys
 from veilrec.flower.node import new_node_key

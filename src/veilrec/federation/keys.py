@@ -10,6 +10,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from pydantic import AfterValidator, Field, model_validator
 
 from veilrec.crypto import sealing, signing
+from veilrec.crypto.sealing import KEY_BYTES
 from veilrec.errors import StorageError
 from veilrec.federation.addresses import Address, checked
 from veilrec.federation.documents import Document
@@ -20,7 +21,6 @@ from veilrec.storage import write_atomically
 KEYS, TLS, CARD = "keys.json", "tls.pem", "card.json"
 TLS_NAME = "veilrec"
 """The name in every certificate. A peer pins the whole certificate, so addresses are free to change."""
-KEY_BYTES = 32
 
 Role = Literal["server", "aggregator", "client"]
 

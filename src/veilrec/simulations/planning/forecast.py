@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from rich.filesize import decimal
 
+from veilrec.crypto.sealing import KEY_BYTES
 from veilrec.data.dataset import Catalogue
 from veilrec.errors import SettingsError
 from veilrec.models.base import Task
@@ -20,7 +21,7 @@ from veilrec.simulations.planning.trainers import REHEARSALS
 from veilrec.simulations.settings import Settings
 from veilrec.simulations.training import budget_for
 
-_KEY = bytes(32)
+_KEY = bytes(KEY_BYTES)
 
 
 def forecast(population: Population, settings: Settings) -> dict[str, Any]:

@@ -8,11 +8,12 @@ import numpy as np
 from veilrec.models.spectral.queries import ItemCounts
 from veilrec.privacy.accounting import Budget
 from veilrec.privacy.contribution import Shape
+from veilrec.privacy.dry_run import NoRounds
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.private_sum import NoisySum, PrivateSum, Turnout, require_cohort
 from veilrec.privacy.query import Query
 from veilrec.privacy.release import Release
-from veilrec.privacy.rounds import Protocol, Round
+from veilrec.privacy.rounds import Protocol
 from veilrec.simulations.hosting.direct import download_bytes, upload_bytes
 from veilrec.simulations.planning.options import Population
 from veilrec.simulations.settings import Settings
@@ -34,14 +35,6 @@ class Step:
     bytes_down: int
 
 
-@dataclass(frozen=True)
-class _Nobody:
-    sizes: np.ndarray
-
-    def collect(self, round_: Round, query: Query, cohort: np.ndarray) -> tuple[np.ndarray, Turnout]:
-        raise NotImplementedError("a rehearsal collects nothing")
-
-
 class Rehearsal(PrivateSum):
     """Item counts come from an assumed popularity. Other sums have no parts, so they must not be read."""
 
@@ -53,7 +46,7 @@ class Rehearsal(PrivateSum):
         each, larger = divmod(population.users, clients)
         sizes = each + (np.arange(clients) < larger) if silos else np.broadcast_to(np.int8(1), clients)
         super().__init__(
-            _Nobody(sizes), protocol, Ledger(budget), task="0" * 16, participation=settings.participation
+            NoRounds(sizes), protocol, Ledger(budget), task="0" * 16, participation=settings.participation
         )
         self.steps: Counter[Step] = Counter()
         self._population, self._rng = population, np.random.default_rng(0)

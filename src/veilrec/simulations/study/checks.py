@@ -1,34 +1,16 @@
 """Finds what would stop a cell, without training it."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from veilrec.data.split import Split
 from veilrec.errors import SettingsError, VeilrecError
 from veilrec.models.popularity import Popularity
 from veilrec.models.references.methods import method_named
-from veilrec.privacy.private_sum import Turnout
-from veilrec.privacy.query import Query
-from veilrec.privacy.rounds import Round
+from veilrec.privacy.dry_run import NoRounds
 from veilrec.simulations.auditing.running import prepare
 from veilrec.simulations.study.cells import Cell, target_of
 from veilrec.simulations.study.sources import Splits
 from veilrec.simulations.training import SimulatedTraining
-
-
-class _Reached(Exception):
-    pass
-
-
-@dataclass
-class _NoRounds:
-    """Stops a trainer at its first round, by when it has checked its settings."""
-
-    sizes: np.ndarray
-
-    def collect(self, round_: Round, query: Query, cohort: np.ndarray) -> tuple[np.ndarray, Turnout]:
-        raise _Reached
 
 
 class Checker:
@@ -55,7 +37,7 @@ class Checker:
             return
         job = SimulatedTraining.of(split, settings)
         try:
-            job.training.run(_NoRounds(job.simulation.sizes))
+            job.training.run(NoRounds(job.simulation.sizes))
         except VeilrecError:
             raise
         except Exception:

@@ -77,12 +77,13 @@ def audit(
     """As the server, audit a run's model privately on the devices, and write a report."""
     from veilrec.cli.deployment import audit as work
     from veilrec.report.verdict import verdict
+    from veilrec.runs.run import AUDIT, REPORT
 
     audited, found = work.audit(
         open_home(folder, "server"), run, parse(AuditJob, options | {"epsilon": epsilon})
     )
     print(verdict(audited.result, found))
-    print(f"Wrote {run / 'audit.json'} and {run / 'report.html'}")
+    print(f"Wrote {run / AUDIT} and {run / REPORT}")
     if not found["limits"]["passed"]:
         raise typer.Exit(LIMIT_NOT_MET)
 

@@ -52,15 +52,17 @@ def enrol(
 ) -> None:
     """Enrol more nodes, each with a folder of its name."""
     from veilrec.federation import founding
+    from veilrec.federation.enrolment import ENROLMENT
 
     founding.enrol(folder, names, users)
-    print(f"Enrolled. Send {folder / 'enrolment.json'} to any aggregator whose folder is elsewhere.")
+    print(f"Enrolled. Send {folder / ENROLMENT} to any aggregator whose folder is elsewhere.")
 
 
 @commands.command(rich_help_panel=_PANEL)
 def revoke(folder: Federation, names: Names) -> None:
     """Stop accepting nodes."""
     from veilrec.federation import founding
+    from veilrec.federation.enrolment import ENROLMENT
 
     founding.revoke(folder, names)
-    print(f"Revoked. Send {folder / 'enrolment.json'} to any aggregator whose folder is elsewhere.")
+    print(f"Revoked. Send {folder / ENROLMENT} to any aggregator whose folder is elsewhere.")
