@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from io import BufferedReader
 from pathlib import Path
@@ -16,9 +16,11 @@ import safetensors.numpy
 
 from veilrec.errors import StorageError
 
-FORMAT = 1
 MAX_STORED_BYTES = 2**30
 _ARRAY = "$array"
+
+Migrations = Sequence[Callable[[dict[str, Any]], dict[str, Any]]]
+"""For one kind of file: what turns format 1 into 2, then 2 into 3, and so on."""
 
 
 def write_atomically(path: Path, content: bytes, *, secret: bool = False) -> None:
@@ -46,13 +48,13 @@ def write_atomically(path: Path, content: bytes, *, secret: bool = False) -> Non
             draft.unlink(missing_ok=True)
 
 
-def write_json(path: Path, fields: Mapping[str, Any], *, secret: bool = False) -> None:
-    text = json.dumps({"format": FORMAT, **fields}, indent=1, allow_nan=False)
+def write_json(path: Path, fields: Mapping[str, Any], *, secret: bool = False, version: int = 1) -> None:
+    text = json.dumps({"format": version, **fields}, indent=1, allow_nan=False)
     _write(path, f"{text}\n".encode(), secret)
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    return _read(path, json.loads)
+def read_json(path: Path, migrations: Migrations = ()) -> dict[str, Any]:
+    return _read(path, json.loads, migrations)
 
 
 def pack_arrays(values: Mapping[str, Any]) -> bytes:
@@ -84,12 +86,12 @@ def unpack_arrays(blob: bytes) -> dict[str, Any]:
         raise ValueError(f"not a veilrec array file ({error})") from error
 
 
-def write_arrays(path: Path, values: Mapping[str, Any], *, secret: bool = False) -> None:
-    _write(path, pack_arrays({"format": FORMAT, **values}), secret)
+def write_arrays(path: Path, values: Mapping[str, Any], *, secret: bool = False, version: int = 1) -> None:
+    _write(path, pack_arrays({"format": version, **values}), secret)
 
 
-def read_arrays(path: Path) -> dict[str, Any]:
-    return _read(path, unpack_arrays)
+def read_arrays(path: Path, migrations: Migrations = ()) -> dict[str, Any]:
+    return _read(path, unpack_arrays, migrations)
 
 
 def checksum(path: Path) -> str:
@@ -102,7 +104,7 @@ def _write(path: Path, content: bytes, secret: bool) -> None:
     write_atomically(path, content, secret=secret)
 
 
-def _read(path: Path, decode: Callable[[bytes], Any]) -> dict[str, Any]:
+def _read(path: Path, decode: Callable[[bytes], Any], migrations: Migrations) -> dict[str, Any]:
     try:
         with _reading(path) as file:
             fields = decode(file.read())
@@ -110,8 +112,14 @@ def _read(path: Path, decode: Callable[[bytes], Any]) -> dict[str, Any]:
         raise StorageError(f"{path} is damaged: {error}") from error
     if not isinstance(fields, dict) or not isinstance(fields.get("format"), int):
         raise StorageError(f"{path} is damaged: it has no format version")
-    if (version := fields.pop("format")) != FORMAT:
-        raise StorageError(f"{path} has format {version}; this veilrec reads format {FORMAT}, so upgrade it")
+    version, newest = fields.pop("format"), len(migrations) + 1
+    if not 1 <= version <= newest:
+        raise StorageError(f"{path} has format {version}; this veilrec reads format {newest}, so upgrade it")
+    try:
+        for migrate in migrations[version - 1 :]:
+            fields = migrate(fields)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise StorageError(f"{path} is damaged: a part is missing or wrong ({error})") from error
     return fields
 
 

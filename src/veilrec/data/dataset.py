@@ -125,6 +125,7 @@ class Dataset:
 
     `ratings` and `times` (larger is later) follow `matrix.data`, with NaN where unknown. `listed` marks
     the items that an item table names, which stay in the catalogue even if nobody has used them.
+    `unliked` has the matrix's shape, and marks what users have seen without liking it.
     """
 
     users: tuple[str, ...]
@@ -136,6 +137,7 @@ class Dataset:
     synthetic: bool = False
     description: Description = field(default_factory=Description)
     listed: np.ndarray | None = None
+    unliked: csr_array | None = None
 
     def __post_init__(self) -> None:
         counted = replace(
@@ -192,6 +194,7 @@ class Dataset:
             users=tuple(compress(self.users, keep)),
             matrix=binary_matrix(kept.matrix.indices, lengths[keep], len(self.catalogue)),
             user_attributes=_subset(self.user_attributes, keep),
+            unliked=None if self.unliked is None else self.unliked[np.flatnonzero(keep)],
         )
 
     def keep_items(self, keep: np.ndarray) -> "Dataset":
@@ -206,6 +209,7 @@ class Dataset:
             catalogue=Catalogue(ids, _subset(self.catalogue.attributes, keep)),
             matrix=binary_matrix(position[kept.matrix.indices], np.diff(kept.matrix.indptr), len(ids)),
             listed=None if self.listed is None else self.listed[keep],
+            unliked=None if self.unliked is None else self.unliked[:, np.flatnonzero(keep)],
         )
 
     def known_items(self) -> np.ndarray:

@@ -1,8 +1,11 @@
 """How to read, filter and split a data set."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
+
+_MEANING = ("min_rating",)
 
 
 class TableOptions(BaseModel):
@@ -46,6 +49,11 @@ class DataOptions(TableOptions):
     date_format: str | None = Field(
         default=None, description="How dates are written, such as %d/%m/%Y, where that is ambiguous."
     )
+
+    def as_trained(self, settings: Mapping[str, Any]) -> Self:
+        """These options, with what counts as a like taken from a run's `settings` unless it is given."""
+        kept = {name: settings[name] for name in _MEANING if name in settings and getattr(self, name) is None}
+        return self.model_copy(update=kept)
 
     @property
     def columns(self) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """The private side of a query: a batch of users' own data."""
 
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -7,7 +8,7 @@ from typing import Self
 import numpy as np
 from scipy.sparse import csr_array
 
-from veilrec.data.dataset import binary_matrix, kept_lengths
+from veilrec.data.dataset import Dataset, binary_matrix, kept_lengths
 
 
 @dataclass(frozen=True)
@@ -16,12 +17,17 @@ class Users:
 
     `seeds` drive dropout and negative sampling. They are per user, so a user's draws do not depend on who
     else is in the batch. They are not secret, and no guarantee rests on them.
+
+    `histories` holds likes, and `unliked` what was seen and not liked. `times` has an entry for each like:
+    larger is later, and NaN is unknown.
     """
 
     histories: csr_array
     seeds: np.ndarray
     attributes: Mapping[str, np.ndarray] = field(default_factory=dict)
     held_out: csr_array | None = None
+    unliked: csr_array | None = None
+    times: csr_array | None = None
 
     @classmethod
     def of(
@@ -33,6 +39,15 @@ class Users:
         columns = {name: np.array(values, object) for name, values in (attributes or {}).items()}
         return cls(histories, np.arange(histories.shape[0], dtype=np.uint64), columns, held_out)
 
+    @classmethod
+    def from_dataset(cls, data: Dataset, held_out: csr_array | None = None) -> Self:
+        """A seed follows from the user's id, so nobody's presence changes another's draws."""
+        matrix = data.matrix
+        seeds = np.fromiter((zlib.crc32(name.encode(errors="replace")) for name in data.users), np.uint64)
+        columns = {name: np.array(values, object) for name, values in data.user_attributes.items()}
+        times = None if data.times is None else _like(matrix, data.times)
+        return cls(matrix, seeds, columns, held_out, data.unliked, times)
+
     def __len__(self) -> int:
         return len(self.seeds)
 
@@ -41,7 +56,7 @@ class Users:
             self.histories[rows],
             self.seeds[rows],
             {name: values[rows] for name, values in self.attributes.items()},
-            None if self.held_out is None else self.held_out[rows],
+            *(None if own is None else own[rows] for own in (self.held_out, self.unliked, self.times)),
         )
 
     @property
@@ -72,6 +87,10 @@ class Users:
         """A draw from [0, 1) for each entry of `histories.data`."""
         owners = np.repeat(~self.seeds, np.diff(self.histories.indptr))
         return _unit(_mix(owners, self.histories.indices.astype(np.uint64)))
+
+
+def _like(matrix: csr_array, values: np.ndarray) -> csr_array:
+    return csr_array((values, matrix.indices, matrix.indptr), matrix.shape)
 
 
 def _mix(seeds: np.ndarray, counters: np.ndarray | int) -> np.ndarray:
