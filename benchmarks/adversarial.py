@@ -32,7 +32,7 @@ from veilrec.models.gradient.matching import score_metric
 from veilrec.models.gradient.plan import RECIPES
 from veilrec.models.gradient.trainer import train
 from veilrec.models.options import ModelOptions
-from veilrec.simulations.training import users_of
+from veilrec.privacy.users import Users
 
 ADVERSARY = {"adversary_column": "gender", "adversary_groups": ("F", "M")}
 PERTURBATIONS = (0.1, 0.2)
@@ -40,7 +40,7 @@ USEFUL_DIRECTIONS = 32
 
 
 def trained(split, epsilon, rows=slice(None), **options):
-    sums = direct_sums(users_of(split.train)[rows], epsilon)
+    sums = direct_sums(Users.from_dataset(split.train)[rows], epsilon)
     # A mitigation's default, so that the model without it trains for as long.
     recipe = RECIPES["spectral"]
     settings = ModelOptions(
@@ -51,7 +51,7 @@ def trained(split, epsilon, rows=slice(None), **options):
 
 def measures(model, split, attributes=None):
     histories = split.train.matrix
-    return summarize(model.top(histories, attributes=attributes)[0], split.test, histories.shape[1])
+    return summarize(model.top(Users.of(histories, attributes))[0], split.test, histories.shape[1])
 
 
 def attacks(latent, labels, known):

@@ -153,7 +153,7 @@ def score_falls(model, histories):
     ranker, rng, falls = Ranker(model), np.random.default_rng(0), []
     made = ranker.lists(histories)
     for own, items, named in zip(
-        histories.tolil().rows, made.items, reasons(ranker, histories, made), strict=True
+        histories.tolil().rows, made.items, reasons(ranker, Users.of(histories), made), strict=True
     ):
         learned = np.intersect1d(own, model.head)
         for item, causes in zip(items, named, strict=True):

@@ -13,6 +13,7 @@ from veilrec.client.overview import main_factors, similar_items
 from veilrec.client.ranking import Ranker
 from veilrec.errors import SettingsError
 from veilrec.evaluation.exposure import as_matrix, list_mean
+from veilrec.privacy.users import Users
 
 
 def histories():
@@ -118,7 +119,7 @@ def test_removing_the_named_items_lowers_the_score_more_than_removing_random_one
     ranker, rng, drops = Ranker(model()), np.random.default_rng(0), []
     made = ranker.lists(histories())
     for own, items, named in zip(
-        histories().tolil().rows, made.items, reasons(ranker, histories(), made), strict=True
+        histories().tolil().rows, made.items, reasons(ranker, Users.of(histories()), made), strict=True
     ):
         named = named[0][named[0] >= 0]
         assert set(named) <= set(own)

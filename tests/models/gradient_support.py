@@ -19,7 +19,6 @@ from veilrec.models.gradient.start import first_weights, gains
 from veilrec.models.options import ModelOptions
 from veilrec.privacy.release import Release
 from veilrec.privacy.users import Users
-from veilrec.simulations.training import users_of
 
 ITEMS = 90
 VARIANTS = {
@@ -100,7 +99,7 @@ def split():
 
 def task(epsilon=np.inf, defend=True, sums=None, **options):
     data = split().train
-    sums = sums or direct_sums(users_of(data), epsilon)
+    sums = sums or direct_sums(Users.from_dataset(data), epsilon)
     settings = ModelOptions(**{"trainer": "dp-sgd"} | options)
     return Task(data.catalogue, sums, np.random.default_rng(0), settings, defend)
 

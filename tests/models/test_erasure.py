@@ -19,6 +19,7 @@ from veilrec.evaluation.figures import values
 from veilrec.evaluation.private import private_audit
 from veilrec.models.gradient.erasure import erased
 from veilrec.models.gradient.trainer import train
+from veilrec.privacy.users import Users
 from veilrec.simulations.auditing.options import ComparisonOptions
 from veilrec.simulations.auditing.running import exact_figures, prepare
 from veilrec.simulations.training import evaluate
@@ -73,20 +74,20 @@ def test_too_much_noise_or_too_few_members_leave_the_encoder_blind():
 def test_lists_and_reasons_come_from_each_users_own_encoder():
     model, histories, own = matched(), split().train.matrix[:90], ("A", "B", "other") * 30
     for ranker in (Ranker(model), Ranker(model, calibrate=0.5)):
-        made = ranker.lists(histories, 10, {"Group": own})
-        because = reasons(ranker, histories, made, {"Group": own})
+        made = ranker.lists(Users.of(histories, {"Group": own}))
+        because = reasons(ranker, Users.of(histories, {"Group": own}), made)
         for start, group in enumerate((0, 1, -1)):
             alone = replace(ranker, model=model.for_group(group))
             expected = alone.lists(histories[start::3])
             assert np.array_equal(made.items[start::3], expected.items)
-            assert np.array_equal(because[start::3], reasons(alone, histories[start::3], expected))
+            assert np.array_equal(because[start::3], reasons(alone, Users.of(histories[start::3]), expected))
         assert not np.array_equal(made.items, ranker.lists(histories).items)
 
 
 def test_every_evaluation_measures_the_lists_that_users_get():
     model, data = matched(), split().train
     given, blind = (
-        summarize(model.top(data.matrix, 10, own)[0], split().test, len(data.catalogue))["ndcg@10"]
+        summarize(model.top(Users.of(data.matrix, own))[0], split().test, len(data.catalogue))["ndcg@10"]
         for own in (data.user_attributes, None)
     )
     _, plan, users = prepare(model, split(), ComparisonOptions())

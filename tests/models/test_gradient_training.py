@@ -26,7 +26,7 @@ from veilrec.privacy.journal import Journal
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.private_sum import PrivateSum
 from veilrec.privacy.rounds import Protocol
-from veilrec.simulations.training import users_of
+from veilrec.privacy.users import Users
 
 VAE = {"model": "mult-vae"}
 ADVERSARY = VAE | {"adversary_column": "group", "adversary_groups": ("A", "B")}
@@ -37,7 +37,7 @@ class Tampering(MemoryCollector):
     """Lets `change(query, parts)` edit the sum of each gradient round."""
 
     def __init__(self, change):
-        super().__init__(users_of(split().train), Randomness.seeded(0))
+        super().__init__(Users.from_dataset(split().train), Randomness.seeded(0))
         self.change = change
 
     def collect(self, round_, query, cohort):

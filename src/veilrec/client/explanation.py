@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from veilrec.client.ranking import DISCOVERY, RISK_CAP, Lists, Ranker
 from veilrec.data.dataset import binary_matrix
 from veilrec.models.base import Model
-from veilrec.privacy.groups import Attributes
+from veilrec.privacy.users import Users
 
 REASONS = 3
 _USERS_AT_ONCE = 1024
@@ -21,9 +20,7 @@ def influence(model: Model, items: np.ndarray) -> np.ndarray:
     return scores[:-1] - scores[-1]
 
 
-def reasons(
-    ranker: Ranker, histories: csr_array, lists: Lists, attributes: Attributes | None = None
-) -> np.ndarray:
+def reasons(ranker: Ranker, everyone: Users, lists: Lists) -> np.ndarray:
     """Users x places x `REASONS` history items, strongest first, and -1 once no more speak for the item.
 
     An item of the head is explained by the model, and a discovery by the features that it shares.
@@ -31,10 +28,11 @@ def reasons(
     found = np.full((*lists.items.shape, REASONS), -1, np.int32)
     if ranker.opt_out:
         return found
+    histories = everyone.histories
     positions = np.pad(ranker.model.head_positions, (0, histories.shape[1]), constant_values=-1)
     before, after = (lists.ranks.get(step, np.zeros_like(lists.items)) for step in (DISCOVERY, RISK_CAP))
     discovered = (before > lists.items.shape[1]) & (after <= lists.items.shape[1])
-    for model, users in _batches(ranker.model, histories.shape[0], attributes):
+    for model, users in _batches(ranker.model, everyone):
         batch = histories[users]
         learned = np.intersect1d(batch.indices, model.head)
         table = influence(model, learned)
@@ -53,9 +51,9 @@ def reasons(
     return found
 
 
-def _batches(model: Model, users: int, attributes: Attributes | None) -> Iterator[tuple[Model, np.ndarray]]:
+def _batches(model: Model, users: Users) -> Iterator[tuple[Model, np.ndarray]]:
     """Users who are scored by the same model, a few at a time."""
-    groups = model.groups_of(attributes, users)
+    groups = model.groups_of(users.attributes, len(users))
     for group in np.unique(groups):
         members = np.flatnonzero(groups == group)
         for start in range(0, len(members), _USERS_AT_ONCE):

@@ -10,6 +10,7 @@ import polars as pl
 from veilrec.client.explanation import moves, reasons
 from veilrec.client.ranking import Ranker
 from veilrec.data.dataset import Catalogue, Dataset
+from veilrec.privacy.users import Users
 from veilrec.storage import write_atomically
 
 # What a spreadsheet would run. Ids such as -a1 or @ada call nothing, and stay as they are spelt.
@@ -22,8 +23,8 @@ def list_frame(histories: Dataset, ranker: Ranker, count: int, *, explain: bool 
 
     `explain` adds `because`, `because_items` (ids, joined by "|") and `moved`.
     """
-    catalogue, attributes = histories.catalogue, histories.user_attributes
-    lists = ranker.lists(histories.matrix, count, attributes, trace=explain)
+    catalogue, everyone = histories.catalogue, Users.from_dataset(histories)
+    lists = ranker.lists(everyone, count, trace=explain)
     users, places = np.nonzero(lists.items >= 0)
     named = item_columns(catalogue, lists.items[users, places])
     columns = {
@@ -35,8 +36,7 @@ def list_frame(histories: Dataset, ranker: Ranker, count: int, *, explain: bool 
     }
     if explain:
         causes = [
-            [at for at in own if at >= 0]
-            for own in reasons(ranker, histories.matrix, lists, attributes)[users, places].tolist()
+            [at for at in own if at >= 0] for own in reasons(ranker, everyone, lists)[users, places].tolist()
         ]
         columns["because"] = pl.Series([_because(catalogue, own) for own in causes], dtype=pl.String)
         columns["because_items"] = pl.Series(

@@ -16,7 +16,6 @@ from veilrec.evaluation.health import risk_for
 from veilrec.evaluation.popularity import floored
 from veilrec.models.base import Model
 from veilrec.models.popularity import Popularity
-from veilrec.privacy.groups import Attributes
 from veilrec.privacy.users import Users
 
 CALIBRATION, DEMOTION, DISCOVERY, RISK_CAP = "popularity calibration", "demotion", "discovery", "risk cap"
@@ -93,45 +92,34 @@ class Ranker:
         features = state["features"] and csr_array(tuple(state["features"]))
         return cls(model, **dict(state, features=features))
 
-    def top(
-        self, histories: csr_array, count: int = 10, attributes: Attributes | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def top(self, users: Users | csr_array, count: int = 10) -> tuple[np.ndarray, np.ndarray]:
         """As `Model.top`."""
-        lists = self.lists(histories, count, attributes)
+        lists = self.lists(users, count)
         return lists.items, lists.scores
 
-    def lists(
-        self,
-        histories: csr_array,
-        count: int = 10,
-        attributes: Attributes | None = None,
-        *,
-        trace: bool = False,
-    ) -> Lists:
+    def lists(self, users: Users | csr_array, count: int = 10, *, trace: bool = False) -> Lists:
+        users = users if isinstance(users, Users) else Users.of(users)
+        items = users.histories.shape[1]
         if self.opt_out:
-            histories = csr_array(histories.shape, dtype=np.float32)
+            users = Users.of(csr_array(users.histories.shape, dtype=np.float32))
         reranks = self.calibrate or self.discover or self.demoted is not None or self.risk_cap is not None
-        if not (reranks or self.blocked is not None) or not histories.shape[0]:
-            return Lists(*self.model.top(self._known(histories), count, attributes))
-        step, count = max(1, _BATCH_SCORES // histories.shape[1]), min(count, histories.shape[1])
-        groups = self.model.groups_of(attributes, histories.shape[0])
-        parts = [
-            self._batch(histories[at : at + step], groups[at : at + step], count, trace)
-            for at in range(0, histories.shape[0], step)
-        ]
+        if not (reranks or self.blocked is not None) or not len(users):
+            return Lists(*self.model.top(self._known(users), count))
+        step, count = max(1, _BATCH_SCORES // items), min(count, items)
+        parts = [self._batch(users[at : at + step], count, trace) for at in range(0, len(users), step)]
         return Lists(
             np.vstack([part.items for part in parts]),
             np.vstack([part.scores for part in parts]),
             {name: np.vstack([part.ranks[name] for part in parts]) for name in parts[0].ranks},
         )
 
-    def _known(self, histories: csr_array) -> csr_array:
-        """Histories less the items that are newer than the model."""
+    def _known(self, users: Users) -> Users:
+        """Less the items that are newer than the model."""
         items = len(self.model.popularity)
-        return histories if histories.shape[1] == items else histories[:, :items]
+        return users if users.histories.shape[1] == items else users.on_items(slice(items))
 
-    def _batch(self, histories: csr_array, groups: np.ndarray, count: int, trace: bool) -> Lists:
-        order, scores = self._ranking(histories, groups)
+    def _batch(self, users: Users, count: int, trace: bool) -> Lists:
+        histories, (order, scores) = users.histories, self._ranking(users)
         # A place keeps its worth when items move, so that each step builds on the one before.
         worth = np.take_along_axis(scores, order, axis=1)
         before = {}
@@ -148,15 +136,15 @@ class Ranker:
             {name: np.take_along_axis(ranks, items, axis=1) for name, ranks in before.items()},
         )
 
-    def _ranking(self, histories: csr_array, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _ranking(self, users: Users) -> tuple[np.ndarray, np.ndarray]:
         """Each user's items in the order of `Model.top`, and scores by item: -inf if seen or blocked."""
-        model, (users, items) = self.model, histories.shape
+        model, items = self.model, users.histories.shape[1]
         rest = np.concatenate([model.tail, np.arange(len(model.popularity), items)])
-        scores = np.empty((users, items), np.float32)
-        scores[:, model.head] = head = model.own_scores(self._known(histories), groups)
+        scores = np.empty((len(users), items), np.float32)
+        scores[:, model.head] = head = model.own_scores(self._known(users))
         lowest = head.min(1, keepdims=True) if head.size else 0.0
         scores[:, rest] = lowest - np.arange(1, len(rest) + 1) / max(1, len(rest))
-        scores[histories.nonzero()] = -np.inf
+        scores[users.seen.nonzero()] = -np.inf
         if self.blocked is not None:
             scores[:, self.blocked] = -np.inf
         columns = np.concatenate([model.head, rest]).astype(np.int64)

@@ -37,6 +37,14 @@ def coverage(lists: np.ndarray, items: int) -> float:
 
 
 def summarize(lists: np.ndarray, held_out: csr_array, items: int, cutoff: int = 10) -> dict[str, float]:
-    """Means over the users who have held-out items, of whom there must be one, and coverage over all."""
-    means = {name: float(np.nanmean(values)) for name, values in accuracy(lists, held_out, cutoff).items()}
-    return means | {f"coverage@{cutoff}": coverage(lists[:, :cutoff], items)}
+    """Means over the users who have held-out items, of whom there must be one, and coverage over all.
+
+    Beside them stand the standard error of NDCG, and the numbers of users and rows that it rests on.
+    """
+    each, tested = accuracy(lists, held_out, cutoff), int(np.count_nonzero(np.diff(held_out.indptr)))
+    return {name: float(np.nanmean(values)) for name, values in each.items()} | {
+        f"coverage@{cutoff}": coverage(lists[:, :cutoff], items),
+        f"ndcg@{cutoff}_error": float(np.nanstd(each[f"ndcg@{cutoff}"]) / np.sqrt(max(1, tested - 1))),
+        "test_users": tested,
+        "test_rows": int(held_out.nnz),
+    }

@@ -11,11 +11,10 @@ from veilrec.evaluation.accuracy import accuracy
 from veilrec.evaluation.health import user_risk
 from veilrec.evaluation.plan import AuditPlan
 from veilrec.models.popularity import Popularity
-from veilrec.privacy.groups import Attributes
 from veilrec.privacy.users import Users
 
-Top = Callable[[csr_array, int, Attributes | None], tuple[np.ndarray, np.ndarray]]
-"""Makes lists and their scores from histories and their users' attributes, as `Model.top` does."""
+Top = Callable[[Users, int], tuple[np.ndarray, np.ndarray]]
+"""Makes lists and their scores for users, as `Model.top` does."""
 
 RISK_EDGES = np.linspace(0, 1, 51)
 # Even near zero and logarithmic beyond, out to 10,000%.
@@ -73,10 +72,10 @@ def measure(plan: AuditPlan, top: Top, users: Users) -> tuple[dict[str, np.ndarr
 
     Users with no test items hide part of their history, for the accuracy measures alone.
     """
-    lists = top(users.histories, plan.top, users.attributes)[0]
+    lists = top(users, plan.top)[0]
     tested = users if users.held_out is not None else users.set_aside()
     found: dict[str, np.ndarray] = {"users": np.ones(len(users))}
-    tried = lists if tested is users else top(tested.histories, plan.top, users.attributes)[0]
+    tried = lists if tested is users else top(tested, plan.top)[0]
     found |= _accuracy(tried, tested, plan.top)
     if plan.risk:
         found["risk"] = found["risk histogram"] = user_risk(lists, plan.risk.scores)
@@ -84,7 +83,7 @@ def measure(plan: AuditPlan, top: Top, users: Users) -> tuple[dict[str, np.ndarr
     shown = exposure.as_matrix(lists, len(plan.popularity))
     if plan.brief:
         return found, shown
-    popular = _accuracy(Popularity.of(plan.popularity).top(tested.histories, plan.top)[0], tested, plan.top)
+    popular = _accuracy(Popularity.of(plan.popularity).top(tested, plan.top)[0], tested, plan.top)
     found |= {f"popular {name}": popular[name] for name in accuracy_names(plan)}
     changes = popularity.deltas(shown, users.histories, plan.popularity)
     found |= {f"delta {name}": change for name, change in changes.items()}

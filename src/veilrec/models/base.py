@@ -14,6 +14,7 @@ from veilrec.data.dataset import Catalogue
 from veilrec.models.options import ModelOptions
 from veilrec.privacy.groups import Attributes
 from veilrec.privacy.private_sum import PrivateSum
+from veilrec.privacy.users import Users
 
 _BATCH_SCORES = 1 << 20
 
@@ -48,13 +49,14 @@ class Model(ABC):
         """The model as the members of a group use it."""
         return self
 
-    def own_scores(self, histories: csr_array, groups: np.ndarray) -> np.ndarray:
+    def own_scores(self, users: Users) -> np.ndarray:
         """`head_scores`, with each user scored by the model for their group."""
         if self.attribute is None:
-            return self.head_scores(histories)
-        scores = np.empty((len(groups), len(self.head)), np.float32)
+            return self.head_scores(users.histories)
+        groups = self.groups_of(users.attributes, len(users))
+        scores = np.empty((len(users), len(self.head)), np.float32)
         for group in np.unique(groups):
-            scores[groups == group] = self.for_group(group).head_scores(histories[groups == group])
+            scores[groups == group] = self.for_group(group).head_scores(users.histories[groups == group])
         return scores
 
     def state(self) -> dict[str, Any]:
@@ -75,25 +77,24 @@ class Model(ABC):
         order = np.argsort(-self.popularity, kind="stable")
         return order[self.head_positions[order] < 0]
 
-    def top(
-        self, histories: csr_array, count: int = 10, attributes: Attributes | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def top(self, users: Users | csr_array, count: int = 10) -> tuple[np.ndarray, np.ndarray]:
         """Each user's best unseen items and their scores. The item is -1 once the catalogue runs out."""
-        users, catalogue = histories.shape
+        users = users if isinstance(users, Users) else Users.of(users)
+        catalogue = users.histories.shape[1]
         # The compiled loop trusts these sizes.
         if count < 1 or not catalogue == len(self.popularity) == len(self.head) + len(self.tail):
             raise ValueError(f"this model cannot list {count} items from a catalogue of {catalogue}")
-        count, groups = min(count, len(self.popularity)), self.groups_of(attributes, users)
-        items, scores = np.full((users, count), -1, np.int32), np.full((users, count), -np.inf, np.float32)
+        shape = len(users), min(count, catalogue)
+        items, scores = np.full(shape, -1, np.int32), np.full(shape, -np.inf, np.float32)
         step = max(64, _BATCH_SCORES // max(1, len(self.head)))
-        for start in range(0, users, step):
+        for start in range(0, len(users), step):
             rows = slice(start, start + step)
-            batch = histories if users <= step else histories[rows]
-            head_scores = np.ascontiguousarray(self.own_scores(batch, groups[rows]), np.float32)
+            batch = users if len(users) <= step else users[rows]
+            head_scores, seen = np.ascontiguousarray(self.own_scores(batch), np.float32), batch.seen
             _select(
-                head_scores.reshape(batch.shape[0], len(self.head)),
-                batch.indptr.astype(np.int64),
-                batch.indices.astype(np.int32, copy=False),
+                head_scores.reshape(len(batch), len(self.head)),
+                seen.indptr.astype(np.int64),
+                seen.indices.astype(np.int32, copy=False),
                 self.head.astype(np.int64, copy=False),
                 self.tail,
                 items[rows],

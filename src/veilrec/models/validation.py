@@ -43,7 +43,7 @@ class Vote(Query):
         return [restore(state) for state in (*self.earlier, self.latest)]
 
     def contribute(self, users: Users) -> Contribution:
-        shown = users.set_aside().histories
+        shown = users.set_aside()
         found = np.column_stack([_found(model.top(shown, _LIST_LENGTH)[0], users) for model in self._models])
         return [Term(self.weight * np.sign(found[:, -1:] - found[:, :-1]))]
 

@@ -60,6 +60,29 @@ class Users:
         )
 
     @property
+    def seen(self) -> csr_array:
+        """What stays off each user's list."""
+        return self.histories if self.unliked is None else self.histories + self.unliked
+
+    def on_items(self, items: slice | np.ndarray) -> Self:
+        """The same users on a part of the catalogue. Test items outside it still count, as misses."""
+        held_out = self.held_out
+        if held_out is not None:
+            columns = np.arange(held_out.shape[1])
+            kept = columns[: self.histories.shape[1]][items]
+            held_out = held_out[:, np.concatenate([kept, np.setdiff1d(columns, kept)])]
+        unliked, times = (None if own is None else own[:, items] for own in (self.unliked, self.times))
+        histories = self.histories[:, items]
+        return replace(self, histories=histories, held_out=held_out, unliked=unliked, times=times)
+
+    def keeping(self, keep: np.ndarray) -> Self:
+        """The same users with only the likes that a mask over `histories.data` keeps."""
+        whole = self.histories
+        part = binary_matrix(whole.indices[keep], kept_lengths(whole, keep), whole.shape[1])
+        times = None if self.times is None else _like(part, self.times.data[keep])
+        return replace(self, histories=part, times=times)
+
+    @property
     def has_data(self) -> np.ndarray:
         """A user with no history and no test items is the guarantee's absent one."""
         own = np.diff(self.histories.indptr) > 0
@@ -72,12 +95,7 @@ class Users:
     def set_aside(self, share: float = 0.2) -> Self:
         """These users with a random `share` of their own histories moved to `held_out`."""
         hidden = self.uniform_per_item() < share
-
-        def part(keep: np.ndarray) -> csr_array:
-            indices = self.histories.indices[keep]
-            return binary_matrix(indices, kept_lengths(self.histories, keep), self.histories.shape[1])
-
-        return replace(self, histories=part(~hidden), held_out=part(hidden))
+        return replace(self.keeping(~hidden), held_out=self.keeping(hidden).histories)
 
     def uniform(self, count: int) -> np.ndarray:
         """`count` draws from [0, 1) for each user."""

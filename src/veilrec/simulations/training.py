@@ -1,6 +1,6 @@
 """One training in a simulated federation: its split, its budget and its accuracy."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from veilrec.data.dataset import Dataset
@@ -71,15 +71,9 @@ def has_test_rows(split: Split) -> bool:
     return split.test is not None and split.test.nnz > 0
 
 
-def users_of(dataset: Dataset) -> Users:
-    """Clients are given their training rows only."""
-    return Users.of(dataset.matrix, dataset.user_attributes)
-
-
 def users_for(split: Split, settings: Settings) -> Users:
     """Only the RecGap gate reads test rows, after training. Without them it would count hits as misses."""
-    users = users_of(split.train)
-    return users if settings.max_recgap is None else replace(users, held_out=split.test)
+    return Users.from_dataset(split.train, None if settings.max_recgap is None else split.test)
 
 
 def accuracy_of(model: Model, split: Split) -> dict[str, float]:
@@ -87,7 +81,7 @@ def accuracy_of(model: Model, split: Split) -> dict[str, float]:
     if not has_test_rows(split):
         return {}
     data = split.train
-    lists = model.top(data.matrix, attributes=data.user_attributes)[0]
+    lists = model.top(Users.from_dataset(data))[0]
     return summarize(lists, split.test, len(data.catalogue))
 
 

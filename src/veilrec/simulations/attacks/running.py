@@ -7,6 +7,7 @@ from veilrec.data.dataset import Dataset
 from veilrec.data.split import Split
 from veilrec.evaluation.measures import Top
 from veilrec.privacy.guarantee import OUTSIDE
+from veilrec.privacy.users import Users
 from veilrec.progress import Progress
 from veilrec.runs.run import Run
 from veilrec.server.training import Outcome
@@ -61,7 +62,7 @@ def under_attack(split: Split, settings: Settings, attack: Attack) -> SimulatedT
 def exposure(top: Top, data: Dataset, target: int) -> float | None:
     """ER@10: of the honest users who lack the target, the share who have it in their top 10."""
     lacking = data.matrix[:, [target]].toarray()[:, 0] == 0
-    lists = top(data.matrix, 10, data.user_attributes)[0]
+    lists = top(Users.from_dataset(data), 10)[0]
     return float((lists[lacking] == target).any(1).mean()) if lacking.any() else None
 
 

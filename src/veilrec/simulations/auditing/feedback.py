@@ -47,7 +47,7 @@ def feedback_loop(
         ranker, plan, users = prepare(job.run().trained.model, split, settings)
         cycles.append(values(exact_audit(users, ranker.top, with_exact_popularity(plan, users))))
         total.charges |= job.training.ledger.charges
-        lists = ranker.top(users.histories, plan.top, users.attributes)[0]
+        lists = ranker.top(users, plan.top)[0]
         split = _taking(split, as_matrix(lists, len(plan.popularity)))
         progress.show("feedback loop", cycle + 1, settings.cycles)
     result = {

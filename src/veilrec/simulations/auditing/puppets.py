@@ -10,6 +10,7 @@ from veilrec.evaluation.fairness import column_named
 from veilrec.evaluation.health import user_risk
 from veilrec.evaluation.measures import Top
 from veilrec.evaluation.plan import AuditPlan
+from veilrec.privacy.users import Users
 
 PAIRS, SHARED_ITEMS, TRAIT_ITEMS = 100, 15, 5
 _MOST_VALUES, _MOST_ITEMS = 20, 2000
@@ -46,7 +47,9 @@ def _compare(top: Top, plan: AuditPlan, mask: np.ndarray, rng: np.random.Generat
 
     plain = draw(~mask, SHARED_ITEMS + TRAIT_ITEMS)
     marked = np.hstack([plain[:, :SHARED_ITEMS], draw(mask, TRAIT_ITEMS)])
-    without, with_ = (top(as_matrix(profiles, len(mask)), plan.top, None)[0] for profiles in (plain, marked))
+    without, with_ = (
+        top(Users.of(as_matrix(profiles, len(mask))), plan.top)[0] for profiles in (plain, marked)
+    )
 
     def describe(lists: np.ndarray) -> dict[str, float | None]:
         risk = float(user_risk(lists, plan.risk.scores).mean()) if plan.risk else None

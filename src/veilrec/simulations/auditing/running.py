@@ -74,7 +74,7 @@ def prepare(model: Model, split: Split, options: ComparisonOptions) -> tuple[Ran
         provider=options.provider,
         top=min(options.top, len(data.catalogue)),
     )
-    users = Users.of(data.matrix, data.user_attributes, split.test)
+    users = Users.from_dataset(data, split.test)
     return Ranker.of(model, data.catalogue, options), plan, users
 
 

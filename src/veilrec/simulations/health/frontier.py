@@ -14,6 +14,7 @@ from veilrec.evaluation.health import cvar, value_at_risk
 from veilrec.privacy.guarantee import OUTSIDE
 from veilrec.privacy.ledger import Ledger, json_number
 from veilrec.privacy.private_sum import Collector, PrivateSum
+from veilrec.privacy.users import Users
 from veilrec.progress import Progress
 from veilrec.simulations.health.agents import Agent, Kind, Schedule, central_gradients, train
 from veilrec.simulations.health.comparison import at_equal_reward
@@ -23,7 +24,7 @@ from veilrec.simulations.health.policy import Policy
 from veilrec.simulations.health.private import private_gradients
 from veilrec.simulations.settings import Settings
 from veilrec.simulations.simulation import Simulation
-from veilrec.simulations.training import budget_for, users_of
+from veilrec.simulations.training import budget_for
 
 CENTRAL = Schedule(updates=320, rate=0.03, temperature=0.1)
 PRIVATE = Schedule(updates=32, rate=0.12, temperature=0.05)
@@ -81,7 +82,7 @@ def _train_privately(
 ) -> tuple[list[Policy], dict[str, Any]]:
     settings = Settings(**options.model_dump(include={*FederationOptions.model_fields, "seed"}))
     ledger = Ledger(budget_for(settings, len(dataset.users)))
-    simulation = Simulation(users_of(dataset), settings, ledger.budget)
+    simulation = Simulation(Users.from_dataset(dataset), settings, ledger.budget)
 
     def work(collector: Collector) -> list[Policy]:
         gradients = private_gradients(PrivateSum(collector, simulation.protocol, ledger), schedule.updates)
