@@ -171,6 +171,8 @@ class Dataset:
         ):
             if values is not None:
                 digest.update(np.ascontiguousarray(values, dtype).data)
+        if self.unliked is not None and self.unliked.nnz:
+            digest.update(np.concatenate((self.unliked.indptr, self.unliked.indices), dtype="<i4").data)
         return digest.hexdigest()
 
     def keep_interactions(self, keep: np.ndarray) -> "Dataset":
@@ -181,6 +183,17 @@ class Dataset:
             matrix=binary_matrix(self.matrix.indices[keep], lengths, len(self.catalogue)),
             ratings=None if self.ratings is None else self.ratings[keep],
             times=None if self.times is None else self.times[keep],
+        )
+
+    def unlike(self, unliked: np.ndarray, why: str) -> "Dataset":
+        """Turn the entries that a mask over `matrix.data` marks into ones that are seen but not liked."""
+        if not unliked.any():
+            return self
+        moved = self.keep_interactions(unliked).matrix
+        return replace(
+            self.keep_interactions(~unliked),
+            unliked=moved if self.unliked is None else self.unliked + moved,
+            description=self.description.dropping(why, moved.nnz),
         )
 
     def keep_users(self, keep: np.ndarray) -> "Dataset":

@@ -16,6 +16,7 @@ from typing import Any
 import webencodings
 
 from veilrec.data import limits
+from veilrec.data.options import FRAME_PREFIX
 from veilrec.errors import DataError
 
 # A zip archive is read in place, as a folder.
@@ -42,6 +43,8 @@ def locate(source: str | os.PathLike[str] | zipfile.Path) -> Location:
         return source
     if not os.fspath(source):
         raise DataError("the path is empty; name a file or folder")
+    if os.fspath(source).startswith(FRAME_PREFIX):
+        raise DataError("a table of this run was a data frame, which is not stored; give it again")
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's own raises for a name such as ~x.csv)
     with reading(path):
         if not path.exists():

@@ -1,18 +1,42 @@
-"""The rating threshold and the k-core filter."""
+"""Which rows are likes, and the k-core filter."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from veilrec.data.dataset import Dataset, kept_lengths
+from veilrec.data.options import DataOptions
+from veilrec.errors import DataError
 
 
-def rated_at_least(dataset: Dataset, threshold: float | None) -> Dataset:
-    """Drop lower and missing ratings. Data with no ratings at all is left as it is."""
-    if threshold is None or dataset.ratings is None:
+def by_sign(dataset: Dataset, options: DataOptions, usual_zeros: str | None) -> Dataset:
+    """Ratings below 0 and a label's zeros are not likes, unless --min-rating draws the line instead.
+
+    `usual_zeros` is what a 0 means in a layout that we know.
+    """
+    if dataset.ratings is None or options.min_rating is not None:
         return dataset
-    unrated, low = np.isnan(dataset.ratings), dataset.ratings < np.float32(threshold)
-    return _drop(_drop(dataset, unrated, "no rating"), low[~unrated], f"rated below {threshold:g}")
+    ratings, meaning = dataset.ratings, options.zeros or usual_zeros
+    zeros = int((ratings == 0).sum())
+    if not meaning and zeros and ((ratings > 0) & (ratings != 1)).any():
+        raise DataError(
+            f"{dataset.description.source} has {zeros:,} ratings of 0 among other ratings; give --zeros "
+            "liked if 0 means that no rating was given, or --zeros seen if it means that it was not liked"
+        )
+    if meaning == "liked":
+        return dataset.unlike(ratings < 0, "rated below 0")
+    return dataset.unlike(ratings <= 0, "rated 0 or below")
+
+
+def rated_at_least(dataset: Dataset, options: DataOptions) -> Dataset:
+    """Lower and missing ratings are not likes. Data with no ratings at all is left as it is."""
+    if options.min_rating is None or dataset.ratings is None:
+        return dataset
+    ratings = dataset.ratings
+    unrated, low = np.isnan(ratings), ratings < np.float32(options.min_rating)
+    if options.zeros:
+        low[ratings == 0] = options.zeros == "seen"
+    return dataset.unlike(unrated, "no rating").unlike(low[~unrated], f"rated below {options.min_rating:g}")
 
 
 def k_core(dataset: Dataset, k: int) -> Dataset:
@@ -24,12 +48,6 @@ def k_core(dataset: Dataset, k: int) -> Dataset:
         items = np.bincount(matrix.indices[keep], minlength=matrix.shape[1]) >= k
         remaining = keep & np.repeat(users, np.diff(matrix.indptr)) & items[matrix.indices]
         if np.array_equal(remaining, keep):
-            return _drop(dataset, ~keep, f"outside the {k}-core").keep_users(users).keep_items(items)
+            description = dataset.description.dropping(f"outside the {k}-core", int((~keep).sum()))
+            return replace(dataset, description=description).keep_users(users).keep_items(items)
         keep = remaining
-
-
-def _drop(dataset: Dataset, unwanted: np.ndarray, why: str) -> Dataset:
-    if not unwanted.any():
-        return dataset
-    description = dataset.description.dropping(why, int(unwanted.sum()))
-    return replace(dataset.keep_interactions(~unwanted), description=description)

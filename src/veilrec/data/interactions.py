@@ -7,9 +7,10 @@ import numpy as np
 import polars as pl
 from scipy.sparse import csr_array
 
-from veilrec.data import values
+from veilrec.data import filters, values
 from veilrec.data.dataset import Catalogue, Dataset, Description, binary_matrix, canonical_order
 from veilrec.data.limits import check_size
+from veilrec.data.names import ZEROS, simplify
 from veilrec.data.options import DataOptions
 from veilrec.data.roles import Roles
 from veilrec.data.table import Table
@@ -20,12 +21,13 @@ SOLE_USER = "me"
 
 
 def from_table(table: Table, roles: Roles, options: DataOptions) -> Dataset:
-    """Repeats of a pair merge into one with their highest rating and latest time, whatever their order."""
+    """Repeats of a pair merge into one with their highest rating, latest time and net quantity."""
     columns = {role: table.label(column) for role, column in roles.items()}
     description = Description(table.source, len(table), columns=columns, notes=table.notes)
     measures = {}
     for role, read, needed in (
         ("rating", values.numbers, options.rating_column or options.min_rating is not None),
+        ("quantity", values.numbers, False),
         ("time", values.times, options.time_column or options.date_format or options.split == "time"),
     ):
         try:
@@ -34,8 +36,9 @@ def from_table(table: Table, roles: Roles, options: DataOptions) -> Dataset:
         except DataError:
             if needed:
                 raise
+            option = "--time-column" if role == "time" else "--rating-column"
             description = description.noting(
-                f"{columns.pop(role)} is unreadable and not needed (--{role}-column shows why)"
+                f"{columns.pop(role)} is unreadable and not needed ({option} shows why)"
             )
 
     users: tuple[str, ...] = (SOLE_USER,)
@@ -51,9 +54,12 @@ def from_table(table: Table, roles: Roles, options: DataOptions) -> Dataset:
     order = np.argsort(pairs)
     pairs = pairs[order]
     starts = np.flatnonzero(np.diff(pairs, prepend=-1))
-    merged = {role: np.fmax.reduceat(own[complete[order]], starts) for role, own in measures.items()}
+    merged = {
+        role: (np.add if role == "quantity" else np.fmax).reduceat(own[complete[order]], starts)
+        for role, own in measures.items()
+    }
     rows, cols = np.divmod(pairs[starts], max(len(items), 1))
-    return Dataset(
+    dataset = Dataset(
         users=users,
         catalogue=Catalogue(items),
         matrix=binary_matrix(cols, np.bincount(rows, minlength=len(users)), len(items)),
@@ -61,6 +67,9 @@ def from_table(table: Table, roles: Roles, options: DataOptions) -> Dataset:
         times=merged.get("time"),
         description=replace(description, duplicates=len(pairs) - len(starts)),
     )
+    if "quantity" in merged:
+        dataset = dataset.unlike(merged["quantity"] <= 0, "returned, or a quantity of 0")
+    return filters.by_sign(dataset, options, ZEROS.get(simplify(columns.get("rating", ""))))
 
 
 def _numbered(table: Table, column: int, kind: str) -> tuple[tuple[str, ...], np.ndarray]:
@@ -79,8 +88,8 @@ def _twins(ids: tuple[str, ...], kind: str) -> list[str]:
     return [f"{kind} kept apart though their ids differ only in zeros: {twins:,}"] if twins else []
 
 
-def from_matrix(source: Any) -> Dataset:
-    """Ids are the indices, and every column is in the catalogue. A stored zero is not an interaction."""
+def from_matrix(source: Any, options: DataOptions) -> Dataset:
+    """Ids are the indices, and every column is in the catalogue. A stored zero is seen but not liked."""
     name = "the sparse matrix"
     if source.ndim != 2:
         raise DataError(f"{name} must have two dimensions, users by items")
@@ -88,16 +97,15 @@ def from_matrix(source: Any) -> Dataset:
     check_size(name, users=users, items=items, rows=source.nnz)
     matrix = csr_array(source, dtype=np.float32, copy=True)
     matrix.sum_duplicates()
-    distinct = matrix.nnz
-    matrix.eliminate_zeros()
     if not np.isfinite(matrix.data).all():
         raise DataError(f"{name} holds NaN or infinite values; remove them")
-    description = Description(name, int(source.nnz), duplicates=int(source.nnz - distinct))
-    return Dataset(
+    description = Description(name, int(source.nnz), duplicates=int(source.nnz - matrix.nnz))
+    dataset = Dataset(
         users=tuple(map(str, range(users))),
         catalogue=Catalogue(tuple(map(str, range(items)))),
         matrix=binary_matrix(matrix.indices, np.diff(matrix.indptr), items),
         ratings=matrix.data,
-        description=description.dropping("stored zero", distinct - matrix.nnz),
+        description=description,
         listed=np.ones(items, bool),
     )
+    return filters.by_sign(dataset, options, "seen")

@@ -17,7 +17,7 @@ from veilrec.data.files import locate
 from veilrec.data.interactions import SOLE_USER, from_matrix, from_table
 from veilrec.data.layouts import recognise
 from veilrec.data.limits import check_size
-from veilrec.data.options import DataOptions
+from veilrec.data.options import DataOptions, NamedFrame
 from veilrec.data.roles import history_roles, interaction_roles
 from veilrec.data.sources import PATH_TYPES, read_table
 from veilrec.data.spelling import check_same_ids
@@ -36,7 +36,7 @@ def load(source: Any, options: DataOptions = DEFAULTS) -> Dataset:
     name = dataset.description.source
     if options.min_rating is not None and dataset.ratings is None:
         raise DataError(f"--min-rating needs ratings, and {name} has none; name them with --rating-column")
-    dataset = filters.rated_at_least(dataset, options.min_rating)
+    dataset = filters.rated_at_least(dataset, options)
     dataset = dataset.keep_users(np.diff(dataset.matrix.indptr) > 0).keep_items(dataset.known_items())
     if item_table := options.items or item_table:
         dataset = _with_items(dataset, item_table, options)
@@ -58,7 +58,7 @@ def load_histories(source: Any, catalogue: Catalogue, options: DataOptions = DEF
     if isinstance(source, list | tuple | set):
         return _listed_history(source, catalogue)
     source, user_table, _ = _resolve(source)
-    dataset = filters.rated_at_least(_read(source, options, catalogue), options.min_rating)
+    dataset = filters.rated_at_least(_read(source, options, catalogue), options)
     check_same_ids(dataset.description.source, dataset.catalogue.ids, catalogue.ids)
     return _with_users(_on_catalogue(dataset, catalogue), options.users or user_table, options)
 
@@ -68,7 +68,7 @@ def load_rows(source: Any, options: DataOptions, catalogue: Catalogue | None = N
 
     Given a catalogue, a list of its items with no user column is one user's.
     """
-    dataset = filters.rated_at_least(_read(_resolve(source)[0], options, catalogue), options.min_rating)
+    dataset = filters.rated_at_least(_read(_resolve(source)[0], options, catalogue), options)
     return dataset.keep_users(np.diff(dataset.matrix.indptr) > 0).keep_items(dataset.used_items())
 
 
@@ -94,7 +94,7 @@ def _resolve(source: Any) -> tuple[Any, Any, Any]:
         return _synthetic(source), None, None
     if isinstance(source, str) and source in download.SHA256 and not Path(source).exists():
         source = download.fetch(source)
-    if not isinstance(source, PATH_TYPES):
+    if isinstance(source, NamedFrame) or not isinstance(source, PATH_TYPES):
         return source, None, None
     path = locate(source)
     if not path.is_dir():
@@ -119,7 +119,7 @@ def _read(source: Any, options: DataOptions, catalogue: Catalogue | None = None)
     if isinstance(source, Dataset):
         return source
     if issparse(source):
-        return from_matrix(source)
+        return from_matrix(source, options)
     if catalogue is None:
         table = read_table(source, options)
         return from_table(table, interaction_roles(table, options), options)
@@ -166,6 +166,8 @@ def _on_catalogue(dataset: Dataset, catalogue: Catalogue) -> Dataset:
     shape = (len(kept.users), len(catalogue))
     moved = csr_array((np.arange(kept.matrix.nnz), places[kept.matrix.indices], kept.matrix.indptr), shape)
     moved.sort_indices()
+    move = binary_matrix(places[places >= 0], places >= 0, len(catalogue))
+    unliked = None if dataset.unliked is None else (dataset.unliked @ move).sorted_indices()
     return replace(
         kept,
         catalogue=catalogue,
@@ -173,5 +175,6 @@ def _on_catalogue(dataset: Dataset, catalogue: Catalogue) -> Dataset:
         ratings=None if kept.ratings is None else kept.ratings[moved.data],
         times=None if kept.times is None else kept.times[moved.data],
         listed=np.ones(len(catalogue), bool),
+        unliked=unliked,
         description=description,
     )

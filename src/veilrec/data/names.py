@@ -7,6 +7,11 @@ def _with_id(nouns: str) -> tuple[str, ...]:
     return tuple(noun + suffix for suffix in ("id", "idx", "") for noun in nouns.split())
 
 
+_LABELS = "label clicked click isclick liked like islike purchased isrecommended votedup vote target"
+_COUNTS = "weight plays playcount count clicks"
+# What a 0 means where the column's name tells: Book-Crossing and Goodreads write it for "no rating".
+ZEROS = dict.fromkeys(("bookrating", "myrating"), "liked") | dict.fromkeys(_COUNTS.split(), "seen")
+
 USUAL_NAMES = {
     "user": (
         *_with_id("user customer reviewer visitor member client account person profile"),
@@ -18,8 +23,9 @@ USUAL_NAMES = {
     ),
     "rating": (
         *("rating", "ratings", "bookrating", "userrating", "myrating", "yourrating", "stars", "overall"),
-        *("score", "weight", "plays", "playcount", "count"),
+        *("score", *_LABELS.split(), *_COUNTS.split()),
     ),
+    "quantity": ("quantity", "qty"),
     "time": (
         *("timestamp", "time", "datetime", "date", "ts", "unixreviewtime", "eventtime", "ratedat"),
         *("daterated", "createdat", "invoicedate"),

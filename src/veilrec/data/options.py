@@ -1,11 +1,42 @@
 """How to read, filter and split a data set."""
 
+import os
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator, PrivateAttr
 
-_MEANING = ("min_rating",)
+_MEANING = ("min_rating", "zeros", "keep", "user_column", "item_column", "rating_column", "time_column")
+FRAME_PREFIX = "<data frame "
+
+
+class NamedFrame(str):
+    """A data frame in place of a path. Its text, which settings store, is a digest of its content."""
+
+    frame: Any
+
+
+def _path_or_frame(given: Any) -> str | None:
+    if given is None or isinstance(given, str):
+        return given
+    if isinstance(given, os.PathLike):
+        return str(os.fspath(given))
+    # Imported here so that holding options does not load polars.
+    from veilrec.data.sources import frame_table
+
+    if (table := frame_table(given)) is None:
+        raise ValueError("Give a path, or a pandas or polars frame")
+    named = NamedFrame(f"{FRAME_PREFIX}{table.digest()[:16]}>")
+    named.frame = given
+    return named
+
+
+TableSource = Annotated[
+    str | None,
+    PlainValidator(_path_or_frame, json_schema_input_type=str | None),
+    PlainSerializer(lambda source: source),
+]
+"""The type of a setting that takes a table's path or a data frame."""
 
 
 class TableOptions(BaseModel):
@@ -30,7 +61,13 @@ class DataOptions(TableOptions):
     user_column: str | None = Field(default=None, description="Name or number (from 1) of the user column.")
     rating_column: str | None = Field(default=None, description="Name or number (from 1) of the ratings.")
     time_column: str | None = Field(default=None, description="Name or number (from 1) of the time column.")
-    min_rating: float | None = Field(default=None, description="Keep only rows rated at least this.")
+    min_rating: float | None = Field(default=None, description="Rows rated lower are seen, but not liked.")
+    zeros: Literal["liked", "seen"] | None = Field(
+        default=None, description="Whether a rating of 0 is a like with no rating, or seen but not liked."
+    )
+    keep: list[str] | None = Field(
+        default=None, description="Read only the rows with COLUMN=VALUE, such as event=purchase."
+    )
     k_core: int = Field(
         default=0, ge=0, description="Keep only users and items with at least this many interactions."
     )
@@ -40,8 +77,8 @@ class DataOptions(TableOptions):
     holdout: float = Field(
         default=0.2, gt=0, lt=1, description="Share of each user's items held out, rounded down."
     )
-    users: str | None = Field(default=None, description="Table of user attributes, one row per user.")
-    items: str | None = Field(default=None, description="Table of item attributes, one row per item.")
+    users: TableSource = Field(default=None, description="Table of user attributes, one row per user.")
+    items: TableSource = Field(default=None, description="Table of item attributes, one row per item.")
     listed_only: bool = Field(
         default=False,
         description="Drop rows whose item is not in the item table, so the catalogue is only that.",
@@ -50,10 +87,20 @@ class DataOptions(TableOptions):
         default=None, description="How dates are written, such as %d/%m/%Y, where that is ambiguous."
     )
 
+    _inherited: frozenset[str] = PrivateAttr(default=frozenset())
+
     def as_trained(self, settings: Mapping[str, Any]) -> Self:
-        """These options, with what counts as a like taken from a run's `settings` unless it is given."""
-        kept = {name: settings[name] for name in _MEANING if name in settings and getattr(self, name) is None}
-        return self.model_copy(update=kept)
+        """These options, with the columns and what counts as a like taken from a run's `settings`.
+
+        An option that is given wins. One that is inherited applies only to a table that has its column.
+        """
+        kept = {name: settings.get(name) for name in _MEANING if getattr(self, name) is None}
+        options = self.model_copy(update=kept)
+        options._inherited = self._inherited | {name for name, value in kept.items() if value is not None}
+        return options
+
+    def inherits(self, name: str) -> bool:
+        return name in self._inherited
 
     @property
     def columns(self) -> dict[str, str]:

@@ -9,7 +9,7 @@ from veilrec.data.table import Table
 from veilrec.data.values import looks_like_dates
 from veilrec.errors import DataError
 
-ROLES = ("user", "item", "rating", "time")
+ROLES = ("user", "item", "rating", "quantity", "time")
 RATING = r"^(\d([.,]\d+)?|10([.,]0+)?)?$"
 NUMBER = r"^[+-]?[\d., ]+([eE][+-]?\d+)?$"
 UNIX_TIME = r"^(\d{8,}|\d{1,3}(\D\d{3}){2,}|\d\.\d+[eE]\+?(0?[89]|1\d))([.,]\d+)?$"
@@ -18,7 +18,11 @@ Roles = dict[str, int]
 
 
 def _chosen_roles(table: Table, options: DataOptions) -> Roles:
-    roles = {role: table.chosen(choice) for role, choice in options.columns.items()}
+    roles = {
+        role: table.chosen(choice)
+        for role, choice in options.columns.items()
+        if not options.inherits(f"{role}_column") or table.named(choice) is not None
+    }
     if len(set(roles.values())) < len(roles):
         raise DataError(f"the options give one column of {table.source} two roles; choose one for each")
     return roles
@@ -75,6 +79,9 @@ def _by_name(table: Table, roles: Roles) -> Roles:
 
     for role in ROLES:
         take(role, role)
+    # A quantity that was chosen as the rating still nets out returns.
+    if "rating" in roles and roles["rating"] == table.find("quantity"):
+        roles["quantity"] = roles["rating"]
     if table.find("id") is None:
         take("item", "title")
     elif "user" not in roles:

@@ -11,7 +11,7 @@ from veilrec.data import delimited, layouts
 from veilrec.data.files import PARQUET, locate, plain_name, read_bytes, read_text
 from veilrec.data.limits import check_size
 from veilrec.data.names import ALL_NAMES, simplify
-from veilrec.data.options import DataOptions
+from veilrec.data.options import DataOptions, NamedFrame
 from veilrec.data.table import Table
 from veilrec.errors import DataError
 
@@ -21,10 +21,8 @@ FRAME = "the data frame"
 
 def read_table(source: Any, options: DataOptions, ids: Container[str] = ()) -> Table:
     """A text file, a Parquet file, or a pandas or polars frame. `ids` tell a first row from a header."""
-    if isinstance(source, pl.DataFrame | pl.LazyFrame):
-        return _from_polars(source.lazy(), FRAME)
-    if hasattr(source, "iloc") and hasattr(source, "columns"):
-        return _from_pandas(source)
+    if (table := frame_table(source)) is not None:
+        return table
     if not isinstance(source, PATH_TYPES):
         raise DataError(f"cannot read a {type(source).__name__}; give a path or a pandas or polars frame")
     path = locate(source)
@@ -33,6 +31,15 @@ def read_table(source: Any, options: DataOptions, ids: Container[str] = ()) -> T
     names = ALL_NAMES | {simplify(name) for name in options.columns.values() if not name.isdigit()}
     text = read_text(path, options.encoding or layouts.published_encoding(path))
     return layouts.with_published_header(delimited.parse(text, str(path), names - {""}, ids), path)
+
+
+def frame_table(source: Any) -> Table | None:
+    """The table of a pandas or polars frame, and None for anything else."""
+    if isinstance(source, NamedFrame):
+        source = source.frame
+    if isinstance(source, pl.DataFrame | pl.LazyFrame):
+        return _from_polars(source.lazy(), FRAME)
+    return _from_pandas(source) if hasattr(source, "iloc") and hasattr(source, "columns") else None
 
 
 def _from_polars(frame: pl.LazyFrame, source: str) -> Table:

@@ -1,6 +1,8 @@
 """A table from any source, and the way to its columns."""
 
-from dataclasses import dataclass
+import hashlib
+import json
+from dataclasses import dataclass, replace
 
 import polars as pl
 
@@ -24,6 +26,17 @@ class Table:
 
     def __len__(self) -> int:
         return len(self.columns[0])
+
+    def digest(self) -> str:
+        digest = hashlib.sha256(json.dumps(self.header).encode())
+        for column in range(len(self.columns)):
+            digest.update(self.text(column).str.join("\0").item().encode() + b"\1")
+        return digest.hexdigest()
+
+    def rows(self, which: pl.Series) -> "Table":
+        """Only the rows at these places."""
+        lines = None if self.lines is None else self.lines.gather(which)
+        return replace(self, columns=[column.gather(which) for column in self.columns], lines=lines)
 
     def label(self, column: int) -> str:
         return (self.header and self.header[column]) or f"column {column + 1}"

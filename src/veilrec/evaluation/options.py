@@ -4,13 +4,15 @@ import csv
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from veilrec.data.options import TableSource
+
 
 class RiskOptions(BaseModel):
     """Health risk"""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    risk: str | None = Field(
+    risk: TableSource = Field(
         default=None, description="Table of item,risk rows, from 0 to 1. Default: the items' risk column."
     )
     unknown_risk: float | None = Field(
