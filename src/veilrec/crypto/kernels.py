@@ -7,9 +7,9 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import njit
 
 from veilrec.crypto.ring import WORDS, lift, load, store
+from veilrec.jit import kernel
 
 CHALLENGE_BITS = 42
 SLACK = 9  # greedy square roots exhaust any integer below 4 x 10^26 in this many steps
@@ -28,19 +28,19 @@ def ring_sum(vectors: list[np.ndarray]) -> np.ndarray:
     return total
 
 
-@njit(cache=True)
+@kernel
 def _add_to(total: np.ndarray, vector: np.ndarray) -> None:
     for i in range(len(total) // WORDS):
         store(total, i, load(total, i) + load(vector, i))
 
 
-@njit(cache=True)
+@kernel
 def subtract_from(total: np.ndarray, vector: np.ndarray) -> None:
     for i in range(len(total) // WORDS):
         store(total, i, load(total, i) - load(vector, i))
 
 
-@njit(cache=True)
+@kernel
 def _squared_norm(vector: np.ndarray, start: int, stop: int) -> Any:
     total = lift(0)
     for i in range(start, stop):
@@ -48,7 +48,7 @@ def _squared_norm(vector: np.ndarray, start: int, stop: int) -> Any:
     return total
 
 
-@njit(cache=True)
+@kernel
 def _join(low_low: int, low_high: int, high_low: int, high_high: int) -> Any:
     """A sum of challenge x word products, from the sums of the products of their halves."""
     low = lift(low_low) + lift(high_low) * lift(1 << _HALF)
@@ -56,7 +56,7 @@ def _join(low_low: int, low_high: int, high_low: int, high_high: int) -> Any:
     return low + high * lift(1 << 32)
 
 
-@njit(cache=True)
+@kernel
 def stack_tile(
     payload: np.ndarray, edges: np.ndarray, blind: np.ndarray, first: int, tile: np.ndarray
 ) -> None:
@@ -74,13 +74,13 @@ def stack_tile(
             target[j] = limbs[BLIND_LIMBS * j + k]
 
 
-@njit(cache=True)
+@kernel
 def _integer(product: float) -> int:
     """Clamped, since a false statement's products can be of any size."""
     return int(min(max(product, -(2.0**53)), 2.0**53))
 
 
-@njit(cache=True)
+@kernel
 def claim_matrix(products: np.ndarray, blind: np.ndarray, claims: np.ndarray, pairs: np.ndarray) -> None:
     """Fill the claims and the strict upper triangle of X X^T from the stacked tiles' Gram matrix."""
     rows = len(products) - BLIND_LIMBS
@@ -97,7 +97,7 @@ def claim_matrix(products: np.ndarray, blind: np.ndarray, claims: np.ndarray, pa
     store(claims, 2 * rows, _squared_norm(blind, 0, len(blind) // WORDS))
 
 
-@njit(cache=True)
+@kernel
 def claim_column(root: np.ndarray, blind: np.ndarray, claims: np.ndarray) -> None:
     for i in range(len(root)):
         store(claims, i, lift(root[i]) * lift(root[i]))
@@ -105,7 +105,7 @@ def claim_column(root: np.ndarray, blind: np.ndarray, claims: np.ndarray) -> Non
     store(claims, 2 * len(root), _squared_norm(blind, 0, 1))
 
 
-@njit(cache=True)
+@kernel
 def _room(claims: np.ndarray, groups: np.ndarray, squared_limits: np.ndarray) -> np.ndarray:
     """Each squared limit less the diagonal claims that it covers: all for the first, a group's after."""
     room = np.empty(WORDS * len(squared_limits), np.int64)
@@ -118,7 +118,7 @@ def _room(claims: np.ndarray, groups: np.ndarray, squared_limits: np.ndarray) ->
     return room
 
 
-@njit(cache=True)
+@kernel
 def claim_slack(
     claims: np.ndarray,
     groups: np.ndarray,
@@ -140,7 +140,7 @@ def claim_slack(
         store(slack_claims, 2 * k + 1, _squared_norm(blind, SLACK * k, SLACK * (k + 1)))
 
 
-@njit(cache=True)
+@kernel
 def open_matrix(
     words: np.ndarray, edges: np.ndarray, pairs: np.ndarray, challenge: np.ndarray, opened: np.ndarray
 ) -> np.ndarray:
@@ -175,7 +175,7 @@ def open_matrix(
     return cross
 
 
-@njit(cache=True)
+@kernel
 def open_column(root: np.ndarray, pairs: np.ndarray, challenge: np.ndarray, opened: np.ndarray) -> np.ndarray:
     """As `open_matrix`, where X is the one column `root` and the pairs are int64 words."""
     total, pair = lift(0), 0
@@ -199,7 +199,7 @@ def open_column(root: np.ndarray, pairs: np.ndarray, challenge: np.ndarray, open
     return cross
 
 
-@njit(cache=True)
+@kernel
 def predict_matrix(claims: np.ndarray, cross: np.ndarray, challenge: np.ndarray, norms: np.ndarray) -> None:
     """Set norms[0] to what the claims imply for the squared norm of w + r^T X."""
     rows = len(challenge)
@@ -210,7 +210,7 @@ def predict_matrix(claims: np.ndarray, cross: np.ndarray, challenge: np.ndarray,
     store(norms, 0, total)
 
 
-@njit(cache=True)
+@kernel
 def open_slack(
     claims: np.ndarray,
     groups: np.ndarray,
@@ -231,7 +231,7 @@ def open_slack(
         store(norms, 1 + k, r * linear + load(slack_claims, 2 * k + 1))
 
 
-@njit(cache=True)
+@kernel
 def norms_match(opened: np.ndarray, columns: int, norms: np.ndarray) -> bool:
     """Whether the opened matrix combination, and each opened slack after it, has its predicted norm."""
     errors = np.empty_like(norms)

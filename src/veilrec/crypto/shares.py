@@ -6,13 +6,13 @@ Each helper's share is a seed. The leader's is little-endian int64 words: payloa
 from collections.abc import Sequence
 
 import numpy as np
-from numba import njit
 
 from veilrec.crypto import kernels
 from veilrec.crypto.proofs import BoundedProof, GramProof, Share, SquareProof
 from veilrec.crypto.randomness import SEED_BYTES, Randomness, Stream
 from veilrec.crypto.statements import Bounded, Square, Statement, Unchecked
 from veilrec.errors import ReportError, SettingsError
+from veilrec.jit import kernel
 
 __all__ = ["Bounded", "Share", "Sharing", "Square", "Statement", "Unchecked"]
 
@@ -127,13 +127,13 @@ def _read_words(content: bytes, expected: int, name: str) -> np.ndarray:
     return np.frombuffer(content, np.int64)
 
 
-@njit(cache=True)
+@kernel
 def _shift_right(words: np.ndarray, shift: int) -> None:
     for i in range(len(words)):
         words[i] >>= shift
 
 
-@njit(cache=True)
+@kernel
 def _subtract_shifted(values: np.ndarray, mask: np.ndarray, shift: int, masked: np.ndarray) -> None:
     for i in range(len(mask)):
         masked[i] = values[i] - (mask[i] >> shift)

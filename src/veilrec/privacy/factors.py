@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-import numba
 import numpy as np
 from scipy.sparse import csr_array
 
+from veilrec.jit import kernel
 from veilrec.privacy.clipping import Bounds, Clipped
 from veilrec.privacy.contribution import Rows, Shape
 
@@ -57,7 +57,7 @@ def _compact(strip: np.ndarray) -> Rows:
     return csr_array((values[: starts[-1]], columns[: starts[-1]], starts), strip.shape)
 
 
-@numba.njit(cache=True)
+@kernel
 def _gather_nonzero(strip: np.ndarray, values: np.ndarray, columns: np.ndarray, starts: np.ndarray) -> bool:
     """Fill the three arrays of a CSR matrix, unless they are too short."""
     count = 0

@@ -3,11 +3,12 @@
 The number of blocks is a power of two.
 """
 
-import numba
 import numpy as np
 
+from veilrec.jit import kernel
 
-@numba.njit(cache=True, fastmath={"reassoc"})
+
+@kernel(fastmath={"reassoc"})
 def block_energy(
     values: np.ndarray, starts: np.ndarray, columns: np.ndarray | None, blocks: int
 ) -> np.ndarray:
@@ -26,7 +27,7 @@ def block_energy(
     return energy
 
 
-@numba.njit(cache=True)
+@kernel
 def scale_and_truncate(
     values: np.ndarray, starts: np.ndarray, columns: np.ndarray | None, scale: np.ndarray
 ) -> np.ndarray:
@@ -47,7 +48,7 @@ def scale_and_truncate(
     return whole
 
 
-@numba.njit(cache=True)
+@kernel
 def write_outer(
     left: np.ndarray, right: np.ndarray, blocks: int, stride: int, start: int, out: np.ndarray
 ) -> None:
@@ -64,7 +65,7 @@ def write_outer(
             target[column] = factor * columns[column]
 
 
-@numba.njit(cache=True)
+@kernel
 def write_triangle(root: np.ndarray, out: np.ndarray) -> None:
     at = 0
     for row in range(len(root) - 1):
@@ -75,7 +76,7 @@ def write_triangle(root: np.ndarray, out: np.ndarray) -> None:
         at += len(later)
 
 
-@numba.njit(cache=True, fastmath={"contract"})
+@kernel(fastmath={"contract"})
 def sparse_product(
     values: np.ndarray, starts: np.ndarray, columns: np.ndarray, width: int, right: np.ndarray
 ) -> np.ndarray:
@@ -89,7 +90,7 @@ def sparse_product(
     return product
 
 
-@numba.njit(cache=True)
+@kernel
 def sparse_gram(values: np.ndarray, starts: np.ndarray, columns: np.ndarray, width: int) -> np.ndarray:
     """The strict upper triangle. Each user's columns ascend."""
     gram = np.zeros((width, width))

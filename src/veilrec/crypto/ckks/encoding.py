@@ -3,9 +3,9 @@
 import math
 
 import numpy as np
-from numba import njit
 
 from veilrec.crypto.ckks.parameters import NOISE_ROOM, TAIL, Parameters
+from veilrec.jit import kernel
 
 
 class Encoding:
@@ -44,7 +44,7 @@ class Encoding:
         return np.concatenate(digits).astype(np.int64) - self.base // 2
 
 
-@njit(cache=True)
+@kernel
 def _weighted_sums(digits: np.ndarray, weights: np.ndarray, primes: np.ndarray) -> np.ndarray:
     """Floats give each quotient to within a few units, so the remainder is right although products wrap."""
     residues = np.zeros((len(digits), len(primes), digits.shape[2]), np.int64)

@@ -3,10 +3,10 @@
 import math
 
 import numpy as np
-from numba import njit
 
 from veilrec.crypto.randomness import Stream
 from veilrec.errors import ReportError
+from veilrec.jit import kernel
 
 
 class Polynomials:
@@ -47,7 +47,7 @@ class Polynomials:
         return bool((residues.max(axis=2) < self._primes).all())
 
 
-@njit(cache=True)
+@kernel
 def _add(total: np.ndarray, term: np.ndarray, primes: np.ndarray) -> None:
     for polynomial in range(len(total)):
         for k, prime in enumerate(primes):
@@ -57,7 +57,7 @@ def _add(total: np.ndarray, term: np.ndarray, primes: np.ndarray) -> None:
                 sums[j] = both - prime if both >= prime else both
 
 
-@njit(cache=True)
+@kernel
 def _pack(values: np.ndarray, bits: int) -> np.ndarray:
     """Concatenate `bits`-bit values, lowest bit first. Their count is a multiple of 64."""
     words = np.zeros(len(values) * bits // 64, np.uint64)
@@ -69,7 +69,7 @@ def _pack(values: np.ndarray, bits: int) -> np.ndarray:
     return words
 
 
-@njit(cache=True)
+@kernel
 def _unpack(words: np.ndarray, bits: int) -> np.ndarray:
     values = np.empty(len(words) * 64 // bits, np.uint64)
     for i in range(len(values)):
