@@ -87,8 +87,8 @@ class Clients:
         rows = np.arange(first, first + self.sizes[place])
         if isinstance(query, SiloTraining):
             randomness = self.randomness.child("silo", round_.key, client)
-            update = query.train(self.users[rows].reseeded(round_.index), round_.release, randomness)
-            return clip(update, round_.bounds).total()
+            users = query.visible(self.users[rows]).reseeded(round_.index)
+            return clip(query.train(users, round_.release, randomness), round_.bounds).total()
         # Each user is rounded alone, so the silo's sum has exactly one user's sensitivity.
         vector = np.zeros(round_.shape.size, np.int64)
         for start in range(0, len(rows), _USERS_AT_ONCE):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array
 
-from veilrec.data.dataset import Dataset, binary_matrix, kept_lengths
+from veilrec.data.dataset import Dataset, binary_matrix
 from veilrec.data.options import DataOptions
 from veilrec.data.spelling import check_same_ids
 from veilrec.errors import DataError
@@ -21,6 +21,17 @@ class Split:
     train: Dataset
     test: csr_array | None
 
+    def on_items(self, keep: np.ndarray | None) -> "Split":
+        """With only the catalogue's items that a mask keeps, or with all."""
+        if keep is None or keep.all():
+            return self
+        if self.test is None:
+            return Split(self.train.keep_items(keep), None)
+        outside = np.pad(~keep, (0, self.test.shape[1] - len(keep)), constant_values=True)
+        test = self.test[:, np.argsort(outside, kind="stable")]
+        test.sort_indices()
+        return Split(self.train.keep_items(keep), test)
+
 
 def hold_out(dataset: Dataset, options: DataOptions, seed: int | None = None) -> Split:
     """Hold out a share of each user's items, rounded down: random ones, or the latest (ties at random)."""
@@ -34,13 +45,9 @@ def hold_out(dataset: Dataset, options: DataOptions, seed: int | None = None) ->
             )
     held = _choose(dataset.matrix, options.holdout, times, np.random.default_rng(seed))
     train = dataset.keep_interactions(~held)
-    known = train.known_items()
-    position = np.argsort(np.argsort(~known, kind="stable")).astype(np.int32)
-    lengths = kept_lengths(dataset.matrix, held)
-    test = binary_matrix(position[dataset.matrix.indices[held]], lengths, len(known))
-    test.sort_indices()
+    test = dataset.keep_interactions(held).matrix
     described = train.description.noting(f"{test.nnz:,} held out ({options.split} split)")
-    return Split(replace(train.keep_items(known), description=described), test)
+    return Split(replace(train, description=described), test).on_items(train.known_items())
 
 
 def _choose(

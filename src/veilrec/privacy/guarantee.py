@@ -18,6 +18,17 @@ _CLIENTS = {
     "silo": "the user's own silo is honest: it sees their history and adds the noise",
     "device": "nobody: each device adds its own noise",
 }
+_CATALOGUES = {
+    "table": "the item table",
+    "declared": "the items in the data, as declared with --public-catalogue",
+    "selected": "the item table, if there is one (any other item was selected privately)",
+    "data": "the items in the data, even those that only one user has",
+}
+
+
+def catalogue_terms(source: str) -> dict[str, str]:
+    """Where a run's item names come from, and so what its guarantee takes to be public."""
+    return {"catalogue": source, "public": f"{_CATALOGUES[source]}; item attributes; who takes part"}
 
 
 def trust(protocol: Protocol) -> str:
@@ -48,7 +59,7 @@ def guarantee(ledger: Ledger, protocol: Protocol, *, seeded: bool) -> dict[str, 
         "unit": "user",
         "adjacency": "a user's whole history, against contributing nothing",
         "trust": trust(protocol),
-        "public": "the catalogue, even items known only from the data; item attributes; who takes part",
+        **catalogue_terms("table"),
         "noise_source": "none" if not noised else "seeded" if seeded else "secure",
         "private": noised and not seeded,
     }

@@ -14,7 +14,7 @@ from veilrec.errors import RefusedError, SettingsError, StorageError
 from veilrec.privacy.accounting import Budget
 from veilrec.privacy.contribution import Shape
 from veilrec.privacy.journal import Journal
-from veilrec.privacy.ledger import Ledger
+from veilrec.privacy.ledger import Charge, Ledger
 from veilrec.privacy.query import Query, SiloTraining
 from veilrec.privacy.release import Release
 from veilrec.privacy.rounds import PRECISION, Protocol, Round, read_round
@@ -95,6 +95,7 @@ class PrivateSum:
         self._collector, self._task, self._journal = collector, task, journal
         self._participation = participation
         self._portion = 1.0
+        self._scope: np.ndarray | None = None
 
     @property
     def users(self) -> int:
@@ -115,15 +116,24 @@ class PrivateSum:
         part._portion = self._portion * share
         return part
 
+    def on_items(self, items: np.ndarray) -> Self:
+        """The same sums, with queries that see these items as the whole catalogue."""
+        part = copy.copy(self)
+        part._scope = items
+        return part
+
     def noise_std(self, share: float) -> float:
         """The `noise_std` that a sum of terms would have at `share`. A square's is sqrt(2) times smaller."""
         return self._noise_std(self._noise_multiplier(share), self.clients)
 
-    def __call__(self, query: Query, share: float, *, fraction: float = 1.0) -> NoisySum:
-        """Ask `fraction` of the usual cohort. That saves no budget, as the server sees who is asked."""
+    def __call__(self, query: Query, share: float, *, fraction: float = 1.0, delta: float = 0.0) -> NoisySum:
+        """Ask `fraction` of the usual cohort. That saves no budget, as the server sees who is asked.
+
+        `delta` is charged too: the chance that the caller's use of the sum gives a user away.
+        """
         multiplier = self._noise_multiplier(share)
         release = Release(name=query.name, noise_multiplier=multiplier, mechanism=self.protocol.mechanism)
-        return self._release(query, release, fraction)
+        return self._release(query, release, fraction, delta)
 
     def silo_noise_multiplier(self, share: float, sampling_rate: float, steps: int) -> float:
         """The noise with which `steps` steps of DP-SGD, over all rounds, take `share` of the budget."""
@@ -151,13 +161,15 @@ class PrivateSum:
         wanted = round(clients * self._participation * fraction)
         return min(clients, max(wanted, 2 * self.protocol.min_cohort))
 
-    def _release(self, query: Query, release: Release, fraction: float) -> NoisySum:
+    def _release(self, query: Query, release: Release, fraction: float, delta: float = 0.0) -> NoisySum:
         clients, size = len(self._collector.sizes), self._cohort_size(fraction)
         require_cohort(self.protocol, size)
-        round_ = self._plan(query.shape, release, size)
+        round_ = self._plan(query.shape, release, size, _LEAST_PRECISION if query.coarse else PRECISION)
         entry = self._replayed(round_)
         if entry is None:
-            self.ledger.charge(round_.key, round_.charge)
+            self.ledger.charge(round_.key, Charge(release=release, leak=round_.charge.leak + delta))
+            if self._scope is not None:
+                query = dataclasses.replace(query, scope=self._scope)
             public = np.random.default_rng([int(self._task, 16), round_.index])
             total, turnout = self._collector.collect(
                 round_, query, np.sort(public.choice(clients, size, False))
@@ -184,11 +196,10 @@ class PrivateSum:
             raise StorageError(f"round {round_.index} was made with other settings, and cannot be resumed")
         return entry
 
-    def _plan(self, shape: Shape, release: Release, cohort: int) -> Round:
+    def _plan(self, shape: Shape, release: Release, cohort: int, limit: int = PRECISION) -> Round:
         reach = float(self._collector.sizes.max())
         if self.protocol.noise_at != "aggregators":
             reach += release.noise_multiplier * 2 * (math.sqrt(shape.size) + 20)
-        limit = PRECISION
         if self.protocol.aggregation == "ckks":
             room_for_noise = ckks.LARGEST_NOISE / max(1, release.noise_multiplier)
             limit = int(min(limit, ckks.largest_limit(cohort) / reach, room_for_noise))

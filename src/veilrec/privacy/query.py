@@ -29,6 +29,11 @@ class Query(ABC):
 
     name: ClassVar[str]
     """What the ledger calls this release."""
+    coarse: ClassVar[bool] = False
+    """Whether to use the coarsest integers, so that rounding does not depend on the shape."""
+
+    scope: np.ndarray | None = dataclasses.field(default=None, kw_only=True)
+    """In a simulation whose catalogue is a part of the data's items, the places of those items."""
 
     def __init_subclass__(cls) -> None:
         _KINDS[cls._kind()] = cls
@@ -46,12 +51,19 @@ class Query(ABC):
         return np.ones(len(users))
 
     @final
+    def visible(self, users: Users) -> Users:
+        return users if self.scope is None else users.on_items(self.scope)
+
+    @final
     def clipped(self, users: Users, bounds: Bounds) -> Clipped:
         """What each user adds. It is exactly zero for one with no data, whatever `contribute` returns."""
+        users = self.visible(users)
         return clip(self.contribute(users), bounds, self.weights(users) * users.has_data)
 
     def encode(self) -> bytes:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        if self.scope is None:
+            del fields["scope"]
         return pack_arrays({"kind": self._kind(), "fields": fields})
 
     @classmethod

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from veilrec.crypto.randomness import Randomness
-from veilrec.data.dataset import binary_matrix, kept_lengths
 from veilrec.errors import SettingsError
 from veilrec.evaluation.fairness import check_groups
 from veilrec.evaluation.options import LimitOptions
@@ -74,10 +73,8 @@ class WeightedInSilo(Weighted, SiloTraining):
 
     def train(self, users: Users, release: Release, randomness: Randomness) -> Contribution:
         used = randomness.child("rebalance").uniform(len(users)) < self.weights(users)
-        matrix = users.histories
-        keep = np.repeat(used, np.diff(matrix.indptr))
-        thinned = binary_matrix(matrix.indices[keep], kept_lengths(matrix, keep), matrix.shape[1])
-        return self.query.train(replace(users, histories=thinned), release, randomness)
+        thinned = users.keeping(np.repeat(used, np.diff(users.histories.indptr)))
+        return self.query.train(thinned, release, randomness)
 
 
 class Rebalanced(PrivateSum):
@@ -93,8 +90,8 @@ class Rebalanced(PrivateSum):
     def users(self) -> int:
         return max(1, round(super().users * self._mean))
 
-    def __call__(self, query: Query, share: float, *, fraction: float = 1.0) -> NoisySum:
-        total = super().__call__(Weighted(**self._fields(query)), share, fraction=fraction)
+    def __call__(self, query: Query, share: float, *, fraction: float = 1.0, delta: float = 0.0) -> NoisySum:
+        total = super().__call__(Weighted(**self._fields(query)), share, fraction=fraction, delta=delta)
         return replace(total, turnout=replace(total.turnout, users=max(1, round(total.users * self._mean))))
 
     def train_in_silos(self, query: SiloTraining, noise_multiplier: float) -> NoisySum:

@@ -1,6 +1,7 @@
 """One training job, as the server sees it: a catalogue, settings, a ledger and no user's data."""
 
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from veilrec.privacy.private_sum import Collector, PrivateSum, Turnout
 from veilrec.privacy.rounds import Protocol
 from veilrec.server.gate import Gate
 from veilrec.server.rebalancing import Rebalanced, group_sizes
+from veilrec.server.selection import Selection
 from veilrec.server.settings import TrainingSettings
 
 _MIN_DEVICES, _MIN_SILOS = 10, 2
@@ -42,6 +44,8 @@ class Outcome:
     trained: Trained
     turnouts: list[Turnout]
     clients: int
+    named: np.ndarray | None = None
+    """A mask of the items that the model is about, if a selection chose them."""
 
     def cost(self) -> dict[str, Any]:
         total = sum(self.turnouts, Turnout())
@@ -71,9 +75,11 @@ class Training:
     task: str
     """Names this job's rounds in every ledger, and seeds its public randomness."""
     journal: Journal | None = None
+    selection: Selection | None = None
+    """None if all of the catalogue may be named."""
 
     def run(self, collector: Collector) -> Outcome:
-        sums = PrivateSum(
+        sums = whole = PrivateSum(
             collector,
             self.protocol,
             self.ledger,
@@ -81,14 +87,22 @@ class Training:
             journal=self.journal,
             participation=self.settings.participation,
         )
-        trained = self._mitigated(sums)
-        return Outcome(trained, [turnout for _, turnout in sums.rounds], len(collector.sizes))
+        catalogue, named = self.catalogue, None
+        if self.settings.has_limits:
+            # A bad risk table is found before anything is spent.
+            Gate.of(catalogue, self.settings)
+        if selection := self.selection:
+            # The noise of a robust mean is not known, and no threshold can rest on it.
+            named, left = (selection.listed, 1.0) if self.settings.sees_updates else selection.run(sums)
+            catalogue, sums = _part(catalogue, named), sums.portion(left)
+            sums = sums if named.all() else sums.on_items(np.flatnonzero(named))
+        trained = self._mitigated(catalogue, sums)
+        return Outcome(trained, [turnout for _, turnout in whole.rounds], len(collector.sizes), named)
 
-    def _mitigated(self, sums: PrivateSum) -> Trained:
+    def _mitigated(self, catalogue: Catalogue, sums: PrivateSum) -> Trained:
         """The trainer gets what counting the groups and the gate leave of the budget."""
         settings, left = self.settings, 1.0
-        # Made first, so that a bad risk table is found before anything is spent.
-        gate = Gate.of(self.catalogue, settings) if settings.has_limits else None
+        gate = Gate.of(catalogue, settings) if settings.has_limits else None
         if settings.rebalance or settings.max_recgap is not None:
             sizes = group_sizes(sums, settings, _COUNTING_SHARE)
             left -= _COUNTING_SHARE
@@ -96,8 +110,13 @@ class Training:
         if settings.rebalance:
             share = Rebalanced(share, settings, sizes)
         rng = np.random.default_rng(int(self.task, 16))
-        task = Task(self.catalogue, share, rng, settings, defend=settings.defense != "none")
+        task = Task(catalogue, share, rng, settings, defend=settings.defense != "none")
         trained = trainer_for(settings)(task)
         if isinstance(share, Rebalanced):
             trained = replace(trained, choices=trained.choices | {"group_weights": share.weights})
         return gate.judge(trained, sums.portion(settings.gate_share)) if gate else trained
+
+
+def _part(catalogue: Catalogue, keep: np.ndarray) -> Catalogue:
+    columns = {name: tuple(compress(values, keep)) for name, values in catalogue.attributes.items()}
+    return Catalogue(tuple(compress(catalogue.ids, keep)), columns)

@@ -10,11 +10,13 @@ from typing import Any
 
 from veilrec.data.load import load
 from veilrec.data.split import Split
+from veilrec.errors import StorageError
 from veilrec.models.registry import trainer_name
 from veilrec.privacy.guarantee import OUTSIDE
 from veilrec.progress import Progress
 from veilrec.runs.draft import Draft, Identity, check_destination, draft
 from veilrec.runs.run import Run
+from veilrec.server.selection import began_unselected
 from veilrec.server.training import Outcome
 from veilrec.simulations.settings import Settings
 from veilrec.simulations.simulation import randomness_for
@@ -32,18 +34,22 @@ class Experiment(SimulatedTraining):
     def finish(self, outcome: Outcome, void: str | None = None, **more: Any) -> Run:
         """Evaluate and store the run. `void` says why it is not private, and `more` goes into its result."""
         data, trained = self.split.train, outcome.trained
+        catalogue = self.split.on_items(outcome.named).train.catalogue
+        unnamed = {"unnamed_items": len(data.catalogue) - len(catalogue)}
         result: dict[str, Any] = {
             "veilrec": version("veilrec"),
             "settings": self.simulation.settings.stored(),
-            "data": data.description.to_dict() | {"synthetic": data.synthetic, "guarantee": OUTSIDE},
+            "data": data.description.to_dict()
+            | unnamed
+            | {"synthetic": data.synthetic, "guarantee": OUTSIDE},
             "choices": trained.choices,
             "notes": [*trained.notes, *self._labels()],
-            "metrics": evaluate(trained.model, self.split),
+            "metrics": evaluate(trained.model, self.split, outcome.named),
             "privacy": self.guarantee() | ({"private": False, "void": void} if void else {}),
-            "defence": outcome.defence(data.catalogue, self.simulation.protocol),
+            "defence": outcome.defence(catalogue, self.simulation.protocol),
             "cost": outcome.cost() | {"seconds": round(time.perf_counter() - self.started, 2)},
         }
-        return self.draft.finish(Run(trained.model, data.catalogue, self.draft.ledger, result | more))
+        return self.draft.finish(Run(trained.model, catalogue, self.draft.ledger, result | more))
 
     def _labels(self) -> Iterator[str]:
         settings = self.simulation.settings
@@ -55,7 +61,13 @@ class Experiment(SimulatedTraining):
 
 @contextmanager
 def experiment(
-    data: Any, out: Path | None, settings: Settings, progress: Progress, *, overwrite: bool = False
+    data: Any,
+    out: Path | None,
+    settings: Settings,
+    progress: Progress,
+    *,
+    overwrite: bool = False,
+    publishes: bool = True,
 ) -> Iterator[Experiment]:
     started = time.perf_counter()
     settings = settings.model_copy(update={"trainer": trainer_name(settings)})
@@ -65,11 +77,18 @@ def experiment(
     identity = Identity.of(out, settings.stored(), dataset.fingerprint(), randomness_for(settings))
     split = split_of(dataset, settings, identity.split_seed)
     progress.say(f"Read {split.train.description}")
-    unstored = SimulatedTraining.of(split, settings, identity.task)
+    unstored = SimulatedTraining.of(split, settings, identity.task, publishes=publishes)
     with draft(out, identity, unstored.training.ledger.budget, overwrite=overwrite) as begun:
         if paid := len(begun.ledger.charges):
             progress.say(f"Resuming, with {paid} rounds already paid for")
         # The detector's findings are not in the sums, so it starts again. It claims no epsilon.
         journal = None if settings.defense == "detector" else begun.journal
         training = replace(unstored.training, ledger=begun.ledger, journal=journal)
-        yield Experiment(unstored.simulation, training, split, begun, started)
+        if training.selection and began_unselected(begun.ledger):
+            if not training.selection.listed.all():
+                raise StorageError(
+                    f"the run in {out} began with every item of its data in the catalogue; resume it with "
+                    "--public-catalogue if they are public, or start again with --overwrite"
+                )
+            training = replace(training, selection=None)
+        yield Experiment(unstored.simulation, training, unstored.source, split, begun, started)

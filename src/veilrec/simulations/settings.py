@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from veilrec.data.options import DataOptions
+from veilrec.data.options import DataOptions, TableSource
 from veilrec.server.settings import TrainingSettings
 
 # These change where and how fast a run goes, but not its result.
@@ -21,7 +21,7 @@ class SplitOptions(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    test: str | None = Field(
+    test: TableSource = Field(
         default=None,
         description="A file of test rows, or none to train on everything. Default: hold some rows out.",
     )
@@ -46,6 +46,10 @@ class SimulationOptions(BaseModel):
     sums: Literal["protocol", "direct"] = Field(
         default="protocol",
         description="How sums are made. direct is faster: the same bounds and noise, with no cryptography.",
+    )
+    public_catalogue: bool = Field(
+        default=False,
+        description="Declare that the items in the data are public, so that the run may name all of them.",
     )
     dropout: float = Field(default=0.0, ge=0, lt=1, description="Chance that a client misses a round.")
     silos: int | None = Field(

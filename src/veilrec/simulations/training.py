@@ -1,7 +1,10 @@
 """One training in a simulated federation: its split, its budget and its accuracy."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from veilrec.data.dataset import Dataset
 from veilrec.data.split import Split, hold_out, with_test
@@ -11,12 +14,13 @@ from veilrec.models.base import Model
 from veilrec.models.popularity import Popularity
 from veilrec.models.references.base import item_counts
 from veilrec.privacy.accounting import Budget, default_delta
-from veilrec.privacy.guarantee import OUTSIDE
+from veilrec.privacy.guarantee import OUTSIDE, catalogue_terms
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.rounds import new_task
 from veilrec.privacy.users import Users
 from veilrec.progress import Progress
 from veilrec.runs.draft import Identity
+from veilrec.server.selection import ADVICE, Candidates, Selection
 from veilrec.server.training import Outcome, Training
 from veilrec.simulations.settings import Settings, SplitSettings
 from veilrec.simulations.simulation import Simulation, randomness_for
@@ -28,21 +32,36 @@ class SimulatedTraining:
 
     simulation: Simulation
     training: Training
+    source: str
+    """Where the catalogue comes from, unless the training selects it."""
 
     @staticmethod
-    def of(split: Split, settings: Settings, task: str | None = None) -> "SimulatedTraining":
-        """With a new ledger that stays in memory."""
-        budget = budget_for(settings, len(split.train.users))
+    def of(
+        split: Split, settings: Settings, task: str | None = None, *, publishes: bool = True
+    ) -> "SimulatedTraining":
+        """With a new ledger that stays in memory. Unless it `publishes` a model, it keeps every item."""
+        data, budget = split.train, budget_for(settings, len(split.train.users))
         simulation = Simulation(users_for(split, settings), settings, budget)
         task = task or new_task(simulation.randomness)
-        training = Training(split.train.catalogue, settings, simulation.protocol, Ledger(budget), task)
-        return SimulatedTraining(simulation, training)
+        training = Training(data.catalogue, settings, simulation.protocol, Ledger(budget), task)
+        if settings.public_catalogue:
+            return SimulatedTraining(simulation, training, "declared")
+        if data.synthetic or settings.listed_only:
+            return SimulatedTraining(simulation, training, "table")
+        if not publishes or math.isinf(settings.epsilon):
+            return SimulatedTraining(simulation, training, "data")
+        selection = Selection.of(data)
+        if settings.sees_updates and not selection.listed.any():
+            raise SettingsError(f"under {settings.defense}, no item can be named privately; {ADVICE}")
+        return SimulatedTraining(simulation, replace(training, selection=selection), "table")
 
     def run(self, progress: Progress | None = None) -> Outcome:
         return self.simulation.run(self.training.run, progress)
 
     def guarantee(self) -> dict[str, Any]:
-        return self.simulation.guarantee(self.training.ledger)
+        ledger = self.training.ledger
+        selected = any(release.name == Candidates.name for release in ledger.releases)
+        return self.simulation.guarantee(ledger) | catalogue_terms("selected" if selected else self.source)
 
 
 def budget_for(settings: Settings, users: int) -> Budget:
@@ -85,9 +104,11 @@ def accuracy_of(model: Model, split: Split) -> dict[str, float]:
     return summarize(lists, split.test, len(data.catalogue))
 
 
-def evaluate(model: Model, split: Split) -> dict[str, Any]:
-    """A result's `metrics`: `accuracy_of` the model, beside that of the exact popularity list."""
+def evaluate(model: Model, split: Split, named: np.ndarray | None = None) -> dict[str, Any]:
+    """A result's `metrics`: `accuracy_of` a model of the `named` items, beside exact popularity's."""
     if not has_test_rows(split):
         return {}
+    own = accuracy_of(model, split.on_items(named))
+    own["coverage@10"] *= 1 if named is None else float(named.mean())
     popularity = accuracy_of(Popularity.of(item_counts(split.train)), split)
-    return {**accuracy_of(model, split), "popularity": popularity, "guarantee": OUTSIDE}
+    return {**own, "popularity": popularity, "guarantee": OUTSIDE}

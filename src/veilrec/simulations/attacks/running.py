@@ -27,10 +27,10 @@ def simulate_attack(
     """The stored model is the one trained under attack with `settings`. The others are only measured."""
     # Refuses an unknown attack before the data is read.
     attack_class(settings)
-    with experiment(data, out, settings, progress, overwrite=overwrite) as begun:
+    with experiment(data, out, settings, progress, overwrite=overwrite, publishes=False) as begun:
         split, attack = begun.split, plan_attack(begun.split.train, settings, begun.draft.task)
         attackers = infiltrate(begun.simulation, attack)
-        jobs = {"clean": SimulatedTraining.of(split, settings), "attacked": begun}
+        jobs = {"clean": SimulatedTraining.of(split, settings, publishes=False), "attacked": begun}
         if settings.defense != "none":
             undefended = under_attack(split, settings.model_copy(update={"defense": "none"}), attack)
             jobs |= {"attacked": undefended, "defended": begun}
@@ -54,7 +54,7 @@ def simulate_attack(
 
 
 def under_attack(split: Split, settings: Settings, attack: Attack) -> SimulatedTraining:
-    job = SimulatedTraining.of(split, settings)
+    job = SimulatedTraining.of(split, settings, publishes=False)
     infiltrate(job.simulation, attack)
     return job
 

@@ -14,7 +14,7 @@ from veilrec.evaluation.exposure import as_matrix
 from veilrec.evaluation.figures import values
 from veilrec.models.popularity import Popularity
 from veilrec.models.references.base import item_counts
-from veilrec.privacy.guarantee import OUTSIDE
+from veilrec.privacy.guarantee import OUTSIDE, catalogue_terms
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.rounds import new_task
 from veilrec.progress import Progress
@@ -43,7 +43,8 @@ def feedback_loop(
     prepare(Popularity.of(item_counts(split.train)), split, settings)
     total, cycles = Ledger(budget_for(settings, len(split.train.users))), []
     for cycle in range(settings.cycles):
-        job = SimulatedTraining.of(split, settings, new_task(randomness_for(settings).child("cycle", cycle)))
+        task = new_task(randomness_for(settings).child("cycle", cycle))
+        job = SimulatedTraining.of(split, settings, task, publishes=False)
         ranker, plan, users = prepare(job.run().trained.model, split, settings)
         cycles.append(values(exact_audit(users, ranker.top, with_exact_popularity(plan, users))))
         total.charges |= job.training.ledger.charges
@@ -53,7 +54,7 @@ def feedback_loop(
     result = {
         "settings": settings.stored(),
         "guarantee": OUTSIDE,
-        "privacy": job.simulation.guarantee(total),
+        "privacy": job.simulation.guarantee(total) | catalogue_terms(job.source),
         "top": plan.top,
         "cycles": cycles,
     }

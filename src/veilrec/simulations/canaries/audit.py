@@ -87,7 +87,7 @@ def _asked(node: Clients, cohort: np.ndarray) -> Iterator[np.ndarray]:
 
 def audit_privacy(data: Dataset, settings: CanarySettings, progress: Progress) -> dict[str, Any]:
     count, first = settings.canaries, len(data.users)
-    job = SimulatedTraining.of(Split(data, None), settings)
+    job = SimulatedTraining.of(Split(data, None), settings, publishes=False)
     simulation, ledger = job.simulation, job.training.ledger
     members = simulation.randomness.child("members").uniform(count) < 0.5
     ids = first + np.arange(count)

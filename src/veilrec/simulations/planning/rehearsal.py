@@ -80,7 +80,7 @@ class Rehearsal(PrivateSum):
             name=name, noise_multiplier=self._noise_multiplier(share), mechanism=self.protocol.mechanism
         )
 
-    def _release(self, query: Query, release: Release, fraction: float) -> NoisySum:
+    def _release(self, query: Query, release: Release, fraction: float, delta: float = 0.0) -> NoisySum:
         noise = self.note(release, query.shape, query.encode(), fraction)
         parts = [self._counts(query.ceiling, noise)] if isinstance(query, ItemCounts) else []
         return NoisySum(parts, noise, Turnout(accepted=self.clients, users=self.users))

@@ -67,7 +67,10 @@ class Cell:
         """Whatever goes wrong, in a plugin or anywhere else, fails this cell alone."""
         try:
             split = self.split(splits)
-            model, record = self._fitted(self.reference, split) if self.reference else self._trained(split)
+            if self.reference:
+                model, record = self._fitted(self.reference, split)
+            else:
+                model, record, split = self._trained(split)
             record["metrics"] = self._measured(model, split) | record["metrics"]
             return json.loads(json.dumps(record, allow_nan=False))
         except VeilrecError as error:
@@ -75,20 +78,21 @@ class Cell:
         except (Exception, SystemExit) as error:
             return {"error": f"{type(error).__name__}: {error}", "traceback": traceback.format_exc()}
 
-    def _trained(self, split: Split) -> tuple[Model, Record]:
+    def _trained(self, split: Split) -> tuple[Model, Record, Split]:
+        """The split comes back on the items that the run names. Beside attacks, it keeps every item."""
         settings = self.settings
         # Imports and compiled code are no part of the time that a cell takes.
         trainer_for(settings)
         _warm_up()
         wall, cpu = time.perf_counter(), time.process_time()
         if settings.attack == NONE:
-            job = SimulatedTraining.of(split, settings)
+            job = SimulatedTraining.of(split, settings, publishes=not self.watches_target)
         else:
             job = under_attack(split, settings, plan_attack(split.train, settings))
         outcome = job.run()
         cost, trained = outcome.cost(), outcome.trained
         held = held_back({"choices": trained.choices})
-        return trained.model, {
+        record = {
             "metrics": {
                 "bytes_up": cost["bytes_up_per_client"],
                 "bytes_down": cost["bytes_down_per_client"],
@@ -101,6 +105,7 @@ class Cell:
             "choices": trained.choices,
             "notes": [*trained.notes, *(["The gate held the model back."] if held else [])],
         }
+        return trained.model, record, split.on_items(outcome.named)
 
     def _fitted(self, name: str, split: Split) -> tuple[Model, Record]:
         method, choices = method_named(name), {}
