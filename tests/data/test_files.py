@@ -143,7 +143,8 @@ def test_other_unusable_sources(write, tmp_path):
         (tmp_path / "missing.csv", "does not exist"),
         ("", "empty"),
         (write("", "folder/notes.md").parent, "not a MovieLens"),
-        (write(b"PK", "book.xlsx"), "save it as CSV"),
+        (write(b"PK", "book.xlsx"), "cannot read"),
+        (write(b"PK", "book.numbers"), "save it as CSV"),
         (write(CLEAN, "broken.parquet"), "cannot read"),
         ([1, 2], "cannot read a list"),
     ]:

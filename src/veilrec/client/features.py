@@ -9,6 +9,7 @@ from veilrec.data.attributes import read_attributes
 from veilrec.data.dataset import Catalogue, canonical_order
 from veilrec.data.labels import label_matrix, labels_of
 from veilrec.data.options import DataOptions
+from veilrec.data.spelling import check_same_ids
 from veilrec.errors import SettingsError
 from veilrec.evaluation.fairness import column_named
 
@@ -18,7 +19,7 @@ def with_item_table(catalogue: Catalogue, options: DataOptions, *, new_items: bo
     if options.items is None:
         return catalogue
     table = read_attributes(options.items, "item", options)
-    table.check_fits(catalogue.ids)
+    check_same_ids(table.source, table.rows, catalogue.ids)
     added = canonical_order(table.rows.keys() - catalogue.positions.keys()) if new_items else ()
     ids = catalogue.ids + added
     columns = {name: own + ("",) * len(added) for name, own in catalogue.attributes.items()}

@@ -16,6 +16,7 @@ from veilrec.errors import StorageError
 from veilrec.storage import read_json, write_json
 
 Attributes = dict[str, tuple[str, ...]]
+UNMATCHED_SHOWN = 10
 
 
 def canonical_order(ids: Iterable[str]) -> tuple[str, ...]:
@@ -90,9 +91,19 @@ class Description:
     duplicates: int = 0
     dropped: dict[str, int] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    example: tuple[str, str] | None = None
+    unmatched: tuple[str, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self) | {"notes": list(self.notes)}
+        """The counts, without the ids that the line on the screen shows."""
+        counts = {name: own for name, own in asdict(self).items() if name not in ("example", "unmatched")}
+        return counts | {"notes": list(self.notes)}
+
+    @property
+    def misses(self) -> str:
+        """The first few ids or titles that a catalogue lacks."""
+        shown, more = self.unmatched[:UNMATCHED_SHOWN], len(self.unmatched) - UNMATCHED_SHOWN
+        return ", ".join(repr(own[:100]) for own in shown) + (f" and {more:,} more" if more > 0 else "")
 
     def __str__(self) -> str:
         size = f"{_count(self.rows, 'row')}, {_count(self.users, 'user')}, {_count(self.items, 'item')}"
@@ -101,9 +112,13 @@ class Description:
         parts = [f"{self.source}: {size}"]
         if self.columns:
             parts.append(", ".join(f"{role} from {name}" for role, name in self.columns.items()))
+        if self.example:
+            parts.append("for example, user {!r} has item {!r}".format(*(own[:40] for own in self.example)))
         if self.duplicates:
             parts.append(f"{_count(self.duplicates, 'duplicate')} merged")
         parts += [f"{_count(count, 'row')} dropped: {why}" for why, count in self.dropped.items()]
+        if self.unmatched:
+            parts.append(f"not matched: {self.misses}")
         return "; ".join([*parts, *self.notes])
 
     def dropping(self, why: str, count: int) -> "Description":

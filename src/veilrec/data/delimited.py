@@ -7,6 +7,7 @@ from collections.abc import Container
 
 import polars as pl
 
+from veilrec.data import layouts, lists
 from veilrec.data.dialect import Dialect, sniff
 from veilrec.data.limits import MAX_LINE_BYTES, check_size, long_line
 from veilrec.data.table import Table
@@ -16,11 +17,14 @@ SAMPLE_LINES = 100
 # Stands between fields once quotes are resolved. Text that holds it has been refused by then.
 FIELD_END = "\0"
 ROWS_PER_BLOCK = 250_000
+TOTALS = r'(?i)^[\s,;|"]*(grand |sub)?(totals?|sum|summe|gesamt)[:"]*( *[\t,;|]| +[\d.,]+( |$))'
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
 
 
-def parse(text: str, source: str, names: Container[str], ids: Container[str] = ()) -> Table:
+def parse(
+    text: str, source: str, names: Container[str], ids: Container[str] = (), user_lines: bool = False
+) -> Table:
     """`names` are simplified names that mark a header; `ids` are values that mark a row of data."""
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
@@ -32,14 +36,22 @@ def parse(text: str, source: str, names: Container[str], ids: Container[str] = (
         raise DataError(f"{source} is empty")
     if len(long := records.filter(pl.col("record").str.len_bytes() > MAX_LINE_BYTES)):
         raise long_line(source, long["line"][0])
+    notes = []
+    if records["record"].tail(2).str.contains(TOTALS).to_list() == [False, True]:
+        records, lines = records[:-1], lines.head(records["line"][-1] - 1)
+        notes.append("a last row of totals skipped")
     sample = records["record"].head(SAMPLE_LINES)
-    dialect = sniff(sample.filter(sample.str.len_bytes().cum_sum() <= MAX_LINE_BYTES).to_list(), names, ids)
+    sample = sample.filter(sample.str.len_bytes().cum_sum() <= MAX_LINE_BYTES)
+    layouts.refuse_unread(sample, source)
+    dialect = sniff(sample.to_list(), names, ids)
+    if lists.are_user_lines(sample) or (user_lines and not dialect.header):
+        return lists.user_lines(records, source)
     check_size(source, columns=dialect.width)
     titles = records["record"].head(dialect.start).str.contains(r"\w").sum()
     records = _mark_fields(records.slice(dialect.start), lines, dialect.separator, source)
     rows = _split(records.slice(1 if dialect.header else 0), dialect, source)
 
-    notes = [f"lines above the table skipped: {titles}"] if titles else []
+    notes += [f"lines above the table skipped: {titles}"] if titles else []
     fields = rows.columns[1:]
     header = dialect.header and dialect.header[: len(fields)]
     if header:
@@ -102,6 +114,8 @@ def _split(records: pl.DataFrame, dialect: Dialect, source: str) -> pl.DataFrame
     if len(misfits):
         line, found = misfits.select("line", count).row(0)
         fix = "quote values that hold the separator" if found > width else "complete or remove the line"
+        if not dialect.header and len(misfits) > len(records) / 10:
+            fix = "its lines differ in length, so if each is a user and their items, give --line-per-user"
         raise DataError(f"{source}, line {line}: expected {width} fields and found {found}; {fix}")
     if needed < width:
         width = max(needed, records.select(filled.max()).item() or 0)

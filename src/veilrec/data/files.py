@@ -23,9 +23,10 @@ from veilrec.errors import DataError
 Location = Path | zipfile.Path
 
 UNPACKERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
-UNSUPPORTED = (*SPREADSHEETS, ".json", ".jsonl", ".tar", ".tgz", ".zst", ".7z", ".npz", ".pkl", ".feather")
+WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+JSON_LINES = (".jsonl", ".ndjson", ".json")
 PARQUET = (".parquet", ".pq")
+UNSUPPORTED = (".numbers", ".tar", ".tgz", ".zst", ".7z", ".npz", ".npy", ".mat", ".pkl", ".feather")
 
 
 @contextmanager
@@ -82,7 +83,7 @@ def _chunks(path: Location) -> Iterator[bytes]:
     stored = path.stat().st_size if isinstance(path, Path) else path.root.getinfo(path.at).file_size
     limits.check_bytes(str(path), stored)
     unpack = UNPACKERS.get(Path(path.name).suffix.lower(), nullcontext)
-    is_text, size, lines = not plain_name(path).endswith(PARQUET), 0, 0
+    is_text, size, lines = not plain_name(path).endswith(PARQUET + WORKBOOKS), 0, 0
     with path.open("rb") as file, unpack(file) as stream:
         while chunk := stream.read(limits.MAX_LINE_BYTES + 1):
             size += len(chunk)

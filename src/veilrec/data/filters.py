@@ -3,10 +3,34 @@
 from dataclasses import replace
 
 import numpy as np
+import polars as pl
 
 from veilrec.data.dataset import Dataset, kept_lengths
 from veilrec.data.options import DataOptions
-from veilrec.errors import DataError
+from veilrec.data.table import Table
+from veilrec.errors import DataError, SettingsError
+
+
+def kept_rows(table: Table, options: DataOptions, *, strict: bool) -> np.ndarray | None:
+    """A mask of the rows with one of each column's wanted values. If `strict`, a miss is taken for a typo."""
+    masks: dict[int, pl.Series] = {}
+    for rule in options.keep or ():
+        name, equals, value = map(str.strip, rule.partition("="))
+        if not equals:
+            raise SettingsError(f"cannot read --keep {rule!r}; write COLUMN=VALUE, such as event=purchase")
+        numbered = not table.header and name.isdigit() and int(name) <= len(table.columns)
+        if not (strict or numbered or table.named(name) is not None):
+            continue
+        column = table.chosen(name)
+        matches = table.text(column).str.to_lowercase() == value.lower()
+        if strict and not matches.any():
+            found = ", ".join(repr(own[:30]) for own in table.text(column).unique(maintain_order=True)[:8])
+            raise DataError(
+                f"no row of {table.source} has {value!r} in {table.label(column)}; it has {found}"
+            )
+        if matches.any() or not numbered:
+            masks[column] = matches | masks.get(column, False)
+    return np.all([mask.to_numpy() for mask in masks.values()], axis=0) if masks else None
 
 
 def by_sign(dataset: Dataset, options: DataOptions, usual_zeros: str | None) -> Dataset:

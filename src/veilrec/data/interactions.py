@@ -12,15 +12,14 @@ from veilrec.data.dataset import Catalogue, Dataset, Description, binary_matrix,
 from veilrec.data.limits import check_size
 from veilrec.data.names import ZEROS, simplify
 from veilrec.data.options import DataOptions
-from veilrec.data.roles import Roles
-from veilrec.data.table import Table
+from veilrec.data.table import Roles, Table
 from veilrec.errors import DataError
 
 # The id given to the one person whose list has no user column.
 SOLE_USER = "me"
 
 
-def from_table(table: Table, roles: Roles, options: DataOptions) -> Dataset:
+def from_table(table: Table, roles: Roles, options: DataOptions, kept: np.ndarray | None) -> Dataset:
     """Repeats of a pair merge into one with their highest rating, latest time and net quantity."""
     columns = {role: table.label(column) for role, column in roles.items()}
     description = Description(table.source, len(table), columns=columns, notes=table.notes)
@@ -28,7 +27,7 @@ def from_table(table: Table, roles: Roles, options: DataOptions) -> Dataset:
     for role, read, needed in (
         ("rating", values.numbers, options.rating_column or options.min_rating is not None),
         ("quantity", values.numbers, False),
-        ("time", values.times, options.time_column or options.date_format or options.split == "time"),
+        ("time", values.times, options.time_column or options.date_format or options.split != "random"),
     ):
         try:
             if role in roles:
@@ -46,8 +45,14 @@ def from_table(table: Table, roles: Roles, options: DataOptions) -> Dataset:
     if "user" in roles and len(table):
         users, rows = _numbered(table, roles["user"], "users")
     items, cols = _numbered(table, roles["item"], "items")
-    complete = np.flatnonzero((rows >= 0) & (cols >= 0))
-    description = description.dropping("no user or no item", len(table) - len(complete))
+    usable = (rows >= 0) & (cols >= 0)
+    description = description.dropping("no user or no item", int((~usable).sum()))
+    if kept is not None:
+        description = description.dropping("not kept by --keep", int((usable & ~kept).sum()))
+        usable &= kept
+    complete = np.flatnonzero(usable)
+    if len(complete):
+        description = replace(description, example=(users[rows[complete[0]]], items[cols[complete[0]]]))
     description = description.noting(*_twins(users, "users"), *_twins(items, "items"))
 
     pairs = rows[complete] * len(items) + cols[complete]
@@ -69,7 +74,7 @@ def from_table(table: Table, roles: Roles, options: DataOptions) -> Dataset:
     )
     if "quantity" in merged:
         dataset = dataset.unlike(merged["quantity"] <= 0, "returned, or a quantity of 0")
-    return filters.by_sign(dataset, options, ZEROS.get(simplify(columns.get("rating", ""))))
+    return filters.by_sign(dataset, options, table.zeros or ZEROS.get(simplify(columns.get("rating", ""))))
 
 
 def _numbered(table: Table, column: int, kind: str) -> tuple[tuple[str, ...], np.ndarray]:

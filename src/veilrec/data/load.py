@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import polars as pl
 from scipy.sparse import csr_array, issparse
 
 from veilrec.data import download, filters
@@ -17,12 +18,17 @@ from veilrec.data.files import locate
 from veilrec.data.interactions import SOLE_USER, from_matrix, from_table
 from veilrec.data.layouts import recognise
 from veilrec.data.limits import check_size
+from veilrec.data.lists import exploded, holds_lists, in_order
+from veilrec.data.names import USUAL_NAMES, simplify
 from veilrec.data.options import DataOptions, NamedFrame
-from veilrec.data.roles import history_roles, interaction_roles
-from veilrec.data.sources import PATH_TYPES, read_table
+from veilrec.data.roles import check_guess, history_roles, interaction_roles
+from veilrec.data.sources import PATH_TYPES, plain_cell, read_table
 from veilrec.data.spelling import check_same_ids
 from veilrec.data.synthetic import generate
+from veilrec.data.titles import id_or_title, with_catalogue_ids
 from veilrec.errors import DataError
+
+_ID_NAMES = USUAL_NAMES["user"] + USUAL_NAMES["item"]
 
 
 def load(source: Any, options: DataOptions = DEFAULTS) -> Dataset:
@@ -32,7 +38,7 @@ def load(source: Any, options: DataOptions = DEFAULTS) -> Dataset:
     a pandas or polars frame, a scipy sparse matrix or a Dataset.
     """
     source, user_table, item_table = _resolve(source)
-    dataset = _read(source, options)
+    dataset = _read(source, options, training=True)
     name = dataset.description.source
     if options.min_rating is not None and dataset.ratings is None:
         raise DataError(f"--min-rating needs ratings, and {name} has none; name them with --rating-column")
@@ -52,15 +58,27 @@ def load(source: Any, options: DataOptions = DEFAULTS) -> Dataset:
 def load_histories(source: Any, catalogue: Catalogue, options: DataOptions = DEFAULTS) -> Dataset:
     """Users' histories on a model's catalogue. Every user is kept, even with nothing left.
 
-    A list of item ids, or a file with no user column, is one user. The k-core filter and the item table do
-    not apply.
+    A list, array or Series of item ids, or a file with no user column, is one user. Titles can stand in
+    for ids. The k-core filter and the item table do not apply.
     """
-    if isinstance(source, list | tuple | set):
+    # A pandas Series may hold ratings under an index of items, or lists under an index of users.
+    if hasattr(source, "iloc") and _is_vector(source) and simplify(str(source.index.name)) in _ID_NAMES:
+        source = source.to_frame()
+    if isinstance(source, list | tuple | set | frozenset | range | pl.Series) or _is_vector(source):
         return _listed_history(source, catalogue)
     source, user_table, _ = _resolve(source)
-    dataset = filters.rated_at_least(_read(source, options, catalogue), options)
+    dataset = _read(source, options, catalogue, strict=not options.inherits("keep"))
     check_same_ids(dataset.description.source, dataset.catalogue.ids, catalogue.ids)
+    dataset = filters.rated_at_least(dataset, options)
+    seen = dataset.matrix if dataset.unliked is None else dataset.matrix + dataset.unliked
+    given = compress(dataset.catalogue.ids, np.bincount(seen.indices, minlength=seen.shape[1]))
+    unmatched = tuple(item for item in given if item not in catalogue.positions)
+    dataset = replace(dataset, description=replace(dataset.description, unmatched=unmatched))
     return _with_users(_on_catalogue(dataset, catalogue), options.users or user_table, options)
+
+
+def _is_vector(source: Any) -> bool:
+    return getattr(source, "ndim", None) == 1 and not issparse(source)
 
 
 def load_rows(source: Any, options: DataOptions, catalogue: Catalogue | None = None) -> Dataset:
@@ -68,23 +86,24 @@ def load_rows(source: Any, options: DataOptions, catalogue: Catalogue | None = N
 
     Given a catalogue, a list of its items with no user column is one user's.
     """
-    dataset = filters.rated_at_least(_read(_resolve(source)[0], options, catalogue), options)
+    dataset = filters.rated_at_least(_read(_resolve(source)[0], options, catalogue, strict=False), options)
     return dataset.keep_users(np.diff(dataset.matrix.indptr) > 0).keep_items(dataset.used_items())
 
 
 def _listed_history(items: Collection[object], catalogue: Catalogue) -> Dataset:
-    ids = set(map(str, items))
+    ids = dict.fromkeys(id_or_title(str(plain_cell(item)).strip(), catalogue) for item in items)
     known = np.array(
         sorted(catalogue.positions[item] for item in ids if item in catalogue.positions), np.int32
     )
-    if len(known) < len(ids):
+    unmatched = tuple(item for item in ids if item not in catalogue.positions)
+    if unmatched:
         check_same_ids("the list", ids, catalogue.ids)
-    description = Description("the list", len(items), duplicates=len(items) - len(ids))
+    description = Description("the list", len(items), duplicates=len(items) - len(ids), unmatched=unmatched)
     return Dataset(
         (SOLE_USER,),
         catalogue,
         binary_matrix(known, np.array([len(known)]), len(catalogue)),
-        description=description.dropping("item not in the catalogue", len(ids) - len(known)),
+        description=description.dropping("item not in the catalogue", len(unmatched)),
     )
 
 
@@ -115,16 +134,38 @@ def _synthetic(name: str) -> Dataset:
     return generate(**sizes)
 
 
-def _read(source: Any, options: DataOptions, catalogue: Catalogue | None = None) -> Dataset:
+def _read(
+    source: Any,
+    options: DataOptions,
+    catalogue: Catalogue | None = None,
+    *,
+    training: bool = False,
+    strict: bool = True,
+) -> Dataset:
+    """Given a catalogue, the rows are histories. If `strict`, every --keep rule must match."""
     if isinstance(source, Dataset):
         return source
     if issparse(source):
+        if options.keep and strict:
+            raise DataError("--keep needs a table with that column, and a sparse matrix has none")
         return from_matrix(source, options)
     if catalogue is None:
-        table = read_table(source, options)
-        return from_table(table, interaction_roles(table, options), options)
-    table = read_table(source, options, catalogue.positions)
-    return from_table(table, history_roles(table, options, catalogue), options)
+        table = read_table(source, options, (), options.line_per_user)
+        roles = interaction_roles(table, options)
+    else:
+        table = read_table(source, options, catalogue.positions, options.line_per_user)
+        roles = history_roles(table, options, catalogue)
+    listed = holds_lists(table, roles["item"], options)
+    check_guess(table, roles, options, training=training and not listed)
+    if listed:
+        table = exploded(table, roles)
+    kept = filters.kept_rows(table, options, strict=strict)
+    # SASRec's pairs have no times but their order, which in other such files means nothing.
+    if listed or (not table.header and len(table.columns) == 2 and options.split != "random"):
+        table, roles = in_order(table, roles)
+    if catalogue is not None:
+        table, roles = with_catalogue_ids(table, roles, catalogue)
+    return from_table(table, roles, options, kept)
 
 
 def _with_users(dataset: Dataset, source: Any, options: DataOptions) -> Dataset:

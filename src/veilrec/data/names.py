@@ -11,6 +11,7 @@ _LABELS = "label clicked click isclick liked like islike purchased isrecommended
 _COUNTS = "weight plays playcount count clicks"
 # What a 0 means where the column's name tells: Book-Crossing and Goodreads write it for "no rating".
 ZEROS = dict.fromkeys(("bookrating", "myrating"), "liked") | dict.fromkeys(_COUNTS.split(), "seen")
+LIST_NAMES = ("items", "movies", "itemids", "movieids", "productids", "itemidlist", "history", "sequence")
 
 USUAL_NAMES = {
     "user": (
@@ -19,7 +20,8 @@ USUAL_NAMES = {
     ),
     "item": (
         *_with_id("item movie product book track song artist article video game anime business film content"),
-        *("iid", "items", "movies", "isbn", "asin", "parentasin", "sku", "stockcode"),
+        *("iid", "isbn", "parentasin", "asin", "sku", "stockcode", "const"),
+        *LIST_NAMES,
     ),
     "rating": (
         *("rating", "ratings", "bookrating", "userrating", "myrating", "yourrating", "stars", "overall"),
@@ -32,6 +34,7 @@ USUAL_NAMES = {
     ),
     "id": ("id",),
     "title": ("title", "movietitle", "booktitle", "itemname", "productname", "name"),
+    "year": ("year", "releaseyear", "yearofpublication"),
     "genres": ("genres", "genre", "class", "categories", "category"),
     "risk": ("risk", "riskscore"),
     "provider": ("provider",),

@@ -68,6 +68,7 @@ class DataOptions(TableOptions):
     keep: list[str] | None = Field(
         default=None, description="Read only the rows with COLUMN=VALUE, such as event=purchase."
     )
+    line_per_user: bool = Field(default=False, description="Each line is a user and then all their items.")
     k_core: int = Field(
         default=0, ge=0, description="Keep only users and items with at least this many interactions."
     )

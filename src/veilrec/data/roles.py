@@ -1,11 +1,14 @@
 """Which column holds the user, the item, the rating and the time."""
 
+from itertools import product
+
 import polars as pl
 
 from veilrec.data.dataset import Catalogue
 from veilrec.data.names import ALL_NAMES, simplify
 from veilrec.data.options import DataOptions
-from veilrec.data.table import Table
+from veilrec.data.table import Roles, Table
+from veilrec.data.titles import id_or_title
 from veilrec.data.values import looks_like_dates
 from veilrec.errors import DataError
 
@@ -13,15 +16,27 @@ ROLES = ("user", "item", "rating", "quantity", "time")
 RATING = r"^(\d([.,]\d+)?|10([.,]0+)?)?$"
 NUMBER = r"^[+-]?[\d., ]+([eE][+-]?\d+)?$"
 UNIX_TIME = r"^(\d{8,}|\d{1,3}(\D\d{3}){2,}|\d\.\d+[eE]\+?(0?[89]|1\d))([.,]\d+)?$"
+COORDINATE = r"^-?\d{1,3}\.\d{4,}$"
+IMPRESSIONS = r"^(\w+-[01] )+\w+-[01]$"
+NO_IDS = {
+    "times": r"^([89]\d{8}|1\d{9})(\d{3})?$|\d\d:\d\d",
+    "dates": r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ](\d\d?|[A-Za-z]{3,9})[-/. ]\d\d(\d\d)?)$",
+    "coordinates or other measures": r"^-?\d+\.\d\d+$",
+}
 MOST_UNNAMED_COLUMNS = 8
-Roles = dict[str, int]
+# Fewer rows than this say nothing by their counts, and a column with more values is no scale of ratings.
+FEW = 20
+ROWS_TO_JUDGE = 200_000
 
 
-def _chosen_roles(table: Table, options: DataOptions) -> Roles:
+def _chosen_roles(table: Table, options: DataOptions, *, inherit_numbers: bool) -> Roles:
+    """A choice that is inherited from a run holds only if the table has that column."""
+    numbers = map(str, range(1, len(table.columns) + 1)) if inherit_numbers else ()
+    present = {*numbers, *map(simplify, table.header or [])}
     roles = {
         role: table.chosen(choice)
         for role, choice in options.columns.items()
-        if not options.inherits(f"{role}_column") or table.named(choice) is not None
+        if simplify(choice) in present or not options.inherits(f"{role}_column")
     }
     if len(set(roles.values())) < len(roles):
         raise DataError(f"the options give one column of {table.source} two roles; choose one for each")
@@ -29,7 +44,7 @@ def _chosen_roles(table: Table, options: DataOptions) -> Roles:
 
 
 def interaction_roles(table: Table, options: DataOptions) -> Roles:
-    roles = _chosen_roles(table, options)
+    roles = _chosen_roles(table, options, inherit_numbers=table.find("item") is None)
     if table.header:
         roles = _by_name(table, roles)
     else:
@@ -42,7 +57,7 @@ def interaction_roles(table: Table, options: DataOptions) -> Roles:
 
 def history_roles(table: Table, options: DataOptions, catalogue: Catalogue) -> Roles:
     """As for interactions, but one person's list needs no user column."""
-    roles = _chosen_roles(table, options)
+    roles = _chosen_roles(table, options, inherit_numbers=_is_laid_out_as_trained(table, options, catalogue))
     if table.header:
         roles = _by_name(table, roles)
         if "item" not in roles and len(table.columns) == 1 and "user" not in roles:
@@ -53,12 +68,82 @@ def history_roles(table: Table, options: DataOptions, catalogue: Catalogue) -> R
         roles = _by_position(table, roles, ("user", "item"))
     elif "item" in roles or len(table.columns) == 1 or _lists_items(table, catalogue):
         roles = _by_position(table, roles, ("item",))
-    elif set(table.text(0)) <= set(catalogue.attributes.get("title", ())):
-        roles = {"item": 1} | roles
+    elif _mostly_titles(table, catalogue):
+        has_ids = _mostly_known(table, 1, catalogue) and not table.mostly(1, RATING)
+        roles = {"item": 1} | roles if has_ids else _by_position(table, roles, ("item",))
     else:
         _refuse_items_on_one_line(table, catalogue)
         roles = _by_position(table, roles, ("user", "item"))
     return _require(table, roles, "item")
+
+
+def _is_laid_out_as_trained(table: Table, options: DataOptions, catalogue: Catalogue) -> bool:
+    """Whether the numbers of a run's columns lead to users with several rows, and to its items."""
+    if table.find("item") is not None or not any(map(str.isdigit, options.columns.values())):
+        return False
+    roles = _by_position(table, _chosen_roles(table, options, inherit_numbers=True), ("user", "item"))
+    if "user" not in roles or "item" not in roles or table.text(roles["user"]).is_unique().all():
+        return False
+    return _mostly_known(table, roles["item"], catalogue) and not table.mostly(roles["user"], RATING)
+
+
+def _mostly_known(table: Table, column: int, catalogue: Catalogue) -> bool:
+    sample = table.sample(column)
+    return sum(own in catalogue.positions for own in sample) > len(sample) / 2
+
+
+def _mostly_titles(table: Table, catalogue: Catalogue) -> bool:
+    sample = table.sample(0)
+    return sum(id_or_title(own, catalogue) != own for own in sample) > len(sample) / 2
+
+
+def check_guess(table: Table, roles: Roles, options: DataOptions, *, training: bool) -> None:
+    """Refuse ids that were taken by position, and cannot be users and items."""
+    guessed = [
+        role for role in ("user", "item") if role not in options.columns or options.inherits(f"{role}_column")
+    ]
+    if table.header or "user" not in roles or not guessed:
+        return
+    if doubt := _doubt(table, roles, guessed, training):
+        first = ", ".join(repr(str(column[0])[:30]) for column in table.columns[:MOST_UNNAMED_COLUMNS])
+        lists = (
+            ", or give --line-per-user if each line is a user and their items" if "two items" in doubt else ""
+        )
+        raise DataError(
+            f"{table.source} has no header, and with users in {table.label(roles['user'])} and items in "
+            f"{table.label(roles['item'])}, {doubt}. Its first row is {first}. Number the right columns "
+            f"with --user-column and --item-column{lists}"
+        )
+
+
+def _doubt(table: Table, roles: Roles, guessed: list[str], training: bool) -> str | None:
+    if any(table.mostly(column, IMPRESSIONS) for column in range(len(table.columns))):
+        return (
+            "this log of impressions, as in MIND, would be misread (only its column of histories can be used)"
+        )
+    for role, (kind, pattern) in product(guessed, NO_IDS.items()):
+        if table.mostly(roles[role], pattern) and (kind != "times" or len(table) >= FEW):
+            return f"the {role}s would be {kind}"
+    if len(table) < FEW:
+        return None
+    whole = pl.DataFrame({str(at): column for at, column in enumerate(table.columns)})
+    rows, user, item = whole.head(ROWS_TO_JUDGE), str(roles["user"]), str(roles["item"])
+    spare = [own for own in whole.columns if own not in (user, item, str(roles.get("time")))]
+    rivals = [own for own in spare if rows[own].n_unique() > FEW]
+    # A test file or a history may well have one item for each user.
+    if (training or rivals) and all(
+        part.n_unique([user, item]) < 1.05 * part[user].n_unique() for part in (rows, whole)
+    ):
+        return "hardly any user would have two items"
+    if training and all(part[item].is_unique().all() for part in (rows, whole)) and len(table) > 5 * FEW:
+        return "no item would have two users"
+    if rivals and training and all(part[item].n_unique() <= FEW / 2 for part in (rows, whole)):
+        return f"there would be only {whole[item].n_unique()} items"
+    users = rows[user].n_unique()
+    for own in rivals:
+        if rows.n_unique([user, own]) == users > 1.5 * rows[own].n_unique():
+            return f"the users may be orders or visits of those in {table.label(int(own))}"
+    return None
 
 
 def _require(table: Table, roles: Roles, *required: str) -> Roles:
@@ -91,15 +176,17 @@ def _by_name(table: Table, roles: Roles) -> Roles:
 
 
 def _by_position(table: Table, roles: Roles, ids: tuple[str, ...]) -> Roles:
-    """Ids come first. Of the next two columns, dates or Unix times are times and other numbers ratings."""
+    """Ids come first. Dates or Unix times are times, and of two other numbers after the ids, the second."""
     free = [column for column in range(len(table.columns)) if column not in roles.values()]
     wanted = [role for role in ids if role not in roles]
     roles = roles | dict(zip(wanted, free, strict=False))
-    for column in free[len(wanted) :][:2]:
-        sample = table.columns[column].head(1000).cast(pl.String, strict=False)
-        if sample.str.contains(UNIX_TIME).all() or looks_like_dates(table, column):
-            roles.setdefault("time", column)
-        elif sample.str.contains(NUMBER).any():
+    rest, last_id = free[len(wanted) :], max(roles.get(role, 0) for role in ids)
+    times = [at for at in rest if table.mostly(at, UNIX_TIME) or looks_like_dates(table, at)]
+    if times:
+        roles.setdefault("time", times[0])
+    for column in [at for at in rest if at > last_id][:2]:
+        numeric = table.sample(column).str.contains(NUMBER).any() and not table.mostly(column, COORDINATE)
+        if numeric and column not in times:
             roles.setdefault("time" if "rating" in roles else "rating", column)
     return roles
 
@@ -108,7 +195,8 @@ def _refuse_possible_matrix(table: Table) -> None:
     if len(table.columns) > MOST_UNNAMED_COLUMNS:
         raise DataError(
             f"{table.source} has {len(table.columns):,} columns and no header; write one row for each user "
-            "and item, not a matrix, or number the columns with --user-column and --item-column"
+            "and item, not a matrix, or number the columns with --user-column and --item-column, or give "
+            "--line-per-user if each line is a user and their items"
         )
 
 
@@ -127,7 +215,10 @@ def _refuse_possible_header(table: Table) -> None:
 
 def _refuse_possible_user_column(table: Table, roles: Roles) -> None:
     """Several people's rows under an unusual column name must not merge into one history."""
-    items_repeat = table.text(roles["item"]).is_duplicated().any()
+    naming = {roles["item"], table.find("year")}
+    items_repeat = (
+        pl.DataFrame({str(at): table.text(at) for at in naming if at is not None}).is_duplicated().any()
+    )
     for column, name in enumerate(map(simplify, table.header or [])):
         if column in roles.values() or not name or (name in ALL_NAMES and name not in ("id", "name")):
             continue

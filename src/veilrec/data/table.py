@@ -12,17 +12,25 @@ from veilrec.errors import DataError
 _MISSING = ["", "na", "n/a", "#n/a", "nan", "nat", "<na>", "null", "none", "\\n", "-", "?"]
 _FORMULA_ERROR = r"^#([A-Z/0]+[!?]|N/A|NV)$"
 _ROUNDED = r"^\d([.,]\d+)?[eE]\+\d+$"
+SAMPLE_ROWS = 1000
+
+Roles = dict[str, int]
+"""The columns of the user, item, rating, quantity and time, where there are any."""
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """`header` is None where the source has none. `lines` gives each row's line in a text file."""
+    """`header` is None where the source has none. `lines` gives each row's line in a text file.
+
+    `zeros` is what a rating of 0 means, in a published layout.
+    """
 
     source: str
     columns: list[pl.Series]
     header: list[str] | None
     lines: pl.Series | None = None
     notes: tuple[str, ...] = ()
+    zeros: str | None = None
 
     def __len__(self) -> int:
         return len(self.columns[0])
@@ -33,10 +41,17 @@ class Table:
             digest.update(self.text(column).str.join("\0").item().encode() + b"\1")
         return digest.hexdigest()
 
-    def rows(self, which: pl.Series) -> "Table":
-        """Only the rows at these places."""
-        lines = None if self.lines is None else self.lines.gather(which)
-        return replace(self, columns=[column.gather(which) for column in self.columns], lines=lines)
+    def sample(self, column: int) -> pl.Series:
+        """The column's first values that are not blank, as text."""
+        text = replace(
+            self, columns=[self.columns[column].head(SAMPLE_ROWS)], header=[self.label(column)]
+        ).text(0)
+        return text.filter(text != "")
+
+    def mostly(self, column: int, pattern: str) -> bool:
+        """Whether nearly all of the column's first values have this pattern."""
+        sample = self.sample(column)
+        return sample.str.contains(pattern).sum() > 0.9 * len(sample)
 
     def label(self, column: int) -> str:
         return (self.header and self.header[column]) or f"column {column + 1}"
@@ -47,7 +62,7 @@ class Table:
 
     def error(self, column: int, row: int, problem: str) -> DataError:
         place = f"row {row + 1}" if self.lines is None else f"line {self.lines[row]}"
-        value = str(self.columns[column][row])[:60]
+        value = str(self.columns[column].slice(row, 1).to_list()[0])[:60]
         return DataError(f"{self.source}, {place}: {value!r} in {self.label(column)} {problem}")
 
     def find(self, *roles: str) -> int | None:
@@ -73,6 +88,8 @@ class Table:
     def text(self, column: int) -> pl.Series:
         """The column as strings, empty where a value is missing."""
         values = self.columns[column]
+        if values.dtype == pl.Array:
+            values = values.arr.to_list()
         if values.dtype.is_float():
             # A data frame turns whole numbers into floats as soon as one is missing.
             values = values.fill_nan(None)
