@@ -153,3 +153,12 @@ def test_similar_items_share_a_genre_and_factors_are_ranked():
         assert genres[item].split("|")[0] in genres[found["item"][0]]
     factors = main_factors(model(), catalogue, 99, 2)
     assert len(factors) == 12 * 4 and factors["share"].is_sorted(descending=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"risk_cap": 0.5}, {"discover": 0.5}, {"calibrate": 1}])
+def test_what_was_seen_and_not_liked_stays_off_the_list_and_is_no_like(options):
+    ranker, items = prepared(**options)[0], histories().shape[1]
+    plain = model().top(histories(), 13)[0]
+    users = replace(Users.of(histories()), unliked=as_matrix(plain[:, :3], items))
+    assert not (as_matrix(ranker.top(users)[0], items) * users.unliked).nnz
+    assert np.array_equal(model().top(users)[0], plain[:, 3:])

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar
 
-import numba
 import numpy as np
 from scipy.sparse import csr_array
 
 from veilrec.data.dataset import Catalogue
+from veilrec.jit import kernel
 from veilrec.models.options import ModelOptions
 from veilrec.privacy.groups import Attributes
 from veilrec.privacy.private_sum import PrivateSum
@@ -131,7 +131,7 @@ class Trained:
     """Indexes of rounds that were discarded."""
 
 
-@numba.njit(cache=True)
+@kernel
 def _select(
     head_scores: np.ndarray,
     starts: np.ndarray,
