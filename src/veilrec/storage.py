@@ -1,11 +1,14 @@
 """Files that are either whole or absent, and that carry a format version."""
 
+import errno
 import hashlib
 import json
 import os
+import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from io import BufferedReader
 from pathlib import Path
 from typing import Any
@@ -32,15 +35,14 @@ def write_atomically(path: Path, content: bytes, *, secret: bool = False) -> Non
         with os.fdopen(handle, "wb") as file:
             file.write(content)
             file.flush()
-            os.fsync(file.fileno())
-        if not secret:
-            draft.chmod(path.parent.stat().st_mode & 0o644)
-        draft.replace(path)
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+            _sync(file.fileno())
+        if sys.platform == "win32":
+            _replace_when_closed(draft, path)
+        else:
+            if not secret:
+                draft.chmod(path.parent.stat().st_mode & 0o644)
+            draft.replace(path)
+            _sync_folder(path.parent)
     except OSError as error:
         raise StorageError(f"cannot write {path}: {error.strerror}") from error
     finally:
@@ -97,6 +99,45 @@ def read_arrays(path: Path, migrations: Migrations = ()) -> dict[str, Any]:
 def checksum(path: Path) -> str:
     with _reading(path) as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _sync(descriptor: int) -> None:
+    if sys.platform == "darwin":
+        import fcntl
+
+        # There, fsync leaves the data in the drive's cache. Network file systems offer nothing better.
+        with _if_supported():
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
+
+
+def _sync_folder(path: Path) -> None:
+    folder = os.open(path, os.O_RDONLY)
+    try:
+        with _if_supported():
+            _sync(folder)
+    finally:
+        os.close(folder)
+
+
+@contextmanager
+def _if_supported() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOTTY):
+            raise
+
+
+def _replace_when_closed(draft: Path, path: Path) -> None:
+    """Windows cannot sync a folder, or replace a file while a reader or a virus scanner has it open."""
+    for pause in (0.01, 0.05, 0.25, 1, 2):
+        with suppress(PermissionError):
+            draft.replace(path)
+            return
+        time.sleep(pause)
+    draft.replace(path)
 
 
 def _write(path: Path, content: bytes, secret: bool) -> None:

@@ -79,6 +79,8 @@ def _import_ray(host: str) -> Any:
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     import ray
 
+    # Under `uv run`, Ray would send the working directory, with any keys and data in it, to the cluster.
+    ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
     return ray
 
 

@@ -1,7 +1,9 @@
 """Processes that each keep one resident value, such as the nodes, and run jobs on it."""
 
+import multiprocessing
 import os
 import pickle
+import sys
 import threading
 import time
 import typing
@@ -175,8 +177,12 @@ def _settle(cargo: Cargo, parent: int) -> None:
 
 def _exit_with(parent: int) -> None:
     """A killed run must not leave workers behind."""
-    while os.getppid() == parent:
-        time.sleep(0.5)
+    if sys.platform == "win32":
+        # There, an orphan's parent id does not change.
+        multiprocessing.parent_process().join()
+    else:
+        while os.getppid() == parent:
+            time.sleep(0.5)
     os._exit(1)
 
 
