@@ -1,8 +1,13 @@
 """Errors that a user can act on. The command prints each as one line, with no traceback."""
 
+from veilrec.screen import visible
+
 
 class VeilrecError(Exception):
     """Base of every error raised on purpose."""
+
+    def __str__(self) -> str:
+        return visible(super().__str__())
 
 
 class DataError(VeilrecError):

@@ -1,17 +1,24 @@
 """Progress on standard error."""
 
+import sys
 from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 from rich.progress import Progress as Bars
 
+from veilrec.screen import visible
+
 
 class Progress:
     """One bar that is reused for each stage, and lines that stay. A quiet one shows nothing."""
 
     def __init__(self, quiet: bool = True) -> None:
-        self._console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, soft_wrap=True)
+        # While a bar shows, rich would take a `SafeStream` for the terminal itself.
+        file = getattr(sys.stderr, "rich_proxied_file", None)
+        self._console = Console(
+            file=file, stderr=True, quiet=quiet, markup=False, highlight=False, soft_wrap=True
+        )
         self._bars = Bars(
             TextColumn("{task.description}", markup=False),
             BarColumn(),
@@ -35,12 +42,12 @@ class Progress:
             self._bars.stop()
 
     def say(self, line: str) -> None:
-        self._console.print(line)
+        self._console.print(visible(line))
 
     def show(self, stage: str, done: int, total: int) -> None:
         if stage != self._stage:
             self._stage = stage
-            self._bars.reset(self._bar, description=stage, visible=True)
+            self._bars.reset(self._bar, description=visible(stage), visible=True)
             if self._bars.disable:
                 self.say(stage)
         self._bars.update(self._bar, completed=done, total=total)

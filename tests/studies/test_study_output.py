@@ -1,15 +1,17 @@
 import math
 import re
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import polars as pl
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import veilrec
 from veilrec.evaluation.figures import Figure
 from veilrec.report.study.latex import escaped
-from veilrec.report.study.output import write_report
+from veilrec.report.study.output import study_text, write_report
 from veilrec.report.study.summary import Row, Summary
 
 NASTY = r"=SUM(A1) <script>$\input{x}%_"
@@ -61,6 +63,17 @@ def test_names_stay_text_in_every_file(tmp_path):
     )
     assert r"\input" not in table and r"\$\textbackslash{}input\{x\}\%\_" in table
     assert NASTY in ElementTree.parse(tmp_path / "figures" / "ndcg.svg").getroot().itertext()
+
+
+@pytest.mark.parametrize("control", ["\x00", "\x1b", "\x9b", "\ufffe", "\udcff"])
+def test_control_characters_break_no_file_and_reach_no_screen(tmp_path, control):
+    name = f"a{control}z"
+    study = replace(summary([replace(row(4, 0.3, name, loss=name), curve=name)], "loss"), title=name)
+    write_report(tmp_path, study, pdf=control == "\x1b")
+    drawn = "".join(ElementTree.parse(tmp_path / "figures" / "ndcg.svg").getroot().itertext())
+    assert drawn.count(ascii(name).strip("'")) >= 3
+    written = [(tmp_path / file).read_text("utf-8") for file in ("report.html", "table.tex")]
+    assert control not in "".join([drawn, study_text(study), *written])
 
 
 def test_figures_of_an_earlier_study_go_and_other_files_stay(tmp_path):

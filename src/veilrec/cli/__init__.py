@@ -1,15 +1,19 @@
 """The veilrec command. Its modules import their work only when it runs, so that help is quick."""
 
+import io
 import os
 import sys
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Annotated
+from typing import Annotated, Any
 
+import click
 import typer
+from typer.core import TyperGroup
 
 from veilrec import plugins
 from veilrec.errors import VeilrecError
+from veilrec.screen import SafeStream, visible
 from veilrec.startup import collect_rarely
 
 # Each command is in the module of its own name under `commands`.
@@ -19,7 +23,19 @@ _PANELS = {
     "Deploy": ("deploy",),
 }
 
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except click.ClickException as error:
+            # It quotes arguments, and rich shows it.
+            error.message = visible(error.message)
+            raise
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="A federated recommender with user-level differential privacy. To try it: veilrec demo",
     no_args_is_help=True,
     add_completion=False,
@@ -48,11 +64,25 @@ def _load_plugins(
 
 def main() -> None:
     collect_rarely()
+    # Python has None for a stream that was closed before it started.
+    sys.stdout, sys.stderr = (
+        SafeStream(own or io.TextIOWrapper(io.BytesIO())) for own in (sys.stdout, sys.stderr)
+    )
     try:
-        app()
+        try:
+            app()
+        finally:
+            _flush_output()
     except BrokenPipeError:
-        # Whoever read the output has left. Python would complain again while flushing it.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
     except (VeilrecError, OSError, MemoryError) as error:
         sys.exit(f"error: {' '.join(str(error).split()) or 'out of memory'}")
+
+
+def _flush_output() -> None:
+    try:
+        sys.stdout.flush()
+    except OSError:
+        # Python would try again as it exits, and complain a second time.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise

@@ -11,11 +11,14 @@ from veilrec.client.explanation import moves, reasons
 from veilrec.client.ranking import Ranker
 from veilrec.data.dataset import Catalogue, Dataset
 from veilrec.privacy.users import Users
+from veilrec.screen import Exact
 from veilrec.storage import write_atomically
 
-# What a spreadsheet would run. Ids such as -a1 or @ada call nothing, and stay as they are spelt.
-_FORMULA_ID = r"^(\s*(?:=|[-+@].*[(|!]))"
-_FORMULA_TEXT = r"^(\s*[-=+@])"
+# How a cell starts if a spreadsheet would run it. Some take the full-width signs too.
+_FORMULA = r"^[\s\x00-\x1f]*[-=+@\uff0d\uff1d\uff0b\uff20]"
+# Ids such as -5, -a1 or @ada hold no operator and no call, and stay as they are spelt.
+_PLAIN_ID = r"^[-+@][\w.]*$"
+_ID_COLUMNS = ("user", "item", "because_items")
 
 
 def list_frame(histories: Dataset, ranker: Ranker, count: int, *, explain: bool = False) -> pl.DataFrame:
@@ -53,15 +56,11 @@ def item_columns(catalogue: Catalogue, items: np.ndarray) -> dict[str, Any]:
 
 
 def csv_text(frame: pl.DataFrame) -> str:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    guarded = [
-        pl.col(name).str.replace(
-            _FORMULA_ID if name in ("user", "item", "because_items") else _FORMULA_TEXT, "'$1"
-        )
-        for name, kind in frame.schema.items()
-        if kind == pl.String
-    ]
-    return frame.with_columns(guarded).write_csv()
+    """A cell or a column's name that a spreadsheet would run as a formula gets a leading apostrophe."""
+    text = [name for name, kind in frame.schema.items() if kind == pl.String]
+    cells = frame.with_columns(_as_text(frame[name], ids=name in _ID_COLUMNS) for name in text)
+    header = pl.DataFrame([_as_text(pl.Series(frame.columns)).to_list()], orient="row")
+    return Exact(header.write_csv(include_header=False) + cells.write_csv(include_header=False))
 
 
 def write_frame(frame: pl.DataFrame, path: Path) -> None:
@@ -72,6 +71,13 @@ def write_frame(frame: pl.DataFrame, path: Path) -> None:
         write_atomically(path, buffer.getvalue())
     else:
         write_atomically(path, csv_text(frame).encode())
+
+
+def _as_text(cells: pl.Series, *, ids: bool = False) -> pl.Series:
+    formulas = cells.str.contains(_FORMULA)
+    if ids:
+        formulas &= ~cells.str.contains(_PLAIN_ID)
+    return ("'" + cells).zip_with(formulas, cells).alias(cells.name) if formulas.any() else cells
 
 
 def _because(catalogue: Catalogue, causes: list[int]) -> str:

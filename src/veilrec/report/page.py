@@ -6,10 +6,11 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from veilrec.report.text import interval, metric_name, number
+from veilrec.screen import visible
 
 
 def render(template: str, **context: Any) -> str:
-    return _environment().get_template(template).render(context)
+    return visible(_environment().get_template(template).render(context))
 
 
 @cache

@@ -8,6 +8,9 @@ from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.text import Text
+
+from veilrec.screen import visible
 
 INK, MUTED = "#1b2330", "#596577"
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
@@ -42,5 +45,7 @@ def styled() -> Iterator[None]:
 def saved(figure: Figure, kind: str = "svg") -> bytes:
     """The same figure always gives the same bytes."""
     content = io.BytesIO()
+    for label in figure.findobj(Text):
+        label.set_text(visible(label.get_text()))
     figure.savefig(content, format=kind, metadata=_UNDATED[kind], bbox_inches="tight")
     return content.getvalue()

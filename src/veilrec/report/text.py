@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from veilrec.evaluation.figures import Figure
+from veilrec.screen import visible
 
 MISSING = "\N{EN DASH}"
 _NAMES = {"ndcg": "NDCG", "er": "Target's exposure"}
@@ -28,5 +29,6 @@ def metric_name(key: str) -> str:
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
     """Lines in which each row's name is aligned left, and its other cells right."""
+    rows = [[visible(cell) for cell in row] for row in rows]
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in rows]

@@ -8,6 +8,7 @@ from veilrec.report.study.latex import latex_table
 from veilrec.report.study.summary import PLOTTED_PROVIDERS, Summary, known_metrics
 from veilrec.report.text import table
 from veilrec.runs.run import REPORT
+from veilrec.screen import visible
 from veilrec.storage import write_atomically
 
 
@@ -21,7 +22,7 @@ def study_text(summary: Summary) -> str:
         lines += [panel] if panel else []
         lines += table(cells)
     failed = [f"FAILED {failure}" for failure in summary.failures]
-    return "\n".join([*lines, summary.legend, *summary.statements, *failed])
+    return visible("\n".join([*lines, summary.legend, *summary.statements, *failed]))
 
 
 def write_report(out: Path, summary: Summary, *, pdf: bool) -> None:

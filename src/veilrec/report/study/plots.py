@@ -14,6 +14,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from veilrec.report.plotting import COLOURS, INK, MUTED, saved, styled
 from veilrec.report.study.summary import Metric, Row, Summary
+from veilrec.screen import visible
 
 _MARKERS, _DASHES = "osD^vP", ("--", ":", "-.", (0, (6, 2, 1, 2, 1, 2)))
 _WIDTH, _PANEL_HEIGHT = 6.4, 3.1
@@ -133,7 +134,7 @@ def _scale(axes: Axes, values: dict[str, Any], *, logarithmic: bool) -> tuple[di
         if logarithmic or 0 < 20 * min(finite) <= max(finite):
             axes.set_xscale("log")
             axes.xaxis.set_minor_locator(NullLocator())
-    names = ["\N{INFINITY}" if text == "inf" else text for text in places]
+    names = ["\N{INFINITY}" if text == "inf" else visible(text) for text in places]
     axes.set_xticks(list(places.values()), [textwrap.fill(name, max(8, 60 // len(names))) for name in names])
     return places, len(numbers) >= len(values) - 1 and bool(numbers)
 

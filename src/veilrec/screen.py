@@ -1,0 +1,41 @@
+"""Text from a user's files, on its way to a terminal or a page."""
+
+import io
+import os
+import re
+import stat
+from typing import Any
+
+# Controls other than tab and newline, marks that reorder a line, and what UTF-8 or XML cannot hold.
+_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def visible(text: str) -> str:
+    r"""With each character that a terminal would obey spelt out, as in `\x1b`."""
+    return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+class Exact(str):
+    """Data for other programs. A `SafeStream` that leads to a file leaves it as it is."""
+
+
+class SafeStream:
+    """Standard output or error that makes all text `visible`, and is UTF-8 unless it is a terminal."""
+
+    def __init__(self, stream: Any) -> None:
+        if isinstance(stream.buffer, io.RawIOBase):
+            # Under PYTHONUNBUFFERED, Python ignores a write that is cut short. A buffer reports it.
+            stream = open(stream.fileno(), "w", 1, stream.encoding, closefd=False)  # noqa: SIM115
+        stream.reconfigure(
+            encoding=stream.encoding if stream.isatty() else "utf-8", errors="backslashreplace"
+        )
+        # rich writes to this attribute, so help and progress bars keep their own colours and cursor moves.
+        self.rich_proxied_file = stream
+
+    def write(self, text: str) -> int:
+        # A pipe may end on a screen.
+        is_exact = isinstance(text, Exact) and stat.S_ISREG(os.fstat(self.fileno()).st_mode)
+        return self.rich_proxied_file.write(text if is_exact else visible(text))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.rich_proxied_file, name)
