@@ -64,13 +64,13 @@ def csv_text(frame: pl.DataFrame) -> str:
 
 
 def write_frame(frame: pl.DataFrame, path: Path) -> None:
-    """Parquet if the name says so, and otherwise CSV."""
+    """Parquet if the name says so, and otherwise CSV. Only the owner can read it."""
     if path.suffix.lower() == ".parquet":
         buffer = io.BytesIO()
         frame.write_parquet(buffer)
-        write_atomically(path, buffer.getvalue())
+        write_atomically(path, buffer.getvalue(), secret=True)
     else:
-        write_atomically(path, csv_text(frame).encode())
+        write_atomically(path, csv_text(frame).encode(), secret=True)
 
 
 def _as_text(cells: pl.Series, *, ids: bool = False) -> pl.Series:
