@@ -7,8 +7,11 @@ import io
 import lzma
 import tracemalloc
 import zipfile
+from datetime import datetime
 
+import polars as pl
 import pytest
+import xlsxwriter
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -50,6 +53,8 @@ SPELLINGS = {
     "trailing separators": CLEAN.replace("\n", ",,\n"),
     "spaces after quotes": 'user,rating,item\n007,4.5, "Amélie" \n7,3,NA\n7,2.5,Amélie\n',
     "joined files": CLEAN + "\ufeff" + CLEAN,
+    "totals": CLEAN + "Total,,10\n",
+    "short totals": CLEAN + '"Grand total:",3\n',
     "guarded zeros": CLEAN.replace("007", '="007"'),
     "quoted": '"","item","user","rating"\n"1","Amélie","007","4,5"\n"2","NA","7",3\n"3","Amélie","7","2,5"\n',
 }
@@ -92,6 +97,35 @@ def test_too_much_is_refused_before_it_is_held(write, monkeypatch, row, message)
     assert peak < 5_000_000
 
 
+def test_json_lines(write):
+    rows = pl.read_csv(CLEAN.encode(), schema_overrides={"user": pl.String})
+    text = rows.with_columns(style=pl.struct(size=1), images=pl.concat_list(pl.struct(url=1))).write_ndjson()
+    for path in (write(text, "a.jsonl", "utf-8-sig"), write(gzip.compress(text.encode()), "a.json.gz")):
+        assert load(path).fingerprint() == load(write(CLEAN)).fingerprint()
+    for broken in (text[:-9], rows.write_json()):
+        with pytest.raises(DataError, match="JSON Lines"):
+            load(write(broken, "a.json"))
+
+
+def test_a_workbook_with_a_title_dates_and_totals(write, tmp_path):
+    header, days = ["user", "item", "rating", "date"], [datetime(2024, 2, 1), datetime(2024, 1, 2, 3, 4)]
+    rows = [["007", 9780140328721, 4.5, days[0]], [7, "Heat, The", 3, days[1]]]
+    with xlsxwriter.Workbook(tmp_path / "a.xlsx", {"default_date_format": "dd/mm/yy"}) as book:
+        _, sheet, notes = (book.add_worksheet() for _ in range(3))
+        notes.write(0, 0, "Notes")
+        for line, row in enumerate([["Ratings"], [], header, *rows, ["Total", None, 7.5]]):
+            sheet.write_row(line, 0, row)
+    clean = io.StringIO()
+    csv.writer(clean).writerows([header, *rows])
+    dataset = load(tmp_path / "a.xlsx")
+    assert dataset.fingerprint() == load(write(clean.getvalue())).fingerprint()
+    assert "only the sheet 'Sheet2' was read, of 2" in str(dataset.description)
+
+
+def test_a_user_called_total_stays(write):
+    assert load(write(CLEAN + "total,Up,1\ntotal,NA,2\n")).users == ("7", "007", "total")
+
+
 def test_a_german_spreadsheet_export(write):
     text = "Bewertungen März;;\r\n;;\r\nKunde;Artikel;Note\r\n" + BODY.replace(",", ";").replace(".", ",")
     options = DataOptions(encoding="cp1252", user_column="Kunde", item_column="Artikel", rating_column="Note")
@@ -129,6 +163,12 @@ def test_an_undeclared_encoding_must_be_named(write, encoding):
         (CLEAN, {"encoding": "klingon"}, "unknown encoding"),
         (CLEAN + "8,Up,good\n", {"min_rating": 3}, "line 5: 'good' in rating is not a number"),
         ("user,item\n1,2\n", {"min_rating": 3}, "needs ratings"),
+        ("1:\n7,5,2005-09-06\n8,3,2005-09-07\n", {}, "blocks of rows under `ID:` lines"),
+        ("product/productId: B1\nreview/userId: A1\n", {}, "`name: value` lines"),
+        ("1 3:1 9:1\n0 2:1 4:1 7:1\n", {}, "libsvm"),
+        ('{"user": 1, "item": 2}\n', {}, "ends in .jsonl"),
+        ("<!DOCTYPE html>\n<p>Sign in, please</p>\n", {}, "HTML"),
+        ("1 2 3\n2 4\n3 5 6 7\n4 2\n", {}, "lines differ in length.*--line-per-user"),
         (CLEAN, {"k_core": 5}, "outside the 5-core"),
     ],
 )

@@ -1,3 +1,5 @@
+import numpy as np
+import pandas as pd
 import polars as pl
 import pytest
 
@@ -72,3 +74,76 @@ def test_users_stay_when_their_items_go(pairs):
 def test_ambiguous_histories(write, content, message):
     with pytest.raises(DataError, match=message):
         load_histories(write(content), CATALOGUE)
+
+
+@pytest.mark.parametrize(
+    "history",
+    [
+        np.array([260, 1]),
+        np.array([260.0, 1.0]),
+        pd.Series(["260", "1"], index=[4, 5]),
+        pd.Series([5, 4], pd.Index([260, 1], name="movieId"), name="rating"),
+        pl.Series([260, 1]),
+        ["alien 3", 1],
+    ],
+)
+def test_arrays_and_series(pairs, history):
+    assert pairs(load_histories(history, CATALOGUE)) == {("me", "260"), ("me", "1")}
+
+
+FILMS = {
+    "1": "Matrix, The (1999)",
+    "2": "Heat (1995)",
+    "3": "Heat (1972)",
+    "4": "Amélie (Fabuleux destin d'Amélie Poulain, Le) (2001)",
+    "5": "300 (2007)",
+    "300": "Tom & Jerry (1992)",
+}
+BY_TITLE = Catalogue(tuple(FILMS), {"title": tuple(FILMS.values())})
+
+
+@pytest.mark.parametrize(
+    ("content", "items", "unmatched"),
+    [
+        ("title\nthe matrix\nAmelie\nTom and Jerry\n", "1 4 300", []),
+        ("title\n300\nHeat (1972)\n", "5 3", []),
+        (
+            "title\nHeat\nUp\nThe Matrix (Film, #1)\n",
+            "1",
+            ["Up (no such title)", "Heat (2 items have this title)"],
+        ),
+        ("Const,Title,Year\ntt1,Heat,1995\ntt2,Heat,1972\ntt3,300,1962\n", "2 3", ["300 (no such title)"]),
+        ("Date,Name,Year,URI\n2020-01-13,Heat,1995,a\n2020-01-14,Heat,1972,b\n", "2 3", []),
+        pytest.param(
+            "Book Id,Title\n2,The Matrix\n1,Amélie\n3,Up\n", "1 4", ["Up (no such title)"], id="chance"
+        ),
+        pytest.param("item,title\n1,Matrix\n2,Heat (1995)\n9,Amélie\n", "1 2", ["9"], id="own ids"),
+        pytest.param("item,title\n1,Loved it\n2,Too long\n", "1 2", [], id="titles of reviews"),
+        ("Amélie,Album,Song,01 Sep 2017 03:03\nThe Matrix,Album,Song,02 Sep 2017 03:03\n", "4 1", []),
+    ],
+)
+def test_titles_stand_in_for_ids(write, pairs, content, items, unmatched):
+    histories = load_histories(write(content), BY_TITLE)
+    assert pairs(histories) == {("me", item) for item in items.split()}
+    assert list(histories.description.unmatched) == unmatched
+
+
+NAMED = {"user_column": "Kunde", "item_column": "Artikel", "rating_column": "Note", "keep": ["Art=Kauf"]}
+NUMBERED = {"user_column": "2", "item_column": "1"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "content", "liked"),
+    [
+        (NAMED | {"min_rating": 4}, "Kunde,Artikel,Note,Art\nme,1,5,Kauf\nme,4,1,Kauf\nme,5,5,Klick\n", "1"),
+        (NAMED | {"min_rating": 4}, "item\n1\n4\n", "1 4"),
+        (NAMED | {"min_rating": 4}, "item,liked\n1,1\n4,0\n", "1"),
+        (NAMED | {"min_rating": 4}, "item,rating\n1,1\n4,1\n", ""),
+        ({"zeros": "liked"}, "item,rating\n1,0\n4,8\n", "1 4"),
+        (NUMBERED, "1,me,5\n50,me,4\n", "1 50"),
+        (NUMBERED, "1,5\n50,5\n", "1 50"),
+    ],
+)
+def test_a_history_is_read_as_the_runs_data_was(write, pairs, settings, content, liked):
+    histories = load_histories(write(content), CATALOGUE, DataOptions().as_trained(settings))
+    assert pairs(histories) == {("me", item) for item in liked.split()}

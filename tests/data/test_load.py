@@ -29,6 +29,8 @@ def test_what_was_read(write):
     record = json.loads(json.dumps(dataset.description.to_dict()))
     assert record["dropped"] == {"no user or no item": 1, "no rating": 1, "rated below 3": 1}
     assert "6 rows, 1 user, 2 items; user from user" in str(dataset.description)
+    assert "for example, user '2' has item '10'" in str(dataset.description)
+    assert "example" not in record
     assert "1 duplicate merged" in str(dataset.description)
 
 
@@ -134,6 +136,44 @@ def test_folders_bring_their_tables(write, tmp_path, layout):
     assert dataset.catalogue.attributes["genres"][0] == "Action|Comedy"
     assert (dataset.user_attributes["gender"], dataset.user_attributes["age"]) == (("F",), ("25",))
     assert "1 item (2 in the catalogue)" in str(dataset.description)
+
+
+def test_movietweetings_as_published(write, tmp_path):
+    write("1::0002844::0::1365029107\n1::0004936::9::1365029108\n", "ratings.dat")
+    write("0002844::Fantômas (1913)::Crime\n0004936::The Bank (1915)::\n0004936::Bank::\n", "movies.dat")
+    write("1::177651718\n", "users.dat")
+    dataset = load(tmp_path)
+    assert dataset.catalogue.attributes["title"] == ("Fantômas (1913)", "The Bank (1915)")
+    assert dataset.ratings.tolist() == [0, 9]
+
+
+def test_book_crossing_as_published(write, tmp_path):
+    write('"User-ID";"ISBN";"Book-Rating"\n"1";"01X";"0"\n"1";"02X";"7"\n', "BX-Book-Ratings.csv")
+    write('"User-ID";"Location";"Age"\n"1";"köln \\"n/a\\"";NULL\n', "BX-Users.csv", "latin-1")
+    write('"ISBN";"Book-Title"\n"01X";"\\"É\\" &amp; B"\n"02X";"C\\\\"\n', "BX-Books.csv", "latin-1")
+    dataset = load(tmp_path)
+    assert dataset.catalogue.attributes["title"] == ('"É" &amp; B', "C\\")
+    assert (dataset.matrix.nnz, dataset.user_attributes["age"]) == (2, ("",))
+
+
+def test_only_a_tables_items_are_listed(write, tmp_path):
+    path = write("user,item\n1,1\n1,2\n", "ratings.csv")
+    assert load(path).listed is None
+    write("item\n2\n3\n", "items.csv")
+    assert load(tmp_path).listed.tolist() == [False, True, True]
+    assert load(load(tmp_path), DataOptions(items=pl.DataFrame({"item": [2]}))).listed.tolist() == [0, 1, 1]
+
+
+@pytest.mark.parametrize("kind", [pd.DataFrame, pl.DataFrame, pl.LazyFrame])
+def test_a_frame_stands_for_a_tables_path(write, kind):
+    rows, titles = frame([(1, 7, 5)]), {"item": [7, 8], "title": ["Up", "Heat"]}
+    options = DataOptions(items=kind(titles), users=kind({"user": [1], "sex": ["F"]}))
+    files = DataOptions(items=write("item,title\n7,Up\n8,Heat\n"), users=write("user,sex\n1,F\n", "u.csv"))
+    assert load(rows, DataOptions(**options.model_dump())).fingerprint() == load(rows, files).fingerprint()
+    assert options.items == DataOptions(items=kind(titles)).items
+    assert options.items != DataOptions(items=kind(titles | {"item": [8, 7]})).items
+    with pytest.raises(DataError, match="give it again"):
+        load(rows, DataOptions.model_validate_json(options.model_dump_json()))
 
 
 @given(st.dictionaries(st.text(), st.text()))

@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 
 from veilrec.data.dataset import Dataset, kept_lengths
+from veilrec.data.names import LABELS, simplify
 from veilrec.data.options import DataOptions
 from veilrec.data.table import Table
 from veilrec.errors import DataError, SettingsError
@@ -56,11 +57,15 @@ def rated_at_least(dataset: Dataset, options: DataOptions) -> Dataset:
     """Lower and missing ratings are not likes. Data with no ratings at all is left as it is."""
     if options.min_rating is None or dataset.ratings is None:
         return dataset
-    ratings = dataset.ratings
-    unrated, low = np.isnan(ratings), ratings < np.float32(options.min_rating)
+    ratings, threshold = dataset.ratings, options.min_rating
+    # A run's line between stars says nothing of a label, or of a matrix of ones.
+    column = simplify(dataset.description.columns.get("rating", "label"))
+    if options.inherits("min_rating") and column in LABELS and np.isin(ratings, (0, 1)).all():
+        threshold = 1
+    unrated, low = np.isnan(ratings), ratings < np.float32(threshold)
     if options.zeros:
         low[ratings == 0] = options.zeros == "seen"
-    return dataset.unlike(unrated, "no rating").unlike(low[~unrated], f"rated below {options.min_rating:g}")
+    return dataset.unlike(unrated, "no rating").unlike(low[~unrated], f"rated below {threshold:g}")
 
 
 def k_core(dataset: Dataset, k: int) -> Dataset:

@@ -103,6 +103,10 @@ def with_published_header(table: Table, path: Location) -> Table:
             return replace(table, header=[*names.split(), "rating", "time"])
     if not (header := HEADERS.get((name, width), "").split()):
         return table
+    if name == "movies.dat" and table.mostly(0, IMDB_NUMBER):
+        # Nobody should have to edit MovieTweetings' table if it lists a film twice.
+        first = table.columns[0].is_first_distinct()
+        return Table(table.source, [column.filter(first) for column in table.columns], header)
     if name != "u.item":
         return replace(table, header=header)
     flags = [

@@ -43,11 +43,12 @@ def load(source: Any, options: DataOptions = DEFAULTS) -> Dataset:
     if options.min_rating is not None and dataset.ratings is None:
         raise DataError(f"--min-rating needs ratings, and {name} has none; name them with --rating-column")
     dataset = filters.rated_at_least(dataset, options)
-    dataset = dataset.keep_users(np.diff(dataset.matrix.indptr) > 0).keep_items(dataset.known_items())
+    dataset = dataset.keep_users(np.diff(dataset.matrix.indptr) > 0)
     if item_table := options.items or item_table:
         dataset = _with_items(dataset, item_table, options)
     elif options.listed_only:
         raise DataError("--listed-only needs a table of the items; give one with --items")
+    dataset = dataset.keep_items(dataset.known_items())
     if options.k_core > 1:
         dataset = filters.k_core(dataset, options.k_core)
     if not dataset.matrix.nnz:
@@ -182,9 +183,10 @@ def _with_users(dataset: Dataset, source: Any, options: DataOptions) -> Dataset:
 
 def _with_items(dataset: Dataset, source: Any, options: DataOptions) -> Dataset:
     table, own = read_attributes(source, "item", options), dataset.catalogue
-    table.check_fits(own.ids)
-    description = dataset.description.noting(*table.gaps(own.ids, "items"))
-    ids = canonical_order([*(() if options.listed_only else own.ids), *table.rows])
+    known = tuple(compress(own.ids, dataset.known_items()))
+    table.check_fits(known)
+    description = dataset.description.noting(*table.gaps(known, "items"))
+    ids = canonical_order([*(() if options.listed_only else known), *table.rows])
     check_size(table.source, items=len(ids))
     places = [own.positions.get(item) for item in ids]
     earlier = {

@@ -7,10 +7,13 @@ def _with_id(nouns: str) -> tuple[str, ...]:
     return tuple(noun + suffix for suffix in ("id", "idx", "") for noun in nouns.split())
 
 
-_LABELS = "label clicked click isclick liked like islike purchased isrecommended votedup vote target"
-_COUNTS = "weight plays playcount count clicks"
+LABELS = (
+    *("label", "clicked", "click", "isclick", "liked", "like", "islike", "purchased", "isrecommended"),
+    *("votedup", "vote", "target"),
+)
+_COUNTS = ("weight", "plays", "playcount", "count", "clicks")
 # What a 0 means where the column's name tells: Book-Crossing and Goodreads write it for "no rating".
-ZEROS = dict.fromkeys(("bookrating", "myrating"), "liked") | dict.fromkeys(_COUNTS.split(), "seen")
+ZEROS = dict.fromkeys(("bookrating", "myrating"), "liked") | dict.fromkeys(_COUNTS, "seen")
 LIST_NAMES = ("items", "movies", "itemids", "movieids", "productids", "itemidlist", "history", "sequence")
 
 USUAL_NAMES = {
@@ -25,7 +28,7 @@ USUAL_NAMES = {
     ),
     "rating": (
         *("rating", "ratings", "bookrating", "userrating", "myrating", "yourrating", "stars", "overall"),
-        *("score", *_LABELS.split(), *_COUNTS.split()),
+        *("score", *LABELS, *_COUNTS),
     ),
     "quantity": ("quantity", "qty"),
     "time": (

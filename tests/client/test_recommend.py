@@ -1,0 +1,65 @@
+"""What `veilrec.recommend` makes of a history and of tables."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from scipy.sparse import csr_array
+
+import veilrec
+from veilrec.data.synthetic import generate
+from veilrec.errors import DataError
+
+DATA = generate(150, 30, 1500)
+ITEMS = pl.DataFrame({"item": DATA.catalogue.ids, "genres": DATA.catalogue.attributes["genres"]})
+
+
+@pytest.fixture(scope="module")
+def rows():
+    users, items = DATA.matrix.nonzero()
+    return pl.DataFrame({"user": users, "item": items, "rating": 2 + np.arange(len(users)) % 4})
+
+
+@pytest.fixture(scope="module")
+def run(rows, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    veilrec.train(rows, folder, items=ITEMS, min_rating=4, epsilon=np.inf, rounds=2, sums="direct", seed=0)
+    return veilrec.load(folder)
+
+
+def test_what_was_disliked_is_neither_shown_nor_liked(run):
+    plain = veilrec.recommend(run, ["1"], top=12)["item"].to_list()
+    history = pl.DataFrame({"item": ["1", *plain[:2]], "rating": [5, 1, 2]})
+    assert veilrec.recommend(run, history)["item"].to_list() == plain[2:]
+
+
+def test_a_matrix_of_ones_holds_likes(run):
+    ones = csr_array(([1.0], ([0], [1])), shape=(1, 30))
+    assert veilrec.recommend(run, ones)["item"].equals(veilrec.recommend(run, ["1"])["item"])
+
+
+def test_unknown_items_are_reported(run):
+    with pytest.warns(UserWarning, match="not matched: 'x'"):
+        assert veilrec.recommend(run, ["1", "x"]).equals(veilrec.recommend(run, ["1"]))
+    for history in (["x"], pd.DataFrame({"item": ["x"]})):
+        with pytest.raises(DataError, match=r"no item of .* is known.*'x'.*popular items$"):
+            veilrec.recommend(run, history)
+    selected = replace(run, result=run.result | {"privacy": {"catalogue": "selected"}})
+    with pytest.raises(DataError, match="--public-catalogue"):
+        veilrec.recommend(selected, ["x"])
+    assert len(veilrec.recommend(run, [])) == len(veilrec.recommend(run, ["x"], opt_out=True)) == 10
+
+
+def test_a_table_of_only_new_items(run):
+    new = pd.DataFrame({"item": ["new"], "genres": [ITEMS["genres"][1]]})
+    assert "new" in veilrec.recommend(run, ["1"], items=new, discover=1, top=30)["item"]
+    assert veilrec.recommend(run, ["1"], items=new).equals(veilrec.recommend(run, ["1"]))
+    assert len(veilrec.similar(run, "new", items=new, top=3)) == 3
+
+
+def test_risk_as_a_frame(run):
+    risk = pd.DataFrame({"item": range(30), "risk": [0.1, 0.9] * 15})
+    shown = veilrec.recommend(run, ["1"], risk=risk, max_item_risk=0.5)["item"].cast(int)
+    assert (shown % 2).to_list() == [0] * 10
