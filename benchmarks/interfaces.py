@@ -117,6 +117,7 @@ def local_jobs(users, items):
     )
     yield Job("similar run 1", lambda: veilrec.similar("run", 1))
     yield Job("factors run", lambda: veilrec.factors("run"))
+    yield Job("export run --out published", lambda: veilrec.export("run", "published"))
     yield Job(
         f"audit run --history {data} --test test.csv --quiet",
         lambda: veilrec.audit("run", data, "test.csv", **quiet),

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from veilrec.api.attack import attack
     from veilrec.api.audit import audit, feedback
     from veilrec.api.compare import compare
+    from veilrec.api.export import export
     from veilrec.api.frontier import frontier
     from veilrec.api.plan import plan
     from veilrec.api.privacy_audit import privacy_audit
@@ -23,6 +24,7 @@ __all__ = [
     "attack",
     "audit",
     "compare",
+    "export",
     "factors",
     "feedback",
     "frontier",

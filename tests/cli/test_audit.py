@@ -14,6 +14,7 @@ from veilrec.api.audit import feedback
 from veilrec.privacy.accounting import epsilon_of
 from veilrec.privacy.release import Release
 from veilrec.report.audit import audit_page
+from veilrec.report.verdict import verdict
 
 HOSTILE = "<script>alert(1)</script>"
 INPUTS = "--history train.csv --test test.csv --users users.csv --group kind --risk risk.csv --workers 1"
@@ -97,6 +98,48 @@ def test_a_private_audit_is_charged_and_a_seeded_one_voids_the_total():
     assert low < stored("audit.json")["accuracy"]["ndcg@10"] < high
     assert len(stored("result.json")["audits"]) == 3
     assert "treated as public" in Path("run/report.html").read_text()
+
+
+def test_an_exact_audit_goes_beside_a_paid_one_and_both_state_the_total(capsys):
+    audit("--epsilon 1")
+    paid = [Path("run", name).read_bytes() for name in ("audit.json", "report.html")]
+    assert audit() is None and "exact-report.html" in capsys.readouterr().out
+    assert paid == [Path("run", name).read_bytes() for name in ("audit.json", "report.html")]
+    audit("--epsilon 1")
+    assert stored("exact-audit.json")["mode"] == "exact"
+    assert stored("exact-audit.json")["privacy"] == stored("result.json")["privacy"]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"min_rating": 3, "holdout": 0.3, "k_core": 8},
+        {"items": pl.DataFrame({"item": range(5, 100)}), "listed_only": True},
+        {"test": "test.csv"},
+    ],
+)
+def test_with_no_test_file_the_rows_that_training_held_out_are_scored(settings):
+    rows = pl.read_csv("train.csv").with_columns(rating=pl.row_index() % 5 + 1)
+    run = veilrec.train(rows, "held", sums="direct", quiet=True, **settings)
+    found = veilrec.audit("held", rows.reverse(), users="users.csv", quiet=True)
+    assert found["scored"] == "run" and "training held out" in found["notes"][0]
+    assert found["accuracy"]["ndcg@10"] == pytest.approx(run.result["metrics"]["ndcg@10"])
+    other = veilrec.audit("held", rows.head(9000), quiet=True)
+    assert other["scored"] == "history" and "does better" not in verdict(run.result, other).headline
+
+
+def test_the_verdict_calls_a_model_better_only_if_it_is_not_itself_a_popularity_list():
+    def headline(run, **options):
+        return verdict(
+            run.result, veilrec.audit(run, "train.csv", "test.csv", quiet=True, **options)
+        ).headline
+
+    settings = {"test": "none", "sums": "direct", "epsilon": np.inf, "model": "mf", "quiet": True}
+    personal, popular = (veilrec.train("train.csv", **settings | more) for more in ({}, {"rounds": 0}))
+    assert "does better than" in headline(personal)
+    for said in (headline(popular), headline(personal, opt_out=True)):
+        assert "it is a popularity list" in said
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from veilrec.client.audit import RerankedAudit
 from veilrec.evaluation.exact import exact_audit
 from veilrec.evaluation.figures import Figure
 from veilrec.evaluation.limits import check_limits
+from veilrec.evaluation.measures import measure
 from veilrec.evaluation.options import LimitOptions
 from veilrec.evaluation.private import private_audit
 from veilrec.evaluation.query import AuditQuery
@@ -106,6 +107,61 @@ def test_a_small_group_is_named_as_such_and_cannot_pass_a_limit():
         assert list(tree["health"]["groups"]) == ["A"]
     verdict = check_limits(private, plan, LimitOptions(max_recgap=1))
     assert not verdict["passed"] and verdict["checks"][0]["status"] == "unsure"
+
+
+@pytest.mark.parametrize("label", ["C", ""])
+def test_one_user_apart_neither_decides_the_gap_nor_follows_by_subtraction(label):
+    ranker, plan, users = prepared()
+    plan, groups = replace(plan, group_names=[*plan.group_names, "C"]), users.attributes["group"].copy()
+    groups[0] = label
+    apart = exact_audit(replace(users, attributes={"group": groups}), ranker.top, plan)
+    assert apart["fairness"]["some_left_out"]
+    np.testing.assert_equal(flat(apart), flat(exact_audit(users[1:], ranker.top, plan)))
+
+
+def test_a_group_with_one_tested_user_shows_no_accuracy():
+    ranker, plan, users = prepared()
+    plan, groups = replace(plan, group_names=[*plan.group_names, "C"]), users.attributes["group"].copy()
+    groups[:20] = "C"
+    held_out = emptied(users, range(1, 20)).held_out
+    assert held_out[[0]].nnz
+    tree = exact_audit(replace(users, attributes={"group": groups}, held_out=held_out), ranker.top, plan)
+    others = exact_audit(users[20:], ranker.top, plan)
+    assert np.isnan(tree["fairness"]["groups"]["C"]["ndcg@10"].value)
+    assert (tree["accuracy"], tree["fairness"]["recgap"]) == (
+        others["accuracy"],
+        others["fairness"]["recgap"],
+    )
+
+
+def test_groups_drawn_at_random_are_seldom_said_to_differ_and_a_real_gap_is():
+    ranker, plan, users = prepared()
+    plan, rng = replace(plan, group_names=list("ABCD"), risk=None), np.random.default_rng(0)
+
+    def gaps(groups):
+        grouped = replace(users, attributes={"group": groups})
+        private = private_audit(direct_sums(grouped, 50), model(), plan)
+        return [tree["beyond_chance"]["gap"] for tree in (exact_audit(grouped, ranker.top, plan), private)]
+
+    claims = [gap for _ in range(10) for gap in gaps(rng.choice(plan.group_names, len(users)))]
+    assert sum(map(bool, claims)) <= 2
+    missed = measure(plan, ranker.top, users)[0]["ndcg@10"] == 0
+    assert gaps(np.where(missed, "B", "A")) == [["B", "A"]] * 2
+
+
+def test_a_gain_over_popularity_is_claimed_from_many_users_and_not_from_few():
+    ranker, plan, users = prepared()
+    own = measure(plan, ranker.top, users)[0]
+    gains = own["ndcg@10"] - own["popular ndcg@10"]
+    lucky = np.concatenate(
+        [np.flatnonzero(gains > 0.3)[:4], np.flatnonzero(own["tested"] & (gains == 0))[:20]]
+    )
+    for some, is_clear in ((users, True), (users[lucky], False)):
+        private = private_audit(direct_sums(some, np.inf), model(), plan)
+        for tree in (exact_audit(some, ranker.top, plan), private):
+            low, high = tree["beyond_chance"]["gain"]
+            gain = tree["accuracy"]["ndcg@10"].value - tree["popularity_baseline"]["ndcg@10"].value
+            assert (low + high) / 2 == pytest.approx(gain, abs=1e-4) and gain > 0.05 and (low > 0) is is_clear
 
 
 @pytest.mark.parametrize(("limit", "status"), [(0.3, "broken"), (0.55, "unsure"), (0.6, "met")])

@@ -1,16 +1,20 @@
 import errno
 import json
 import os
+import re
 import shutil
 
 import numpy as np
+import polars as pl
 import pytest
 from filelock import FileLock
 
 import veilrec
+from veilrec import plugins
 from veilrec.errors import StorageError
 from veilrec.privacy.journal import Journal
 from veilrec.privacy.ledger import Ledger
+from veilrec.simulations.auditing import running
 from veilrec.storage import MAX_STORED_BYTES, read_arrays
 
 DATA = "synthetic:users=300,items=60,rows=6000"
@@ -119,6 +123,102 @@ def test_a_run_is_replaced_only_when_asked_and_other_files_never(folder):
     assert files(folder) == before
     assert train(folder, overwrite=True, epsilon=3).ledger.budget.epsilon == 3
     assert (folder / "mine.csv").read_text() == "kept"
+
+
+def test_overwriting_deletes_only_what_veilrec_wrote(folder):
+    mine = [folder / name for name in ("replacement/notes.txt", "unfinished/mine.safetensors")]
+    mine.append(folder / "replacement/unfinished/draft.json")
+    for path in mine:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("kept")
+    train(folder, overwrite=True)
+    assert sorted(path for path in folder.glob("*/**/*") if path.is_file()) == sorted(mine)
+
+    (folder / "replacement/settings.json").write_text("mine")
+    with pytest.raises(StorageError, match="in the way"):
+        train(folder, overwrite=True)
+    assert (folder / "replacement/settings.json").read_text() == "mine"
+
+
+TABLES = {
+    "risk": lambda changed: {"item": ["1", "2"], "risk": [0.1, 0.9 if changed else 0.2]},
+    "test": lambda changed: {"user": ["1"] * 30, "item": [str(item + 30 * changed) for item in range(30)]},
+    "items": lambda changed: {"item": ["1", "2"], "genres": ["a", "b" if changed else "a"]},
+    "users": lambda changed: {"user": ["1", "2"], "age": [30, 40 + changed]},
+}
+
+
+@pytest.mark.parametrize("name", TABLES)
+@pytest.mark.parametrize("as_frame", [False, True])
+def test_a_run_resumes_only_with_the_same_tables(tmp_path, monkeypatch, name, as_frame):
+    def attempt(changed):
+        table = pl.DataFrame(TABLES[name](changed))
+        table.write_csv(tmp_path / "table.csv")
+        return train(tmp_path / "run", **{name: table if as_frame else tmp_path / "table.csv"})
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        fail_at_write(patch, 6, Killed())
+        attempt(changed=False)
+    with pytest.raises(StorageError, match="cannot resume"):
+        attempt(changed=True)
+    assert attempt(changed=False).ledger.spent <= 20
+
+
+def test_a_run_resumes_only_with_the_same_plugins(tmp_path, monkeypatch):
+    monkeypatch.setattr(plugins, "_loaded", {})
+    plugins.Plugin("mine.py", b"RANK = 1").install()
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        fail_at_write(patch, 6, Killed())
+        train(tmp_path)
+    plugins.Plugin("mine.py", b"RANK = 2").install()
+    with pytest.raises(StorageError, match="other plugins"):
+        train(tmp_path)
+
+
+def test_an_audit_keeps_training_out_and_refuses_a_run_that_was_replaced(folder, monkeypatch):
+    stale, keep_paid = veilrec.load(folder), running.keep_paid
+
+    def overlapping(*arguments):
+        with pytest.raises(StorageError, match="another process"):
+            train(folder, overwrite=True)
+        keep_paid(*arguments)
+
+    monkeypatch.setattr(running, "keep_paid", overlapping)
+    veilrec.audit(folder, DATA, epsilon=1, quiet=True)
+    assert len(veilrec.load(folder).result["audits"]) == 1
+    train(folder, overwrite=True)
+    with pytest.raises(StorageError, match="another run"):
+        veilrec.audit(stale, DATA, epsilon=1, quiet=True)
+
+
+def test_an_audit_cut_off_at_any_write_leaves_no_file_that_states_less_than_the_ledger(tmp_path, monkeypatch):
+    whole = train(tmp_path / "whole", epsilon=4)
+    veilrec.audit(whole, DATA, quiet=True)
+    for count in range(100):
+        out = shutil.copytree(whole.path, tmp_path / str(count))
+        with monkeypatch.context() as patch:
+            fail_at_write(patch, count, Killed())
+            try:
+                veilrec.audit(out, DATA, epsilon=2, seed=0, quiet=True)
+                break
+            except Killed:
+                pass
+        spent = Ledger.open(out / "ledger.json").spent
+        for name in ("result.json", "audit.json"):
+            stated = json.loads((out / name).read_text())["privacy"]
+            assert stated["epsilon"] >= spent and (spent <= 4 or not stated["private"])
+        assert (
+            float(re.search(r"<b>([\d.]+)</b>, with delta", (out / "report.html").read_text())[1])
+            > spent - 0.01
+        )
+    assert spent > 4.5 and count < 99
+
+
+def test_a_result_that_lags_behind_its_ledger_is_shown_with_the_ledgers_total(folder):
+    before = (folder / "result.json").read_bytes()
+    total = veilrec.audit(folder, DATA, epsilon=9, quiet=True)["privacy"]["epsilon"]
+    (folder / "result.json").write_bytes(before)
+    assert veilrec.load(folder).result["privacy"]["epsilon"] == total > 21
 
 
 def test_a_folder_of_something_else_is_left_alone(tmp_path):

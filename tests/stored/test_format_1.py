@@ -130,3 +130,17 @@ def test_a_federation_goes_on_with_its_keys_and_ledgers(name, aggregator, job):
     assert veilrec.load(job.split()[1]).ledger.spent == pytest.approx(4, rel=1e-3)
     ledgers = [list(charges(f"{name}/{party}")) for party in ("server", aggregator, "phone", "host")]
     assert all(own == ledgers[0] for own in ledgers) and ledgers[0][: len(paid)] == paid != ledgers[0]
+
+
+def test_a_run_is_exported_once_its_items_are_known_to_be_public():
+    with pytest.raises(veilrec.VeilrecError, match="--public-catalogue"):
+        veilrec.export("run", "published")
+    for folder, declared in (("run", True), ("shares/run", False)):
+        veilrec.export(folder, "published", public_catalogue=declared)
+        assert veilrec.recommend("published", opt_out=True).equals(veilrec.recommend(folder, opt_out=True))
+
+
+def test_an_exact_audit_leaves_the_private_one_that_was_stored():
+    paid = Path("run/audit.json").read_bytes()
+    run("audit run --history history.csv")
+    assert Path("run/audit.json").read_bytes() == paid and Path("run/exact-audit.json").exists()

@@ -25,7 +25,9 @@ def audit(
 
     `history` and `test` are files, data frames or sparse matrices. `options` are those of `veilrec audit`,
     such as `group="gender"`. The figures are exact, and outside the guarantee, unless `epsilon` is given.
-    A stored run gets `audit.json` and `report.html`. A broken limit shows in `["limits"]["passed"]`.
+    With no `test`, the data that the run was trained on is scored on the rows that training held out.
+    A stored run gets `audit.json` and `report.html`, or `exact-audit.json` and `exact-report.html` if those
+    hold a private audit and this one is exact. A broken limit shows in `["limits"]["passed"]`.
     """
     settings = parse(AuditSettings, options, config)
     with Progress(quiet) as progress:

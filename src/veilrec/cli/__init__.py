@@ -18,7 +18,7 @@ from veilrec.startup import collect_rarely
 
 # Each command is in the module of its own name under `commands`.
 _PANELS = {
-    "Train and recommend": ("demo", "plan", "train", "recommend", "similar", "factors"),
+    "Train and recommend": ("demo", "plan", "train", "recommend", "similar", "factors", "export"),
     "Measure": ("audit", "compare", "study", "privacy_audit", "attack", "feedback", "frontier"),
     "Deploy": ("deploy",),
 }

@@ -15,7 +15,7 @@ Data = Annotated[
     str,
     typer.Argument(help="A file, a MovieLens or RecBole folder, or a known name such as ml-1m or synthetic."),
 ]
-RunFolder = Annotated[Path, typer.Argument(help="A run folder.")]
+RunFolder = Annotated[Path, typer.Argument(help="A run folder, or for lists an export.")]
 Out = Annotated[
     Path, typer.Option(metavar="FOLDER", help="The run folder. An unfinished run there is resumed.")
 ]

@@ -1,8 +1,10 @@
 """User groups, and the gap between them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from itertools import permutations
 
 import numpy as np
+from scipy.special import ndtri
 
 from veilrec.errors import SettingsError
 from veilrec.evaluation.figures import CONFIDENCE, UNKNOWN, Figure
@@ -31,6 +33,22 @@ def recgap(means: np.ndarray) -> np.ndarray:
     """The mean absolute difference over all pairs of groups (Melchiorre et al. 2021). Groups are axis 0."""
     count = len(means)
     return (2 * np.arange(count) - count + 1) @ np.sort(means, axis=0) / (count * (count - 1) / 2)
+
+
+def clearest_gap(groups: Mapping[str, tuple[float, float]]) -> list[str] | None:
+    """The worse and the better of the two groups that differ most clearly, if they do so beyond chance.
+
+    Each group has a mean and its standard error. The bar rises with the number of pairs (Bonferroni).
+    """
+    known = {name: own for name, own in groups.items() if not np.isnan(own[0])}
+    scores = {
+        (worse, better): (high - low) / max(np.hypot(error, other), 1e-12)
+        for (worse, (low, error)), (better, (high, other)) in permutations(known.items(), 2)
+    }
+    if not scores:
+        return None
+    pair = max(scores, key=scores.__getitem__)
+    return list(pair) if scores[pair] > -ndtri((1 - CONFIDENCE) / len(scores)) else None
 
 
 def recgap_figure(draws: Sequence[np.ndarray]) -> Figure:

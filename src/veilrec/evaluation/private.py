@@ -9,7 +9,7 @@ from scipy.special import ndtri
 
 from veilrec.errors import SettingsError
 from veilrec.evaluation.exposure import gini
-from veilrec.evaluation.figures import UNKNOWN, Figure
+from veilrec.evaluation.figures import CONFIDENCE, UNKNOWN, Figure
 from veilrec.evaluation.plan import AuditPlan
 from veilrec.evaluation.query import AuditQuery, half_cumulative
 from veilrec.evaluation.summary import SMALLEST_GROUP, figures
@@ -121,6 +121,20 @@ class _Private:
         if not _is_clear(counted) or (group is not None and self.too_small(group)):
             return np.array([np.nan])
         return (self._totals.sum(name, group) / counted).clip(measure.low, measure.high)
+
+    def error(self, name: str, group: int) -> float:
+        """No spread is released, but values from 0 to 1 with mean m have a variance of at most m (1 - m)."""
+        draws = self.mean(name, group)
+        variance = np.fmax(*(mean * (1 - mean) for mean in (draws[0], self.mean(name)[0])))
+        return float(np.sqrt(draws.var() + variance / max(1, self._totals.sum("tested", group)[0])))
+
+    def gain(self, name: str) -> Figure:
+        """The square of a difference of two values from 0 to 1 is at most their sum."""
+        own, popular, users = self.mean(name), self.mean(f"popular {name}"), self._totals.sum("tested", None)
+        gains = own - popular
+        error = np.sqrt(gains.var() + (own[0] + popular[0]) / max(1, users[0]))
+        radius = ndtri((1 + CONFIDENCE) / 2) * error
+        return Figure(gains[0], gains[0] - radius, gains[0] + radius)
 
     def median(self, name: str, group: int | None) -> Figure:
         return self._totals.quantile(name, 0.5, group)

@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from veilrec.evaluation.fairness import recgap_figure
+from veilrec.evaluation.fairness import clearest_gap, recgap_figure
 from veilrec.evaluation.figures import Figure
 from veilrec.evaluation.health import Risk, cvar_from
 from veilrec.evaluation.measures import RISK_EDGES, accuracy_names
@@ -27,6 +27,12 @@ class Statistics(Protocol):
     def mean(self, name: str, group: int | None = None) -> np.ndarray:
         """Draws."""
 
+    def error(self, name: str, group: int) -> float:
+        """The standard error of a mean, from the noise and from which users happen to be there."""
+
+    def gain(self, name: str) -> Figure:
+        """A mean less that of the popularity list for the same users, with an interval as `error`'s."""
+
     def median(self, name: str, group: int | None) -> Figure: ...
 
     def tail(self, alpha: float, group: int | None) -> tuple[Figure, np.ndarray]:
@@ -48,7 +54,7 @@ def figures(plan: AuditPlan, stats: Statistics) -> dict[str, Any]:
         "fairness": {
             "attribute": plan.group,
             "recgap": {
-                name: recgap_figure([stats.mean(name, place) for place in range(len(plan.group_names))])
+                name: recgap_figure([stats.mean(name, place) for place in groups.values()])
                 for name in accuracy_names(plan)
             },
             "groups": {
@@ -71,7 +77,13 @@ def _exposure(plan: AuditPlan, stats: Statistics, groups: dict[str, int]) -> dic
         return {name: stats.median(f"delta {name}", group) for name in STATISTICS}
 
     coverage, gini = stats.spread()
+    gain = stats.gain(plan.ndcg)
+    means = {name: (stats.mean(plan.ndcg, at)[0], stats.error(plan.ndcg, at)) for name, at in groups.items()}
     return {
+        "beyond_chance": {
+            "gain": None if np.isnan(gain.value) else [float(gain.low), float(gain.high)],
+            "gap": clearest_gap(means),
+        },
         "popularity_baseline": _accuracy(plan, stats, None, "popular "),
         "catalogue": {
             "items": len(plan.popularity),

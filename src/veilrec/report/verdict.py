@@ -28,8 +28,8 @@ def verdict(result: dict[str, Any], audit: dict[str, Any]) -> Verdict:
     own, popular = shown["accuracy"][ndcg], shown["popularity_baseline"][ndcg]
     findings = {
         "Limits": " ".join(f"{check['sentence']}." for check in checks),
-        "Accuracy": _accuracy(own, popular, ndcg),
-        "Fairness": _fairness(audit["fairness"], shown["fairness"]["recgap"][ndcg], ndcg),
+        "Accuracy": _accuracy(audit, own, popular, ndcg),
+        "Fairness": _fairness(audit, shown["fairness"]["recgap"][ndcg], ndcg),
         "Health": _health(shown["health"], audit["alpha"]),
         "Variety": _variety(audit),
         "Privacy": _privacy(audit),
@@ -39,8 +39,8 @@ def verdict(result: dict[str, Any], audit: dict[str, Any]) -> Verdict:
         headline = "The trained model was held back. These figures are for the popularity list in its place."
         findings = {"Gate": f"{reason}."} | findings
     elif not checks:
-        relation = _relation(own, popular)
-        measured = f"The model does {relation} a popularity list. " if relation else ""
+        relation = _relation(audit)
+        measured = f"The model {relation} a popularity list. " if relation else ""
         headline, tone = f"{measured}No limit on risk or fairness was set.", "neutral"
     elif audit["limits"]["passed"]:
         headline, tone = "The model is within the limits that were set.", "good"
@@ -55,41 +55,48 @@ def _stated(figure: Figure | float | None) -> str:
     return f"{number(figure)} ({interval(figure)})" if isinstance(figure, Figure) else number(figure)
 
 
-def _relation(own: Figure | float | None, popular: Figure | float | None) -> str | None:
-    if own is None or popular is None:
+def _relation(audit: dict[str, Any]) -> str | None:
+    """Only a difference beyond chance, on rows that the model has not seen, shows that it is better."""
+    if not audit.get("personal", True):
+        return "gives everyone the same ranking, so it is"
+    if not (gain := audit.get("beyond_chance", {}).get("gain")):
         return None
-    mine, theirs = (each if isinstance(each, Figure) else Figure.exactly(each) for each in (own, popular))
-    if mine.low > 1.02 * theirs.high:
-        return "better than"
-    return "worse than" if mine.high < 0.98 * theirs.low else "about as well as"
+    if gain[1] < 0:
+        return "does worse than"
+    if gain[0] <= 0:
+        return "does not clearly differ from"
+    if audit["scored"] == "history":
+        return "scores higher, on items that it may have been trained on, than"
+    return "does better than"
 
 
-def _accuracy(own: Figure | float | None, popular: Figure | float | None, ndcg: str) -> str:
-    if not (relation := _relation(own, popular)):
+def _accuracy(
+    audit: dict[str, Any], own: Figure | float | None, popular: Figure | float | None, ndcg: str
+) -> str:
+    if own is None or popular is None:
         return "Too few users have held-out items to tell."
-    return (
-        f"The lists find what users want {relation} a list of the most popular items: "
-        f"{metric_name(ndcg)} is {_stated(own)}, against {_stated(popular)}."
-    )
+    stated = f"{metric_name(ndcg)} is {_stated(own)}, against {_stated(popular)} for the most popular items."
+    gain = audit.get("beyond_chance", {}).get("gain")
+    if not gain or not audit["personal"]:
+        return stated
+    return f"{stated} Allowing for chance, the difference is {gain[0]:+.3f} to {gain[1]:+.3f}."
 
 
-def _fairness(fairness: dict[str, Any], gap: Figure | float | None, ndcg: str) -> str:
+def _fairness(audit: dict[str, Any], gap: Figure | float | None, ndcg: str) -> str:
+    fairness = audit["fairness"]
     if not fairness["attribute"]:
         return "Not measured. Name a user attribute with --users and --group."
-    means = {name: own[ndcg] for name, own in fairness["groups"].items() if own[ndcg] is not None}
     small = len(fairness["too_small"])
     caveat = f" {small} {'group is' if small == 1 else 'groups are'} too small to tell." if small else ""
     if gap is None:
         return f"Fewer than two groups can be compared.{caveat}"
     stated = f"RecGap is {_stated(gap)}.{caveat}"
-    if len(means) < 2:
-        return stated
-    worst, best = min(means, key=means.__getitem__), max(means, key=means.__getitem__)
-    if means[worst] == means[best] or (isinstance(gap, Figure) and gap.low == 0):
+    if not (pair := audit.get("beyond_chance", {}).get("gap")):
         return f"No group is clearly served worse than another. {stated}"
+    low, high = (number(fairness["groups"][name][ndcg]) for name in pair)
     return (
-        f"Users with {fairness['attribute']} {worst} are served worst: {metric_name(ndcg)} is "
-        f"{number(means[worst])}, against {number(means[best])} for {best}. {stated}"
+        f"Users with {fairness['attribute']} {pair[0]} are served worse than those with {pair[1]}: "
+        f"{metric_name(ndcg)} is {low}, against {high}. {stated}"
     )
 
 

@@ -1,31 +1,41 @@
 """A run in the making. Killed at any point, it resumes with the same command and pays for nothing twice."""
 
+import hashlib
 import json
-import shutil
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
+from veilrec import plugins
 from veilrec.crypto.randomness import Randomness
 from veilrec.errors import StorageError
 from veilrec.privacy.accounting import Budget
 from veilrec.privacy.journal import Journal
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.rounds import new_task
-from veilrec.runs.run import AUDIT, CATALOGUE, LEDGER, MODEL, REPORT, RESULT, SETTINGS, Run
-from veilrec.storage import read_json, write_atomically, write_json
+from veilrec.runs.folder import AUDIT_FILES, LOCK, NEXT, RUN_FILES, WORK, locked
+from veilrec.runs.run import LEDGER, RESULT, SETTINGS, Run
+from veilrec.storage import pack_arrays, read_json, write_atomically, write_json
 
-# Holds the noisy sums so far and a hash of the data, and goes when the run is finished.
-WORK = "unfinished"
 _IDENTITY = f"{WORK}/identity.json"
-# Where the successor of an overwritten run is made, so that the old one stays whole until then.
-_NEXT = "replacement"
-_LOCK = ".training.lock"
+# What veilrec writes in WORK, and the temporary files of those writes.
+_WORK_FILE = re.compile(r"\.?((identity|protocol)\.json|(roster|[0-9a-f]{8,}-\d+)\.safetensors)(\.\w{8})?")
+# Format 1 did not record `inputs`, so there are none to compare.
+_MIGRATIONS = (lambda fields: fields | {"inputs": {}},)
+
+
+def digest(*values: Any) -> str:
+    """SHA-256 of arrays and JSON values."""
+    return hashlib.sha256(pack_arrays({"values": values})).hexdigest()
+
+
+def plugins_digest() -> str:
+    return digest(*sorted({plugin.digest for plugin in plugins.loaded()}))
 
 
 class Identity(BaseModel):
@@ -33,15 +43,25 @@ class Identity(BaseModel):
 
     settings: dict[str, Any]
     data: str
+    inputs: dict[str, str]
+    """A digest of each other input's content, under the name that a message gives it."""
     task: str
     split_seed: int
 
     @classmethod
-    def of(cls, out: Path | None, settings: dict[str, Any], data: str, randomness: Randomness) -> Self:
-        """That of the unfinished run in `out` if it has these settings and this data, or else a new one."""
+    def of(
+        cls,
+        out: Path | None,
+        settings: dict[str, Any],
+        data: str,
+        randomness: Randomness,
+        inputs: dict[str, str] | None = None,
+    ) -> Self:
+        """That of the unfinished run in `out` if it has these settings and inputs, or else a new one."""
         new = cls(
             settings=json.loads(json.dumps(settings)),
             data=data,
+            inputs={**(inputs or {}), "plugins": plugins_digest()},
             task=new_task(randomness),
             split_seed=int.from_bytes(randomness.child("split").key()[:6]),
         )
@@ -52,7 +72,7 @@ class Identity(BaseModel):
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
-            return cls.model_validate(read_json(path / _IDENTITY))
+            return cls.model_validate(read_json(path / _IDENTITY, _MIGRATIONS))
         except ValidationError as error:
             raise StorageError(f"{path / _IDENTITY} is damaged") from error
 
@@ -66,7 +86,10 @@ class Identity(BaseModel):
         for name, value in stored.settings.items():
             if self.settings.get(name) != value:
                 return f"it was started with {name} = {value}"
-        return None if stored.data == self.data else "it was started on other data"
+        if stored.data != self.data:
+            return "it was started on other data"
+        changed = [name for name, value in stored.inputs.items() if self.inputs.get(name) != value]
+        return f"it was started with other {changed[0]}" if changed else None
 
 
 @dataclass(frozen=True)
@@ -82,12 +105,13 @@ class Draft:
             return run
         run.write(self.path)
         if self.path != self.home:
-            for name in (RESULT, AUDIT, REPORT):
+            for name in (RESULT, *AUDIT_FILES):
                 (self.home / name).unlink(missing_ok=True)
-            for name in (LEDGER, SETTINGS, MODEL, CATALOGUE, RESULT):
-                write_atomically(self.home / name, (self.path / name).read_bytes())
-            shutil.rmtree(self.path)
-        shutil.rmtree(self.home / WORK, ignore_errors=True)
+            for name in RUN_FILES:
+                write_atomically(self.home / name, (self.path / name).read_bytes(), secret=True)
+            _clear(self.path)
+            _remove_if_empty(self.path)
+        _clear_work(self.home)
         return Run.open(self.home)
 
 
@@ -100,16 +124,18 @@ def draft(
         yield Draft(identity.task, Ledger(budget))
         return
     check_destination(out, overwrite=overwrite)
-    with _only_trainer(out):
+    with locked(out, wait=False):
         check_destination(out, overwrite=overwrite)
         path = _place(out)
+        _check_ours(path, out)
         if _has_spent(path) and (obstacle := identity.obstacle(path)):
             if not overwrite:
                 raise StorageError(
                     f"cannot resume the run in {out}: {obstacle}; pass --overwrite to start again"
                 )
-            path = out / _NEXT
-            shutil.rmtree(path, ignore_errors=True)
+            path = out / NEXT
+            _check_ours(path, out)
+            _clear(path)
         if not _has_spent(path):
             _create(path, identity, budget)
         if Identity.read(path).task != identity.task:
@@ -121,14 +147,25 @@ def check_destination(out: Path, *, overwrite: bool) -> None:
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return
     copied = all((out / name).is_file() for name in (SETTINGS, LEDGER))
-    if not copied and not (out / _LOCK).exists():
+    if not copied and not (out / LOCK).exists():
         raise StorageError(f"{out} exists and is not a run folder; choose another --out")
     if (out / RESULT).exists() and not overwrite:
         raise StorageError(f"{out} already holds a run; choose another --out, or pass --overwrite")
 
 
 def _place(out: Path) -> Path:
-    return out / _NEXT if (out / RESULT).exists() or (out / _NEXT).exists() else out
+    return out / NEXT if (out / RESULT).exists() or _is_successor(out / NEXT) else out
+
+
+def _is_successor(path: Path) -> bool:
+    """A folder with a lock of its own is a run that the user put there."""
+    return (path / _IDENTITY).exists() and not (path / LOCK).exists()
+
+
+def _check_ours(path: Path, out: Path) -> None:
+    taken = [path / name for name in RUN_FILES if (path / name).exists()]
+    if path != out and taken and not _is_successor(path):
+        raise StorageError(f"{taken[0]} is in the way of the new run; rename the folder {path}")
 
 
 def _has_spent(path: Path) -> bool:
@@ -142,27 +179,27 @@ def _has_spent(path: Path) -> bool:
 
 
 def _create(path: Path, identity: Identity, budget: Budget) -> None:
-    for name in (SETTINGS, LEDGER):
-        (path / name).unlink(missing_ok=True)
-    shutil.rmtree(path / WORK, ignore_errors=True)
-    (path / WORK).mkdir(parents=True)
-    write_json(path / _IDENTITY, identity.model_dump(), secret=True)
+    _clear(path)
+    (path / WORK).mkdir(mode=0o700, parents=True, exist_ok=True)
+    write_json(path / _IDENTITY, identity.model_dump(), secret=True, version=len(_MIGRATIONS) + 1)
     Ledger.create(budget, path / LEDGER)
-    write_json(path / SETTINGS, identity.settings)
+    write_json(path / SETTINGS, identity.settings, secret=True)
 
 
-@contextmanager
-def _only_trainer(path: Path) -> Iterator[None]:
-    """Two processes on one draft would each release the same round."""
-    lock = FileLock(path / _LOCK, blocking=False)
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout as error:
-        raise StorageError(f"another process is training in {path}") from error
-    except OSError as error:
-        raise StorageError(f"cannot write in {path}: {error.strerror}") from error
-    try:
-        yield
-    finally:
-        lock.release()
+def _clear(path: Path) -> None:
+    """Delete a draft's own files, and no others. Its identity, which shows whose they are, goes last."""
+    for name in (*RUN_FILES, f"{LEDGER}.lock"):
+        (path / name).unlink(missing_ok=True)
+    _clear_work(path)
+
+
+def _clear_work(path: Path) -> None:
+    for file in (path / WORK).glob("*"):
+        if _WORK_FILE.fullmatch(file.name):
+            file.unlink()
+    _remove_if_empty(path / WORK)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()

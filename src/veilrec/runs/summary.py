@@ -7,19 +7,31 @@ from rich.filesize import decimal
 from veilrec.privacy.guarantee import sentence
 
 _COLUMNS = {"ndcg@10": "NDCG@10", "recall@10": "recall@10", "coverage@10": "coverage"}
+# With fewer, the standard error is itself a guess.
+_ENOUGH_USERS = 30
 
 
 def held_back(result: dict[str, Any]) -> str | None:
     """Why the gate held the trained model back, if it did."""
+    if "held_back" in result:
+        return result["held_back"]
     checks = result.get("choices", {}).get("gate", {}).get("checks", [])
     return "; ".join(check["sentence"] for check in checks if check["status"] != "met") or None
 
 
 def summary(result: dict[str, Any]) -> str:
-    cost, lines = result["cost"], _gate(result)
+    privacy, lines = f"Privacy: {sentence(result['privacy'])}", _gate(result)
+    if "model" in result:
+        return "\n".join([*lines, f"An export of a {result['model']['kind']} model.", privacy])
+    cost = result["cost"]
     if result["metrics"] or "attack" in result:
         lines += [*_accuracy(result), "These figures are exact, from users' data, and outside the guarantee."]
-    lines.append(f"Privacy: {sentence(result['privacy'])}")
+    if unnamed := result.get("data", {}).get("unnamed_items"):
+        lines.append(
+            f"Items too rare to name privately, and so never recommended: {unnamed:,} (an exact count). "
+            "--items or --public-catalogue keeps them."
+        )
+    lines.append(privacy)
     lines.append(
         f"Cost: {cost['rounds']} rounds, {cost['clients']:,} clients, "
         f"{decimal(cost['bytes_up_per_client'])} up "
@@ -55,4 +67,8 @@ def _accuracy(result: dict[str, Any]) -> list[str]:
     for name, row in rows.items():
         cells = ("" if row.get(key) is None else f"{row[key]:.4f}" for key in columns)
         lines.append(f"{name:<{width}}" + "".join(f"{cell:>11}" for cell in cells))
+    if "test_rows" in metrics:
+        users, error = metrics["test_users"], 1.96 * metrics["ndcg@10_error"]
+        doubt = f"is uncertain by {error:.4f} (95%)" if users >= _ENOUGH_USERS else "says little"
+        lines.append(f"NDCG@10 rests on {metrics['test_rows']:,} test rows of {users:,} users, and {doubt}.")
     return lines

@@ -8,13 +8,18 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from scipy.sparse import csr_array
+
+from veilrec.data.dataset import Dataset
 from veilrec.data.load import load
 from veilrec.data.split import Split
 from veilrec.errors import StorageError
+from veilrec.evaluation.health import risk_for
 from veilrec.models.registry import trainer_name
 from veilrec.privacy.guarantee import OUTSIDE
 from veilrec.progress import Progress
-from veilrec.runs.draft import Draft, Identity, check_destination, draft
+from veilrec.runs.draft import Draft, Identity, check_destination, digest, draft
 from veilrec.runs.run import Run
 from veilrec.server.selection import began_unselected
 from veilrec.server.training import Outcome
@@ -30,6 +35,8 @@ class Experiment(SimulatedTraining):
     split: Split
     draft: Draft
     started: float
+    rows: dict[str, Any]
+    """What an audit needs to hold out the same rows again."""
 
     def finish(self, outcome: Outcome, void: str | None = None, **more: Any) -> Run:
         """Evaluate and store the run. `void` says why it is not private, and `more` goes into its result."""
@@ -41,7 +48,7 @@ class Experiment(SimulatedTraining):
             "settings": self.simulation.settings.stored(),
             "data": data.description.to_dict()
             | unnamed
-            | {"synthetic": data.synthetic, "guarantee": OUTSIDE},
+            | {"synthetic": data.synthetic, "guarantee": OUTSIDE, **self.rows},
             "choices": trained.choices,
             "notes": [*trained.notes, *self._labels()],
             "metrics": evaluate(trained.model, self.split, outcome.named),
@@ -74,8 +81,14 @@ def experiment(
     if out:
         check_destination(out, overwrite=overwrite)
     dataset = load(data, settings)
-    identity = Identity.of(out, settings.stored(), dataset.fingerprint(), randomness_for(settings))
-    split = split_of(dataset, settings, identity.split_seed)
+    # Test rows that are given do not depend on the seed, and count towards the identity.
+    given = Split(dataset, None) if settings.test is None else split_of(dataset, settings, 0)
+    inputs = table_inputs(given) | {"risk scores": _risk_digest(dataset, settings)}
+    # As format 1 had it, with no unliked rows.
+    likes = replace(dataset, unliked=None).fingerprint()
+    identity = Identity.of(out, settings.stored(), likes, randomness_for(settings), inputs)
+    split = split_of(dataset, settings, identity.split_seed) if settings.test is None else given
+    rows = {"split_seed": identity.split_seed, "split_sha256": split_digest(split)}
     progress.say(f"Read {split.train.description}")
     unstored = SimulatedTraining.of(split, settings, identity.task, publishes=publishes)
     with draft(out, identity, unstored.training.ledger.budget, overwrite=overwrite) as begun:
@@ -88,7 +101,32 @@ def experiment(
             if not training.selection.listed.all():
                 raise StorageError(
                     f"the run in {out} began with every item of its data in the catalogue; resume it with "
-                    "--public-catalogue if they are public, or start again with --overwrite"
+                    "--public-catalogue if they are public, or start again with another --out"
                 )
             training = replace(training, selection=None)
-        yield Experiment(unstored.simulation, training, unstored.source, split, begun, started)
+        yield Experiment(unstored.simulation, training, unstored.source, split, begun, started, rows)
+
+
+def table_inputs(split: Split) -> dict[str, str]:
+    """Digests of what was read, besides the likes and the attributes."""
+    return {
+        "test rows": digest(_entries(split.test)),
+        "listed items": digest(split.train.listed),
+        "unliked rows": digest(_entries(split.train.unliked)),
+    }
+
+
+def split_digest(split: Split) -> str:
+    """Of the training rows and each user's number of test rows, whatever tables were joined to them."""
+    data = split.train.keep_items(split.train.used_items())
+    tested = None if split.test is None else split.test.indptr.astype("<i8")
+    return digest(data.users, data.catalogue.ids, _entries(data.matrix), tested)
+
+
+def _entries(matrix: csr_array | None) -> list[np.ndarray]:
+    return [] if matrix is None else [matrix.indptr.astype("<i4"), matrix.indices.astype("<i4")]
+
+
+def _risk_digest(dataset: Dataset, settings: Settings) -> str:
+    risk = None if settings.risk is None else risk_for(dataset.catalogue, settings)
+    return digest(risk and [risk.scores, risk.scored])

@@ -36,8 +36,8 @@ def compare(
     from veilrec.storage import write_json
 
     if out:
-        check_new_file(out, overwrite=overwrite)
+        check_new_file(out, [data, test, *settings.values()], overwrite=overwrite)
     result = veilrec.compare(data, reference or (), test=test, seed=seed, quiet=quiet, **settings)
     print(comparison_text(result), flush=True)
     if out:
-        write_json(out, result)
+        write_json(out, result, secret=True)

@@ -31,7 +31,7 @@ def demo(
         # The audit needs the test items, and a stored run holds none.
         with experiment(_DATA, out, Settings(), progress, overwrite=overwrite) as begun:
             run = begun.finish(begun.run(progress))
-        audit = audit_split(run, begun.split, AuditSettings(), progress)
+        audit = audit_split(run, begun.split, AuditSettings(), progress, scored="run")
     print(run)
     liked = [run.catalogue.ids[item] for item in run.model.popularity.argsort()[::-1][5:8]]
     print(f"For a new user who has items {', '.join(liked)}:")

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 import typer
 
 import veilrec
-from veilrec.cli.output import check_new_file
+from veilrec.cli.output import check_new_file, given
 from veilrec.cli.parameters import Config, Data, OverwriteOut, Quiet, with_options
 from veilrec.simulations.health.options import FrontierOptions
 
@@ -27,11 +27,11 @@ def frontier(
 
     numbers, plots = "frontier.json", {"frontier.svg": frontier_svg, "user-types.svg": user_types_svg}
     for name in (numbers, *plots) if out.exists() else ():
-        check_new_file(out / name, overwrite=overwrite)
+        check_new_file(out / name, [data, *given(config, settings)], overwrite=overwrite)
     result = veilrec.frontier(data, config=config, quiet=quiet, **settings)
-    out.mkdir(parents=True, exist_ok=True)
-    write_json(out / numbers, result)
+    out.mkdir(mode=0o700, parents=True, exist_ok=True)
+    write_json(out / numbers, result, secret=True)
     for name, draw in plots.items():
-        write_atomically(out / name, draw(result))
+        write_atomically(out / name, draw(result), secret=True)
     print(frontier_text(result))
     print(f"Wrote {', '.join((numbers, *plots))} to {out}")

@@ -1,7 +1,7 @@
 from typing import Any
 
 import veilrec
-from veilrec.cli.output import check_new_file
+from veilrec.cli.output import check_new_file, given
 from veilrec.cli.parameters import Config, Data, JsonOut, OverwriteOut, Quiet, with_options
 from veilrec.errors import VeilrecError
 from veilrec.simulations.canaries.options import CanarySettings
@@ -26,7 +26,7 @@ def privacy_audit(
     from veilrec.storage import write_json
 
     if out:
-        check_new_file(out, overwrite=overwrite)
+        check_new_file(out, [data, *given(config, settings)], overwrite=overwrite)
     found = veilrec.privacy_audit(data, config=config, quiet=quiet, **settings)
     print(f"Claimed:  {sentence(found['claimed'])}")
     print(
@@ -37,6 +37,6 @@ def privacy_audit(
     if found["best_possible_bound"] <= float(found["claimed"]["epsilon"]):
         print("That is below the claim, so this audit could not have refuted it.")
     if out:
-        write_json(out, found)
+        write_json(out, found, secret=True)
     if found["refuted"]:
         raise VeilrecError("the measured bound is above the claim: this set-up leaks more than it says")

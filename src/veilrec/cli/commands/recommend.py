@@ -5,9 +5,9 @@ from typing import Annotated, Any
 import typer
 
 import veilrec
-from veilrec.cli.parameters import Quiet, RunFolder, with_options
+from veilrec.cli.output import check_list_file
+from veilrec.cli.parameters import OverwriteOut, Quiet, RunFolder, with_options
 from veilrec.client.options import RecommendOptions
-from veilrec.errors import SettingsError
 
 
 @with_options(RecommendOptions, without=("k_core", "split", "holdout", "listed_only"))
@@ -20,17 +20,15 @@ def recommend(
     attribute: Annotated[
         list[str] | None, typer.Option(help="NAME=VALUE, such as gender=F, for an adversarial Mult-VAE.")
     ] = None,
+    overwrite: OverwriteOut = False,
     quiet: Quiet = False,
     **options: Any,
 ) -> None:
     """Make each user's list from a run's model and their history."""
     from veilrec.client.lists import csv_text, write_frame
 
-    tables = {name: options.get(name) for name in ("items", "users")}
-    inputs = {"history": history, "risk scores": options.get("risk"), **tables}
-    for name, path in inputs.items():
-        if out and path and out.exists() and Path(path).exists() and out.samefile(path):
-            raise SettingsError(f"--out would replace the {name} in {path}; choose another file")
+    if out:
+        check_list_file(out, [history, *options.values()], overwrite=overwrite)
     lists = veilrec.recommend(run, history, attribute=attribute or (), quiet=quiet, **options)
     if out:
         write_frame(lists, out)

@@ -10,17 +10,16 @@ from veilrec.evaluation.private import private_audit
 from veilrec.federation.home import Home
 from veilrec.federation.options import JobOptions
 from veilrec.privacy.accounting import Budget
-from veilrec.privacy.guarantee import guarantee
 from veilrec.privacy.private_sum import Collector, PrivateSum
 from veilrec.privacy.rounds import new_task
-from veilrec.runs.run import RESULT, Run
+from veilrec.runs.draft import digest, plugins_digest
+from veilrec.runs.run import Run
 from veilrec.server.operations.server import Server, job_budget, require_room
 from veilrec.server.operations.settings import AuditJob
 from veilrec.server.operations.sizing import AUDIT_ROUNDS
 from veilrec.server.operations.training import own_run
 from veilrec.simulations.auditing.puppets import sock_puppets
-from veilrec.simulations.auditing.running import keep_paid, price, publish
-from veilrec.storage import write_json
+from veilrec.simulations.auditing.record import charging, exclusive, keep_paid, price, publish
 
 _NOTES = [
     "Each device hid a fifth of its history. Accuracy is too high if the model was trained on those items.",
@@ -31,23 +30,27 @@ _NOTES = [
 def audit(home: Home, folder: Path, settings: AuditJob) -> tuple[Run, dict[str, Any]]:
     """Writes `audit.json` and `report.html`. An audit that was cut short resumes with the same command."""
     server, budget = Server(home, settings), job_budget(home, settings.epsilon)
-    with home.running(), server.listening():
-        run = own_run(home, folder)
+    run = own_run(home, folder)
+    with home.running(), server.listening(), exclusive(run):
         plan = AuditPlan.of(
             run.catalogue, run.model.popularity, settings, top=min(AuditPlan.top, len(run.catalogue))
         )
-        tree = _charged(home, server, run, plan, budget, _task(home, run, settings, budget))
+        tree = _charged(home, server, run, plan, budget, _task(home, run, plan, settings, budget))
         spent, puppets = price(budget, seeded=False), sock_puppets(run.model.top, run.catalogue, plan, None)
-        found = publish(run, tree, plan, settings, spent=spent, lists={}, notes=_NOTES, puppets=puppets)
+        found = publish(
+            run, tree, plan, settings, spent=spent, lists={}, scored="history", notes=_NOTES, puppets=puppets
+        )
         home.journal("audit").discard("job")
     return run, found
 
 
-def _task(home: Home, run: Run, settings: AuditJob, budget: Budget) -> str:
+def _task(home: Home, run: Run, plan: AuditPlan, settings: AuditJob, budget: Budget) -> str:
     """That of the unfinished audit, if it is this one, and otherwise a new one."""
     request = {"run": run.result["files"], **settings.model_dump(exclude=set(JobOptions.model_fields))}
+    request |= {"plan": digest(plan.state()), "plugins": plugins_digest()}
     job = home.journal("audit").get("job")
-    if job is None or job["request"] != request:
+    # An audit that was begun in format 1 recorded less.
+    if job is None or any(request.get(name) != value for name, value in job["request"].items()):
         job = {"request": request, "task": new_task(Randomness.secure())}
         require_room(home, budget, job["task"], AUDIT_ROUNDS)
         shutil.rmtree(home.path / "audit")
@@ -59,19 +62,13 @@ def _task(home: Home, run: Run, settings: AuditJob, budget: Budget) -> str:
 def _charged(
     home: Home, server: Server, run: Run, plan: AuditPlan, budget: Budget, task: str
 ) -> dict[str, Any]:
-    """The run's result states its new total, even if a round fails."""
     protocol, ledger, journal = home.federation.protocol, run.ledger, home.journal("audit")
-    ledger.extend(home.federation.total_epsilon)
 
     def work(collector: Collector) -> dict[str, Any]:
         sums = PrivateSum(collector, protocol, ledger, task=task, budget=budget, journal=journal)
         return private_audit(sums, run.model, plan)
 
-    try:
+    with charging(run, protocol, budget, seeded=False):
         tree = server.run(work, journal)
         keep_paid(run, task, price(budget, seeded=False), tree)
-        return tree
-    finally:
-        run.result["privacy"] = guarantee(ledger, protocol, seeded=False)
-        if run.path:
-            write_json(run.path / RESULT, run.result)
+    return tree

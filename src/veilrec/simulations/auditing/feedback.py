@@ -1,5 +1,6 @@
 """The feedback loop (Ferraro et al. 2021): users take their lists, the model is retrained, and so on."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,12 +20,13 @@ from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.rounds import new_task
 from veilrec.progress import Progress
 from veilrec.report.feedback import feedback_page
+from veilrec.runs.folder import make_private
 from veilrec.runs.run import REPORT
 from veilrec.simulations.auditing.options import FeedbackSettings
 from veilrec.simulations.auditing.running import prepare
 from veilrec.simulations.simulation import randomness_for
 from veilrec.simulations.training import SimulatedTraining, budget_for, split_of, split_seed
-from veilrec.storage import write_atomically, write_json
+from veilrec.storage import read_json, write_atomically, write_json
 
 FEEDBACK = "feedback.json"
 
@@ -35,7 +37,7 @@ def feedback_loop(
     """An exact audit after each training. Every cycle reads the same users, so their epsilons compose."""
     if settings.has_limits:
         raise SettingsError("the feedback loop publishes no model, so it takes no --max-cvar or --max-recgap")
-    if out and out.exists() and not (out / FEEDBACK).exists() and (out.is_file() or any(out.iterdir())):
+    if out and out.exists() and not _is_loop(out) and (out.is_file() or any(out.iterdir())):
         raise StorageError(f"{out} exists and holds no feedback loop; choose another --out")
     split = split_of(load(data, settings), settings, split_seed(settings))
     progress.say(f"Read {split.train.description}")
@@ -59,10 +61,16 @@ def feedback_loop(
         "cycles": cycles,
     }
     if out:
-        out.mkdir(parents=True, exist_ok=True)
-        write_json(out / FEEDBACK, result)
-        write_atomically(out / REPORT, feedback_page(result).encode())
+        make_private(out)
+        write_json(out / FEEDBACK, result, secret=True)
+        write_atomically(out / REPORT, feedback_page(result).encode(), secret=True)
     return result
+
+
+def _is_loop(folder: Path) -> bool:
+    with suppress(StorageError):
+        return "cycles" in read_json(folder / FEEDBACK)
+    return False
 
 
 def _taking(split: Split, taken: csr_array) -> Split:

@@ -10,6 +10,7 @@ from veilrec.evaluation.fairness import column_named
 from veilrec.evaluation.health import user_risk
 from veilrec.evaluation.measures import Top
 from veilrec.evaluation.plan import AuditPlan
+from veilrec.models.base import Model
 from veilrec.privacy.users import Users
 
 PAIRS, SHARED_ITEMS, TRAIT_ITEMS = 100, 15, 5
@@ -36,6 +37,13 @@ def sock_puppets(top: Top, catalogue: Catalogue, plan: AuditPlan, trait: str | N
     }
     sizes = {"pairs": PAIRS, "shared_items": SHARED_ITEMS, "trait_items": TRAIT_ITEMS}
     return {"trait": trait, **sizes, "values": found}
+
+
+def is_personal(model: Model) -> bool:
+    """Whether a history changes the scores at all. A trainer that fell back keeps its kind of model."""
+    probes = np.append(-1, model.head[:_MOST_VALUES])[:, None]
+    scores = model.own_scores(Users.of(as_matrix(probes, len(model.popularity))))
+    return not np.allclose(scores, scores[0], rtol=1e-6, atol=0)
 
 
 def _compare(top: Top, plan: AuditPlan, mask: np.ndarray, rng: np.random.Generator) -> dict[str, Any]:

@@ -1,44 +1,43 @@
 """Audits of a run with simulated devices: exact, or through the private sum and charged to its ledger."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from functools import partial
-from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+import numpy as np
+from scipy.sparse import csr_array
 
 from veilrec.client.audit import RerankedAudit
 from veilrec.client.features import with_item_table
 from veilrec.client.options import ListOptions
 from veilrec.client.ranking import Ranker
-from veilrec.data.dataset import Dataset
-from veilrec.data.load import load_histories
+from veilrec.data import filters
+from veilrec.data.dataset import Catalogue, Dataset, binary_matrix
+from veilrec.data.load import load, load_histories
 from veilrec.data.spelling import check_one_spelling
 from veilrec.data.split import Split, with_test
 from veilrec.errors import DataError, StorageError
 from veilrec.evaluation.exact import exact_audit, with_exact_popularity
 from veilrec.evaluation.fairness import column_named
-from veilrec.evaluation.figures import intervals, values
-from veilrec.evaluation.limits import check_limits
-from veilrec.evaluation.options import LimitOptions
+from veilrec.evaluation.figures import values
 from veilrec.evaluation.plan import AuditPlan
 from veilrec.evaluation.private import private_audit
+from veilrec.evaluation.summary import SMALLEST_GROUP
 from veilrec.models.base import Model
 from veilrec.options import parse
-from veilrec.privacy.accounting import Budget, epsilon_of
-from veilrec.privacy.guarantee import OUTSIDE, guarantee, spending
+from veilrec.privacy.accounting import Budget
 from veilrec.privacy.private_sum import Collector, PrivateSum
-from veilrec.privacy.release import Release
 from veilrec.privacy.users import Users
 from veilrec.progress import Progress
-from veilrec.report.audit import audit_page
-from veilrec.runs.run import AUDIT, REPORT, RESULT, Run
+from veilrec.runs.run import Run
 from veilrec.simulations.auditing.options import AuditSettings, ComparisonOptions
 from veilrec.simulations.auditing.puppets import sock_puppets
-from veilrec.simulations.settings import Settings
+from veilrec.simulations.auditing.record import charging, exclusive, keep_paid, price, publish
+from veilrec.simulations.experiment import split_digest
+from veilrec.simulations.settings import Settings, SplitSettings
 from veilrec.simulations.simulation import Simulation
-from veilrec.storage import write_atomically, write_json
+from veilrec.simulations.training import split_of
 
 # Who adds the noise, and so whom the audit trusts, is as in training.
 _FEDERATION = (
@@ -51,6 +50,7 @@ _FEDERATION = (
     "silo_skew",
     "silo_column",
 )
+_UNFILTERED = {"items": None, "listed_only": False, "k_core": 0}
 
 
 def exact_figures(model: Model, split: Split, **options: Any) -> dict[str, Any]:
@@ -81,20 +81,61 @@ def prepare(model: Model, split: Split, options: ComparisonOptions) -> tuple[Ran
 def audit_run(
     run: Run, history: Any, test: Any, settings: AuditSettings, progress: Progress
 ) -> dict[str, Any]:
+    if run.is_export:
+        raise StorageError(f"{run.path} is an export, which has no ledger; audit the run that it came from")
+    settings = settings.as_trained(run.result["settings"])
     catalogue = with_item_table(run.catalogue, settings, new_items=settings.discover > 0)
-    data = load_histories(history, catalogue, settings)
+    own = None
+    if test is None and run.result.get("metrics") and "split_seed" in run.result["data"]:
+        with suppress(DataError):
+            # Read once, as it may be a pipe.
+            history = load(history, settings.model_copy(update=_UNFILTERED))
+            own = _own_split(run, history)
+    data = load_histories(own.train if own else history, catalogue, settings)
     if not data.matrix.nnz:
         raise DataError(f"no history has an item of the run's catalogue in {data.description}")
-    split = Split(data, None) if test is None else with_test(data, test, settings)
+    if own:
+        split = Split(data, _on_catalogue(own, catalogue))
+    else:
+        split = Split(data, None) if test is None else with_test(data, test, settings)
     progress.say(f"Read {split.train.description}")
-    return audit_split(run, split, settings, progress)
+    return audit_split(run, split, settings, progress, scored="run" if own else None)
 
 
-def audit_split(run: Run, split: Split, settings: AuditSettings, progress: Progress) -> dict[str, Any]:
+def _own_split(run: Run, data: Dataset) -> Split | None:
+    """The run's training and test rows, if `data` is what it was trained on."""
+    trained = run.result["settings"]
+    if trained["test"] is not None and not Path(trained["test"]).is_file():
+        return None
+    kept = SplitSettings.model_fields.keys() - {"users", "items"}
+    settings = parse(SplitSettings, {name: trained[name] for name in kept if name in trained})
+    if settings.listed_only:
+        data = data.keep_items(np.array([item in run.catalogue.positions for item in data.catalogue.ids]))
+    if settings.k_core > 1:
+        data = filters.k_core(data, settings.k_core)
+    split = split_of(data, settings, run.result["data"]["split_seed"])
+    return split if split_digest(split) == run.result["data"]["split_sha256"] else None
+
+
+def _on_catalogue(split: Split, catalogue: Catalogue) -> csr_array:
+    """The split's test rows with the catalogue's columns. Other items go after those, as misses."""
+    test = csr_array(split.test)
+    places = np.full(test.shape[1], -1)
+    places[: len(split.train.catalogue)] = [catalogue.positions.get(i, -1) for i in split.train.catalogue.ids]
+    outside = np.flatnonzero(places < 0)
+    places[outside] = len(catalogue) + np.arange(len(outside))
+    return binary_matrix(
+        places[test.indices], np.diff(test.indptr), len(catalogue) + len(outside)
+    ).sorted_indices()
+
+
+def audit_split(
+    run: Run, split: Split, settings: AuditSettings, progress: Progress, *, scored: str | None = None
+) -> dict[str, Any]:
     """What `audit.json` holds. A stored run gets that file and the report."""
     ranker, plan, users = prepare(run.model, split, settings)
     puppets = sock_puppets(ranker.top, split.train.catalogue, plan, settings.trait)
-    with _exclusive(run):
+    with exclusive(run):
         if settings.epsilon is None:
             tree, spent = exact_audit(users, ranker.top, with_exact_popularity(plan, users)), None
         else:
@@ -103,56 +144,11 @@ def audit_split(run: Run, split: Split, settings: AuditSettings, progress: Progr
             # Even the number of rare values would tell that a user who has one is there.
             tree["fairness"]["too_small"] = []
         lists = settings.model_dump(include=set(ListOptions.__annotations__) - {"top"}, exclude_defaults=True)
-        notes = _notes(plan, settings, tested=split.test is not None)
-        return publish(run, tree, plan, settings, spent=spent, lists=lists, notes=notes, puppets=puppets)
-
-
-def publish(
-    run: Run,
-    tree: dict[str, Any],
-    plan: AuditPlan,
-    limits: LimitOptions,
-    *,
-    spent: dict[str, Any] | None,
-    lists: dict[str, Any],
-    notes: list[str],
-    puppets: dict[str, Any],
-) -> dict[str, Any]:
-    """Assembles `audit.json`, and writes it and the report for a stored run. An exact audit spent nothing."""
-    audit = {
-        "veilrec": version("veilrec"),
-        "mode": "private" if spent else "exact",
-        "guarantee": "private sums, charged to the run's ledger" if spent else OUTSIDE,
-        "spent": spent,
-        "privacy": run.result["privacy"] | spending(run.ledger),
-        "top": plan.top,
-        "alpha": limits.alpha,
-        "lists": lists,
-        "notes": notes,
-        **values(tree),
-        "intervals": intervals(tree) if spent else None,
-        "limits": check_limits(tree, plan, limits),
-        "puppets": puppets,
-    }
-    if run.path:
-        write_json(run.path / AUDIT, audit)
-        write_atomically(run.path / REPORT, audit_page(run.result, audit).encode())
-    return audit
-
-
-def price(budget: Budget, *, seeded: bool) -> dict[str, Any]:
-    return {
-        "epsilon": budget.epsilon,
-        "delta": budget.delta,
-        "noise_source": "seeded" if seeded else "secure",
-    }
-
-
-def keep_paid(run: Run, task: str, spent: dict[str, Any], tree: dict[str, Any]) -> None:
-    """Lists a private audit in the run's result, once. The next audit replaces `audit.json`."""
-    paid = {"recgap": tree["fairness"]["recgap"], "cvar": tree["health"]["cvar"]}
-    earlier = [entry for entry in run.result.get("audits", []) if entry["task"] != task]
-    run.result["audits"] = [*earlier, {"task": task, **spent, **values(paid), "intervals": intervals(paid)}]
+        scored = scored or ("history" if split.test is None else "test")
+        notes = _notes(run, plan, settings, scored, left_out=tree["fairness"].get("some_left_out", False))
+        return publish(
+            run, tree, plan, settings, spent=spent, lists=lists, scored=scored, notes=notes, puppets=puppets
+        )
 
 
 def _group(data: Dataset, asked: str | None) -> str | None:
@@ -160,21 +156,6 @@ def _group(data: Dataset, asked: str | None) -> str | None:
     if asked:
         return column_named(asked, columns, "users")
     return next((name for name in ("group", "gender") if len(set(columns.get(name, ())) - {""}) > 1), None)
-
-
-@contextmanager
-def _exclusive(run: Run) -> Iterator[None]:
-    """Brings `run` up to date with its folder, which other audits may have charged."""
-    if run.path is None:
-        yield
-        return
-    with FileLock(run.path / ".audit.lock"):
-        stored = Run.open(run.path)
-        if stored.result["files"] != run.result["files"]:
-            raise StorageError(f"{run.path} now holds another run; load it again")
-        run.result.update(stored.result)
-        run.ledger.charges = stored.ledger.charges
-        yield
 
 
 def _charged(
@@ -186,44 +167,41 @@ def _charged(
     epsilon: float,
     progress: Progress,
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The private figures and their price. The run's result states the new total, even if a round fails."""
+    """The private figures and their price."""
     ledger, trained = run.ledger, run.result["settings"]
     kept = {name: trained[name] for name in _FEDERATION if name in trained}
     budget = Budget(epsilon, ledger.budget.delta)
     simulation = Simulation(
         users, parse(Settings, kept | {"seed": settings.seed, "workers": settings.workers}), budget
     )
-    charged = len(ledger.charges)
-    task = simulation.randomness.child("audit", charged).key()[:8].hex()
-    whole = Release(name="audit", noise_multiplier=budget.noise_multiplier(1.0))
-    ledger.extend(epsilon_of([*ledger.releases, whole], budget.noise_delta) * (1 + 1e-6))
+    task = simulation.randomness.child("audit", len(ledger.charges)).key()[:8].hex()
 
     def work(collector: Collector) -> dict[str, Any]:
         sums = PrivateSum(collector, simulation.protocol, ledger, task=task, budget=budget)
         return private_audit(sums, ranker.model, plan, partial(RerankedAudit, ranker=ranker.state()))
 
-    seeded = settings.seed is not None
-    spent = price(budget, seeded=seeded)
-    try:
+    spent = price(budget, seeded=settings.seed is not None)
+    with charging(run, simulation.protocol, budget, seeded=settings.seed is not None):
         tree = simulation.run(work, progress)
         keep_paid(run, task, spent, tree)
-    finally:
-        before, seeded = run.result["privacy"], seeded and len(ledger.charges) > charged
-        total = guarantee(ledger, simulation.protocol, seeded=seeded or before["noise_source"] == "seeded")
-        trusts = dict.fromkeys([*before["trust"].split("; "), *total["trust"].split("; ")])
-        private = before["private"] and total["private"]
-        run.result["privacy"] = before | total | {"trust": "; ".join(trusts), "private": private}
-        if run.path:
-            write_json(run.path / RESULT, run.result)
     return tree, spent
 
 
-def _notes(plan: AuditPlan, settings: AuditSettings, *, tested: bool) -> list[str]:
+def _notes(run: Run, plan: AuditPlan, settings: AuditSettings, scored: str, *, left_out: bool) -> list[str]:
     notes = []
-    if not tested:
+    if scored == "run":
+        notes.append("Accuracy is measured on the rows that training held out.")
+    elif scored == "history":
         notes.append(
             "With no test file, each user hid a fifth of their history. Accuracy is too high if the model "
             "was trained on those items."
+        )
+        if "split_seed" in run.result.get("data", {}) and run.result["metrics"]:
+            notes.append("To score the rows that training held out, give --history the data that it read.")
+    if left_out:
+        notes.append(
+            f"Fewer than {SMALLEST_GROUP} users are outside the groups shown. They are in no figure, "
+            "since theirs would follow by subtraction."
         )
     if settings.epsilon is not None:
         notes.append("Item popularity is the model's privately released one.")

@@ -147,4 +147,6 @@ def _write(out: Path, study: Study, results: Results, summary: Summary) -> None:
             else:
                 write_frame(frame, path)
     fields = {"title": summary.title, "notes": summary.notes, "failures": summary.failures}
-    write_json(out / "study.json", {**fields, **summary.provenance, "cells": cell_entries(results)})
+    write_json(
+        out / "study.json", {**fields, **summary.provenance, "cells": cell_entries(results)}, secret=True
+    )

@@ -1,19 +1,18 @@
 """A study's data, read once. Workers are sent the result, and open no file."""
 
-import hashlib
 import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from veilrec.data import download
 from veilrec.data.attributes import read_risk
 from veilrec.data.load import load
-from veilrec.data.options import DataOptions
+from veilrec.data.options import DataOptions, NamedFrame
 from veilrec.data.split import Split, with_test
 from veilrec.progress import Progress
+from veilrec.runs.draft import digest
+from veilrec.simulations.experiment import table_inputs
 from veilrec.simulations.study.design import CellSettings
 
 FILES = ("users", "items", "test", "risk")
@@ -36,12 +35,16 @@ class Sources:
         if request not in self._digests:
             split = self._read(settings)
             self._progress.say(f"Read {split.train.description}")
-            self._digests[request] = digest = _digest(split)
-            self.splits[digest] = split
+            self._digests[request] = key = _digest(split)
+            self.splits[key] = split
         return self._digests[request]
 
     def _read(self, settings: CellSettings) -> Split:
-        paths = {name: str(self._path(path)) for name in FILES if (path := getattr(settings, name))}
+        paths = {
+            name: str(self._path(path))
+            for name in FILES
+            if (path := getattr(settings, name)) and not isinstance(path, NamedFrame)
+        }
         settings = settings.model_copy(update=paths)
         data = load(self._data(settings.data), settings)
         if settings.risk:
@@ -63,7 +66,4 @@ class Sources:
 
 
 def _digest(split: Split) -> str:
-    digest, test = hashlib.sha256(split.train.fingerprint().encode()), split.test
-    for values in (split.train.listed, *(() if test is None else (test.indptr, test.indices))):
-        digest.update(b"|" if values is None else np.ascontiguousarray(values, "<i4").data)
-    return digest.hexdigest()
+    return digest(split.train.fingerprint(), table_inputs(split))

@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 
 from veilrec.errors import StorageError
 from veilrec.plugins import loaded
+from veilrec.runs.folder import make_private
 from veilrec.simulations.study.cells import Cell, Record
 from veilrec.storage import read_json, write_json
 
@@ -56,7 +57,7 @@ class Store:
         self._records[key] = record
         if self._out and "error" not in record:
             fields = {"cell": json.loads(cell.identity()), "record": record, "sha256": _checksum(key, record)}
-            write_json(self._out / _CELLS / f"{key}.json", fields)
+            write_json(self._out / _CELLS / f"{key}.json", fields, secret=True)
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -64,7 +65,7 @@ class Store:
         if self._out is None:
             yield
             return
-        self._out.mkdir(parents=True, exist_ok=True)
+        make_private(self._out)
         try:
             held = FileLock(self._out / _LOCK, blocking=False).acquire()
         except Timeout as error:
