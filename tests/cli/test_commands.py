@@ -61,7 +61,7 @@ def test_options_win_over_the_settings_file(folder):
 
 
 def test_recommend_keeps_ids_as_spelt_and_formulas_as_text(capsys):
-    command("recommend", "run", "--history", "mine.csv", "--top", 50)
+    assert command("recommend", "run", "--history", "mine.csv", "--top", 50) is None
     header, *rows = csv.reader(io.StringIO(capsys.readouterr().out))
     assert header[:4] == ["user", "rank", "item", "score"]
     assert {row[0] for row in rows} == {"0042"}
@@ -133,7 +133,9 @@ def test_nothing_replaces_a_partys_files(tmp_path):
     ],
 )
 def test_exact_figures_are_for_their_owner_alone(folder, tmp_path, words):
-    (folder / "study.toml").write_text('data = "ratings.csv"\nseeds = 1\nreferences = []')
+    (folder / "study.toml").write_text(
+        'data = "ratings.csv"\nseeds = 1\nreferences = []\npublic_catalogue = true'
+    )
     tmp_path.chmod(0o755)
     out = tmp_path / "figures.json" if "compare" in words else tmp_path
     assert command(*words.split(), "--out", out) is None

@@ -243,6 +243,21 @@ def test_a_revocation_during_a_ckks_round_reopens_it(tmp_path, monkeypatch):
     assert (turnout.accepted, len(home.log.read("reopened"))) == (2, 1)
 
 
+def test_an_audit_that_was_cut_short_is_not_replayed_for_other_risk_scores(tmp_path, monkeypatch):
+    parties = Parties(tmp_path / "federation", total_epsilon=6, rounds=0)
+    server, risk = parties.home("server"), tmp_path / "risk.csv"
+    job, item = AuditJob(epsilon=1, wait=120, risk=str(risk)), server.federation.catalogue.ids[0]
+    with parties.aggregators(), parties.devices():
+        trained = len(train(server, tmp_path / "run", PATIENT).ledger.charges)
+        risk.write_text(f"item,risk\n{item},0.1\n")
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr("veilrec.cli.deployment.audit.sock_puppets", lambda *_: 1 / 0)
+            audit(server, tmp_path / "run", job)
+        risk.write_text(f"item,risk\n{item},0.9\n")
+        run, _ = audit(server, tmp_path / "run", job)
+    assert (len(run.result["audits"]), len(run.ledger.charges)) == (2, trained + 4)
+
+
 def test_an_audit_that_was_cut_short_resumes_and_is_paid_once(tmp_path, monkeypatch):
     parties = Parties(tmp_path / "federation", total_epsilon=6, rounds=0)
     server, job = parties.home("server"), AuditJob(epsilon=1, wait=120)

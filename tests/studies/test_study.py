@@ -155,6 +155,13 @@ def test_a_changed_file_is_never_served_from_an_old_result(tmp_path, ran, change
     assert ran.call_count == 2
 
 
+def test_a_table_given_as_a_frame_counts_by_its_content(tmp_path, ran):
+    for risk in (0.1, 0.1, 0.9):
+        found = sweep(tmp_path, risk=pd.DataFrame({"item": ["1"], "risk": [risk]}))
+        assert found.cells["mean_risk"][0] == pytest.approx(risk)
+    assert ran.call_count == 2
+
+
 def test_a_damaged_cell_runs_again(tmp_path, ran):
     ndcg = study(tmp_path).cells["ndcg@10"][0]
     (stored,) = (tmp_path / "cells").iterdir()
