@@ -3,9 +3,11 @@
 import io
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Annotated, Any
+from typing import Annotated
 
 import click
 import typer
@@ -24,14 +26,19 @@ _PANELS = {
 }
 
 
+@contextmanager
+def _visible_usage_errors() -> Iterator[None]:
+    """They quote arguments, and rich shows them."""
+    try:
+        yield
+    except click.ClickException as error:
+        error.message = visible(error.message)  # type: ignore[misc]
+        raise
+
+
 class _Commands(TyperGroup):
-    def invoke(self, ctx: click.Context) -> Any:
-        try:
-            return super().invoke(ctx)
-        except click.ClickException as error:
-            # It quotes arguments, and rich shows it.
-            error.message = visible(error.message)
-            raise
+    parse_args = _visible_usage_errors()(TyperGroup.parse_args)
+    invoke = _visible_usage_errors()(TyperGroup.invoke)
 
 
 app = typer.Typer(
