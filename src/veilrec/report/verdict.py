@@ -7,6 +7,7 @@ from veilrec.evaluation.figures import Figure, with_intervals
 from veilrec.privacy.guarantee import sentence
 from veilrec.report.text import interval, metric_name, number
 from veilrec.runs.summary import held_back
+from veilrec.screen import visible
 
 Tone = Literal["good", "bad", "neutral"]
 
@@ -18,7 +19,8 @@ class Verdict:
     findings: dict[str, str]
 
     def __str__(self) -> str:
-        return "\n".join([self.headline, *(f"  {topic}: {text}" for topic, text in self.findings.items())])
+        lines = (f"  {topic}: {text}" for topic, text in self.findings.items())
+        return visible("\n".join([self.headline, *lines]))
 
 
 def verdict(result: dict[str, Any], audit: dict[str, Any]) -> Verdict:

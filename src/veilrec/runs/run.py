@@ -11,6 +11,7 @@ from veilrec.models.registry import restore
 from veilrec.privacy.guarantee import spending
 from veilrec.privacy.ledger import Ledger
 from veilrec.runs.summary import summary
+from veilrec.screen import visible
 from veilrec.storage import checksum, read_arrays, read_json, write_arrays, write_json
 
 RESULT, SETTINGS, LEDGER = "result.json", "settings.json", "ledger.json"
@@ -32,7 +33,7 @@ class Run:
     path: Path | None = None
 
     def __str__(self) -> str:
-        return summary(self.result)
+        return visible(summary(self.result))
 
     @property
     def is_export(self) -> bool:

@@ -171,12 +171,17 @@ def _combinations(grid: Grid) -> Iterator[dict[str, Any]]:
     return (dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values()))
 
 
+def _is_none(value: Any) -> bool:
+    """A data frame cannot be compared with text."""
+    return isinstance(value, str) and value == NONE
+
+
 def _settings(given: dict[str, Any]) -> CellSettings:
     """TOML has no null, so "none" stands for it. Sums are direct unless the defence must see updates."""
-    if given.get("test") == NONE:
+    if _is_none(given.get("test")):
         raise SettingsError("a study needs test rows; name a file of them, or leave test out")
     unset = {name for name, field in CellSettings.model_fields.items() if field.default is None}
-    given = {name: value for name, value in given.items() if not (name in unset and value == NONE)}
+    given = {name: value for name, value in given.items() if not (name in unset and _is_none(value))}
     settings = parse(CellSettings, given)
     sums = given.get("sums", "protocol" if settings.sees_updates else "direct")
     return settings.model_copy(update={"sums": sums, "trainer": trainer_name(settings)})

@@ -71,7 +71,8 @@ class Store:
         except Timeout as error:
             raise StorageError(f"another study is running in {self._out}") from error
         with held:
-            (self._out / _CELLS).mkdir(exist_ok=True)
+            for name in (_CELLS, "figures"):
+                make_private(self._out / name)
             yield
 
 
