@@ -54,6 +54,7 @@ SPELLINGS = {
     "spaces after quotes": 'user,rating,item\n007,4.5, "Amélie" \n7,3,NA\n7,2.5,Amélie\n',
     "joined files": CLEAN + "\ufeff" + CLEAN,
     "totals": CLEAN + "Total,,10\n",
+    "totals in another column": CLEAN + "3,Sum,10\n,,\n",
     "short totals": CLEAN + '"Grand total:",3\n',
     "guarded zeros": CLEAN.replace("007", '="007"'),
     "quoted": '"","item","user","rating"\n"1","Amélie","007","4,5"\n"2","NA","7",3\n"3","Amélie","7","2,5"\n',
@@ -190,6 +191,10 @@ def test_other_unusable_sources(write, tmp_path):
     ]:
         with pytest.raises(DataError, match=message):
             load(source)
+
+
+def test_an_apostrophe_against_formulas_is_no_part_of_an_id(write):
+    assert load(write("user,item\n'@a,'+1+1\n'@a,'71\n")).catalogue.ids == ("'71", "+1+1")
 
 
 def test_a_stray_quote_among_tabs_is_text(write):

@@ -80,6 +80,8 @@ def test_amazons_orders_of_2014_and_2018(write):
         ("", "{}\t{}", " "),
         ("", '{},"{}"', ","),
         ("user,item\n", "{},{}", "|"),
+        ("user items\n", "{} {}", " "),
+        ("user,a,b,c,d,e,f,g\n", "{},{}", ","),
         ("user,items\n", '{},"[{}]"', ", "),
         ("user,history\n", "{},\"['{}']\"", "', '"),
         ("user_id:token\titem_id_list:token_seq\n", "{}\t{}", " "),
@@ -117,6 +119,16 @@ def test_lines_of_one_length_could_be_a_table(write):
     with pytest.raises(DataError, match="--line-per-user"):
         load(path)
     assert sequences(load(path, DataOptions(line_per_user=True))) == short
+
+
+def test_lines_of_names(write, pairs):
+    dataset = load(write("Ann Lee,Up,Toy Story\nBo,Up\n"), DataOptions(line_per_user=True))
+    assert pairs(dataset) == {("Ann Lee", "Up"), ("Ann Lee", "Toy Story"), ("Bo", "Up")}
+
+
+def test_empty_last_fields_make_no_lists(write):
+    with pytest.raises(DataError, match="two items"):
+        load(write(lines("{n},{u},{i},{r},{t},{r}").replace(",1\n", ",\n")))
 
 
 def test_a_split_by_time_takes_pairs_in_their_order(write):

@@ -22,6 +22,9 @@ EVENTS = "user,event,item\n1,view,1\n1,buy,1\n1,view,2\n1,Basket,3\n2,view,2\n"
         ("clicked", "TRUE", "FALSE", {}),
         ("rating", 1, 0, {}),
         ("rating", 4, -1, {}),
+        ("rating", 4, "\u22121", {}),
+        ("qty", 2, "(2)", {}),
+        ("qty", 2, "2-", {}),
         ("plays", 12, 0, {}),
         ("Quantity", 2, -2, {}),
         ("rating", 4, 0, {"zeros": "seen"}),
@@ -54,6 +57,11 @@ def test_zeros_among_ratings_are_asked_about(write):
     with pytest.raises(VeilrecError, match=r"--zeros liked .* --zeros seen"):
         load(path)
     assert load(path, DataOptions(zeros="liked")).matrix.nnz == 2
+
+
+def test_one_bad_cell_does_not_turn_dislikes_into_likes(write):
+    with pytest.raises(VeilrecError, match="line 4: 'good'"):
+        load(write("user,item,rating\na,1,1\na,2,-1\na,3,good\n"))
 
 
 def test_rows_are_kept_by_value(write, pairs):

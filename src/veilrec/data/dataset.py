@@ -13,6 +13,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from veilrec.errors import StorageError
+from veilrec.screen import visible
 from veilrec.storage import read_json, write_json
 
 Attributes = dict[str, tuple[str, ...]]
@@ -119,7 +120,7 @@ class Description:
         parts += [f"{_count(count, 'row')} dropped: {why}" for why, count in self.dropped.items()]
         if self.unmatched:
             parts.append(f"not matched: {self.misses}")
-        return "; ".join([*parts, *self.notes])
+        return visible("; ".join([*parts, *self.notes]))
 
     def dropping(self, why: str, count: int) -> "Description":
         if not count:

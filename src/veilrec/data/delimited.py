@@ -17,7 +17,9 @@ SAMPLE_LINES = 100
 # Stands between fields once quotes are resolved. Text that holds it has been refused by then.
 FIELD_END = "\0"
 ROWS_PER_BLOCK = 250_000
-TOTALS = r'(?i)^[\s,;|"]*(grand |sub)?(totals?|sum|summe|gesamt)[:"]*( *[\t,;|]| +[\d.,]+( |$))'
+# The word among numbers and empty fields.
+TOTALS = r'(?i)^([\d\W]*[\t,;|])?[ "]*(grand )?(totals?|sum|summe|gesamt)[:"]*( *[\t,;|][\d\W]*| +[\d. ]+)$'
+
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
 
@@ -37,18 +39,23 @@ def parse(
     if len(long := records.filter(pl.col("record").str.len_bytes() > MAX_LINE_BYTES)):
         raise long_line(source, long["line"][0])
     notes = []
-    if records["record"].tail(2).str.contains(TOTALS).to_list() == [False, True]:
-        records, lines = records[:-1], lines.head(records["line"][-1] - 1)
+    last = records.tail(SAMPLE_LINES).filter(pl.col("record").str.contains(r"\w"))
+    if len(last) > 1 and last["record"].str.contains(TOTALS).arg_true().to_list() == [len(last) - 1]:
+        records, lines = records.filter(pl.col("line") < last["line"][-1]), lines.head(last["line"][-1] - 1)
         notes.append("a last row of totals skipped")
     sample = records["record"].head(SAMPLE_LINES)
     sample = sample.filter(sample.str.len_bytes().cum_sum() <= MAX_LINE_BYTES)
     layouts.refuse_unread(sample, source)
     dialect = sniff(sample.to_list(), names, ids)
-    if lists.are_user_lines(sample) or (user_lines and not dialect.header):
-        return lists.user_lines(records, source)
+    start = dialect.start + 1 if dialect.header else 0
+    if lists.may_head_lines(dialect.header) and (user_lines or lists.are_user_lines(sample.slice(start))):
+        return lists.user_lines(records.slice(start), source)
     check_size(source, columns=dialect.width)
     titles = records["record"].head(dialect.start).str.contains(r"\w").sum()
     records = _mark_fields(records.slice(dialect.start), lines, dialect.separator, source)
+    if "'" in text:
+        # An apostrophe stops a spreadsheet from running a cell as a formula.
+        records = records.with_columns(pl.col("record").str.replace_all(r"(^|\x00)'([-=+@])", "${1}${2}"))
     rows = _split(records.slice(1 if dialect.header else 0), dialect, source)
 
     notes += [f"lines above the table skipped: {titles}"] if titles else []

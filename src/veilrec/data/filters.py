@@ -43,9 +43,9 @@ def by_sign(dataset: Dataset, options: DataOptions, usual_zeros: str | None) -> 
         return dataset
     ratings, meaning = dataset.ratings, options.zeros or usual_zeros
     zeros = int((ratings == 0).sum())
-    if not meaning and zeros and ((ratings > 0) & (ratings != 1)).any():
+    if not meaning and zeros and set(np.unique(ratings[ratings > 0])) != {1}:
         raise DataError(
-            f"{dataset.description.source} has {zeros:,} ratings of 0 among other ratings; give --zeros "
+            f"{dataset.description.source} has a rating of 0 in {zeros:,} rows; give --zeros "
             "liked if 0 means that no rating was given, or --zeros seen if it means that it was not liked"
         )
     if meaning == "liked":

@@ -17,6 +17,7 @@ from veilrec.errors import DataError
 
 # The id given to the one person whose list has no user column.
 SOLE_USER = "me"
+NO_LIKE = r"(?i)^([-\u2212(]\d|0([.,]0*)?$|false$|no$|dislike$)"
 
 
 def from_table(table: Table, roles: Roles, options: DataOptions, kept: np.ndarray | None) -> Dataset:
@@ -33,7 +34,8 @@ def from_table(table: Table, roles: Roles, options: DataOptions, kept: np.ndarra
             if role in roles:
                 measures[role] = read(table, roles[role], options)
         except DataError:
-            if needed:
+            # Without its column, every dislike and return would count as a like.
+            if needed or (role != "time" and table.text(roles[role]).str.contains(NO_LIKE).any()):
                 raise
             option = "--time-column" if role == "time" else "--rating-column"
             description = description.noting(

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from veilrec.data.limits import check_size
-from veilrec.data.names import LIST_NAMES, simplify
+from veilrec.data.names import ALL_NAMES, LIST_NAMES, USUAL_NAMES, simplify
 from veilrec.data.options import DataOptions
 from veilrec.data.table import Roles, Table
 
@@ -19,6 +19,12 @@ _GROUPED_NUMBER = r"^\d{1,3}([, ]\d{3})*$"
 _WIDEST_ROW = 5
 
 
+def may_head_lines(header: list[str] | None) -> bool:
+    """Whether a header allows that all after a line's user is items, as `user,items` or `user,1st,2nd` do."""
+    first, *rest = map(simplify, header or ["user"])
+    return first in USUAL_NAMES["user"] and (len(rest) < 2 or ALL_NAMES.isdisjoint(rest))
+
+
 def are_user_lines(sample: pl.Series) -> bool:
     """Whether lines hold only ids, each line under a new one, in numbers that no table would have."""
     ids, lines = sample.str.extract_all(_ID), sample.str.strip_chars_end(" \t,;|")
@@ -28,12 +34,16 @@ def are_user_lines(sample: pl.Series) -> bool:
         and ids.list.first().is_unique().all()
         and (widths > _WIDEST_ROW).any()
         and widths.unique_counts().sort()[-1] < 0.9 * len(sample)
+        # A table can leave its last few fields empty, unless spaces separate them.
+        and (widths.n_unique() > 3 or lines.str.contains(r"\w \w").any())
     )
 
 
 def user_lines(records: pl.DataFrame, source: str) -> Table:
-    parts = records["record"].str.extract_groups(r"^\s*(?<user>[^\s,;|:]+)[\s,;|:]*(?<items>.*)$").struct
-    columns = [parts["user"], _entries(parts["items"])]
+    lines = records["record"].str.replace_all('"', "", literal=True)
+    user = r"[^\s,;|:]*\d[^\s,;|:]*|[^\t,;|:]+" if lines.str.contains(_MARKS).any() else r"[^\s:]+"
+    parts = lines.str.extract_groups(rf"^\s*(?<user>{user})[\s,;|:]*(?<items>.*)$").struct
+    columns = [parts["user"].str.strip_chars(), _entries(parts["items"])]
     return Table(source, columns, ["user", "items"], records["line"], ("read as one line for each user",))
 
 

@@ -13,7 +13,7 @@ LABELS = (
 )
 _COUNTS = ("weight", "plays", "playcount", "count", "clicks")
 # What a 0 means where the column's name tells: Book-Crossing and Goodreads write it for "no rating".
-ZEROS = dict.fromkeys(("bookrating", "myrating"), "liked") | dict.fromkeys(_COUNTS, "seen")
+ZEROS = dict.fromkeys(("bookrating", "myrating"), "liked") | dict.fromkeys(LABELS + _COUNTS, "seen")
 LIST_NAMES = ("items", "movies", "itemids", "movieids", "productids", "itemidlist", "history", "sequence")
 
 USUAL_NAMES = {

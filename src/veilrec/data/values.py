@@ -11,6 +11,8 @@ from veilrec.data.table import Table, is_missing
 # For each decimal mark: the mark, and the characters that may group thousands.
 MARKS = {"point": (".", ",' \u00a0\u202f"), "comma": (",", ".' \u00a0\u202f")}
 ANSWERS = {"true": "1", "yes": "1", "like": "1", "false": "0", "no": "0", "dislike": "0"}
+# A typographer's minus, an accountant's brackets, or a minus at the end.
+OTHER_NEGATIVES = r"^(?:[\u2212\u2013](.+)|\((.+)\)|(.+)-)$"
 PLAIN_DATES = ("%Y-%m-%d", "%d-%B-%Y", "%B-%d-%Y", "%A-%d-%B-%Y", "%A-%B-%d-%Y", "%d-%B-%y")
 DATE_ORDERS = (("%d-%m-%Y", "%d-%m-%y"), ("%m-%d-%Y", "%m-%d-%y"), ("%y-%m-%d",))
 DATE_LIKE = (
@@ -30,6 +32,7 @@ def numbers(table: Table, column: int, options: DataOptions) -> np.ndarray:
     if options.decimal != "comma" and not plain.has_nulls():
         return _finite(table, column, plain)
     text = _without_missing(text).str.to_lowercase().replace(ANSWERS)
+    text = text.str.replace(OTHER_NEGATIVES, "-${1}${2}${3}")
     marks = [options.decimal] if options.decimal else list(MARKS)
     readings = [_with_mark(text, *MARKS[mark]) for mark in marks]
     # With no comma in sight, 1.234 has a decimal point.
