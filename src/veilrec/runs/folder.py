@@ -19,6 +19,8 @@ NEXT = "replacement"
 # In the order of writing.
 RUN_FILES = (LEDGER, SETTINGS, MODEL, CATALOGUE, RESULT)
 AUDIT_FILES = (*AUDITS, *AUDITS.values())
+# Any two of these mark the folder of a party or a federation.
+_PARTY_FILES = ("keys.json", "card.json", "tls.pem", "federation.json", "enrolment.json")
 
 
 def make_private(folder: Path) -> None:
@@ -76,7 +78,7 @@ def _holder(path: Path) -> Path | None:
     """The folder of the run, export or party whose file this is."""
     for folder in path.parents[:3]:
         name = path.relative_to(folder).parts[0].lower()
-        if path.exists() and (folder / "keys.json").exists():
+        if path.exists() and sum((folder / own).exists() for own in _PARTY_FILES) > 1:
             return folder
         is_run = (folder / LOCK).exists() or all((folder / own).exists() for own in (LEDGER, SETTINGS))
         if is_run and name in (*RUN_FILES, *AUDIT_FILES, WORK, NEXT, LOCK):

@@ -22,7 +22,7 @@ def held_back(result: dict[str, Any]) -> str | None:
 def summary(result: dict[str, Any]) -> str:
     privacy, lines = f"Privacy: {sentence(result['privacy'])}", _gate(result)
     if "model" in result:
-        return "\n".join([*lines, f"An export of a {result['model']['kind']} model.", privacy])
+        return "\n".join([*lines, f"Exported model: {result['model']['kind']}", privacy])
     cost = result["cost"]
     if result["metrics"] or "attack" in result:
         lines += [*_accuracy(result), "These figures are exact, from users' data, and outside the guarantee."]
