@@ -119,6 +119,8 @@ BY_TITLE = Catalogue(tuple(FILMS), {"title": tuple(FILMS.values())})
         ),
         pytest.param("item,title\n1,Matrix\n2,Heat (1995)\n9,Amélie\n", "1 2", ["9"], id="own ids"),
         pytest.param("item,title\n1,Loved it\n2,Too long\n", "1 2", [], id="titles of reviews"),
+        ("Heat,1972\nAmélie,2001\n", "3 4", []),
+        ("Name,Rewatch,Watched,URI\nAmélie,,2020-01-13,a://1\nAmélie,Yes,2020-02-13,a://2\n", "4", []),
         ("Amélie,Album,Song,01 Sep 2017 03:03\nThe Matrix,Album,Song,02 Sep 2017 03:03\n", "4 1", []),
     ],
 )

@@ -39,6 +39,7 @@ def sequences(dataset):
         ("{order},{i},{u}", "32", "orders or visits of those in column 3"),
         ("{u},{n},{i}", "13", "no item would have two users"),
         ("{u},{r},{i}", "13", "only 5 items"),
+        ("{r},{u},{i}", "23", "only 5 users"),
         ("{u},{t},{i}", "13", "items would be times"),
         ("{t},{u},{i}", "23", "users would be times"),
         ("{u}\t2010-10-1{r}T23:55:27Z\t30.235909\t-97.795139\t{i}", "15", "items would be times"),
@@ -124,6 +125,15 @@ def test_lines_of_one_length_could_be_a_table(write):
 def test_lines_of_names(write, pairs):
     dataset = load(write("Ann Lee,Up,Toy Story\nBo,Up\n"), DataOptions(line_per_user=True))
     assert pairs(dataset) == {("Ann Lee", "Up"), ("Ann Lee", "Toy Story"), ("Bo", "Up")}
+
+
+def test_a_count_is_no_user(write):
+    with pytest.raises(DataError, match="number of items"):
+        load(write("2 5 6\n1 7\n2 5 7\n3 5 6 8\n"), DataOptions(line_per_user=True))
+
+
+def test_a_frames_sets(pairs):
+    assert pairs(load(pd.DataFrame({"user": list(LISTS), "item": list(map(set, LISTS.values()))}))) == PAIRS
 
 
 def test_empty_last_fields_make_no_lists(write):

@@ -17,7 +17,7 @@ from veilrec.errors import DataError
 
 # The id given to the one person whose list has no user column.
 SOLE_USER = "me"
-NO_LIKE = r"(?i)^([-\u2212(]\d|0([.,]0*)?$|false$|no$|dislike$)"
+NO_LIKE = r"(?i)^([-\u2212(]\d|0([.,]0*)?$|false$|no$|dislike|down$)"
 
 
 def from_table(table: Table, roles: Roles, options: DataOptions, kept: np.ndarray | None) -> Dataset:
@@ -27,6 +27,7 @@ def from_table(table: Table, roles: Roles, options: DataOptions, kept: np.ndarra
     measures = {}
     for role, read, needed in (
         ("rating", values.numbers, options.rating_column or options.min_rating is not None),
+        ("label", values.numbers, False),
         ("quantity", values.numbers, False),
         ("time", values.times, options.time_column or options.date_format or options.split != "random"),
     ):
@@ -74,8 +75,12 @@ def from_table(table: Table, roles: Roles, options: DataOptions, kept: np.ndarra
         times=merged.get("time"),
         description=replace(description, duplicates=len(pairs) - len(starts)),
     )
-    if "quantity" in merged:
-        dataset = dataset.unlike(merged["quantity"] <= 0, "returned, or a quantity of 0")
+    liked = np.ones(len(starts), bool)
+    for role in ("label", "quantity"):
+        if role in merged:
+            failed = merged[role] <= 0
+            dataset = dataset.unlike(failed[liked], f"{columns[role]} is 0 or less")
+            liked &= ~failed
     return filters.by_sign(dataset, options, table.zeros or ZEROS.get(simplify(columns.get("rating", ""))))
 
 

@@ -9,6 +9,7 @@ from veilrec.data.limits import check_size
 from veilrec.data.names import ALL_NAMES, LIST_NAMES, USUAL_NAMES, simplify
 from veilrec.data.options import DataOptions
 from veilrec.data.table import Roles, Table
+from veilrec.errors import DataError
 
 _ID = r"[\w-]*\d[\w-]*"
 _MARKS = r"[\t,;|]"
@@ -44,6 +45,10 @@ def user_lines(records: pl.DataFrame, source: str) -> Table:
     user = r"[^\s,;|:]*\d[^\s,;|:]*|[^\t,;|:]+" if lines.str.contains(_MARKS).any() else r"[^\s:]+"
     parts = lines.str.extract_groups(rf"^\s*(?<user>{user})[\s,;|:]*(?<items>.*)$").struct
     columns = [parts["user"].str.strip_chars(), _entries(parts["items"])]
+    if len(lines) > 3 and (columns[0] == columns[1].list.len().cast(pl.String)).all():
+        raise DataError(
+            f"{source} starts each line with its number of items, as CiteULike does; put the user there"
+        )
     return Table(source, columns, ["user", "items"], records["line"], ("read as one line for each user",))
 
 

@@ -7,10 +7,7 @@ def _with_id(nouns: str) -> tuple[str, ...]:
     return tuple(noun + suffix for suffix in ("id", "idx", "") for noun in nouns.split())
 
 
-LABELS = (
-    *("label", "clicked", "click", "isclick", "liked", "like", "islike", "purchased", "isrecommended"),
-    *("votedup", "vote", "target"),
-)
+LABELS = ("label", "clicked", "click", "isclick", "liked", "islike", "isrecommended", "votedup")
 _COUNTS = ("weight", "plays", "playcount", "count", "clicks")
 # What a 0 means where the column's name tells: Book-Crossing and Goodreads write it for "no rating".
 ZEROS = dict.fromkeys(("bookrating", "myrating"), "liked") | dict.fromkeys(LABELS + _COUNTS, "seen")
@@ -28,8 +25,9 @@ USUAL_NAMES = {
     ),
     "rating": (
         *("rating", "ratings", "bookrating", "userrating", "myrating", "yourrating", "stars", "overall"),
-        *("score", *LABELS, *_COUNTS),
+        *("score", *LABELS, *_COUNTS, "like", "purchased", "vote", "feedback", "target"),
     ),
+    "label": LABELS,
     "quantity": ("quantity", "qty"),
     "time": (
         *("timestamp", "time", "datetime", "date", "ts", "unixreviewtime", "eventtime", "ratedat"),

@@ -12,7 +12,7 @@ from veilrec.data.titles import id_or_title
 from veilrec.data.values import looks_like_dates
 from veilrec.errors import DataError
 
-ROLES = ("user", "item", "rating", "quantity", "time")
+ROLES = ("user", "item", "rating", "label", "quantity", "time")
 RATING = r"^(\d([.,]\d+)?|10([.,]0+)?)?$"
 NUMBER = r"^[+-]?[\d., ]+([eE][+-]?\d+)?$"
 UNIX_TIME = r"^(\d{8,}|\d{1,3}(\D\d{3}){2,}|\d\.\d+[eE]\+?(0?[89]|1\d))([.,]\d+)?$"
@@ -24,7 +24,7 @@ NO_IDS = {
     "coordinates or other measures": r"^-?\d+\.\d\d+$",
 }
 MOST_UNNAMED_COLUMNS = 8
-# Fewer rows than this say nothing by their counts, and a column with more values is no scale of ratings.
+# A column with more values than this is no scale of ratings, and one with half as many may be.
 FEW = 20
 ROWS_TO_JUDGE = 200_000
 
@@ -124,7 +124,7 @@ def _doubt(table: Table, roles: Roles, guessed: list[str], training: bool) -> st
     for role, (kind, pattern) in product(guessed, NO_IDS.items()):
         if table.mostly(roles[role], pattern) and (kind != "times" or len(table) >= FEW):
             return f"the {role}s would be {kind}"
-    if len(table) < FEW:
+    if len(table) < FEW / 2:
         return None
     whole = pl.DataFrame({str(at): column for at, column in enumerate(table.columns)})
     rows, user, item = whole.head(ROWS_TO_JUDGE), str(roles["user"]), str(roles["item"])
@@ -137,8 +137,9 @@ def _doubt(table: Table, roles: Roles, guessed: list[str], training: bool) -> st
         return "hardly any user would have two items"
     if training and all(part[item].is_unique().all() for part in (rows, whole)) and len(table) > 5 * FEW:
         return "no item would have two users"
-    if rivals and training and all(part[item].n_unique() <= FEW / 2 for part in (rows, whole)):
-        return f"there would be only {whole[item].n_unique()} items"
+    for role in guessed if rivals and training else ():
+        if all(part[str(roles[role])].n_unique() <= FEW / 2 for part in (rows, whole)):
+            return f"there would be only {whole[str(roles[role])].n_unique()} {role}s"
     users = rows[user].n_unique()
     for own in rivals:
         if rows.n_unique([user, own]) == users > 1.5 * rows[own].n_unique():
@@ -162,7 +163,8 @@ def _by_name(table: Table, roles: Roles) -> Roles:
         if role not in roles and (column := table.find(names)) is not None and column not in roles.values():
             roles[role] = column
 
-    for role in ROLES:
+    # A label counts beside the ratings, unless those were chosen.
+    for role in [role for role in ROLES if role != "label" or "rating" not in roles]:
         take(role, role)
     # A quantity that was chosen as the rating still nets out returns.
     if "rating" in roles and roles["rating"] == table.find("quantity"):
@@ -221,6 +223,12 @@ def _refuse_possible_user_column(table: Table, roles: Roles) -> None:
     )
     for column, name in enumerate(map(simplify, table.header or [])):
         if column in roles.values() or not name or (name in ALL_NAMES and name not in ("id", "name")):
+            continue
+        if (
+            looks_like_dates(table, column)
+            or table.mostly(column, "://")
+            or not all(table.text(column).mode())
+        ):
             continue
         groups = table.text(column).n_unique()
         if groups > 1 and (items_repeat or (column < roles["item"] and groups < len(table))):

@@ -141,6 +141,8 @@ def _pandas_column(column: Any) -> pl.Series:
 
 
 def plain_cell(cell: object) -> object:
+    if isinstance(cell, set | frozenset):
+        cell = sorted(cell, key=str)
     if isinstance(cell, list | tuple | np.ndarray):
         return [str(plain_cell(entry)) for entry in cell]
     # As text, or a missing value would turn the whole column into floats.

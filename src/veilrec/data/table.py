@@ -15,7 +15,7 @@ _ROUNDED = r"^\d([.,]\d+)?[eE]\+\d+$"
 SAMPLE_ROWS = 1000
 
 Roles = dict[str, int]
-"""The columns of the user, item, rating, quantity and time, where there are any."""
+"""The columns of the user, item, rating, label, quantity and time, where there are any."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,8 @@ from veilrec.data.dataset import Catalogue
 from veilrec.data.names import USUAL_NAMES, simplify
 from veilrec.data.table import Roles, Table
 
-_DATED = re.compile(r"(.*?)\s*(?:\(((?:1[89]|20)\d\d)\))?\s*", re.DOTALL)
+_YEAR = r"(?:1[89]|20)\d\d"
+_DATED = re.compile(rf"(.*?)\s*(?:\(({_YEAR})\))?\s*", re.DOTALL)
 _ASIDES = re.compile(r"(\s*\([^()]*\))+$")
 _LATE_ARTICLE = re.compile(r"^(.*?), (the|an?|les?|la|l'|el|los|las|il|der|die|das)\s*(\(.*)?$")
 
@@ -79,6 +80,10 @@ def with_catalogue_ids(table: Table, roles: Roles, catalogue: Catalogue) -> tupl
     if "title" not in catalogue.attributes or not len(table):
         return table, roles
     item, title, year = roles["item"], table.find("title"), table.find("year")
+    if not table.header:
+        year = next(
+            (at for at in range(item + 1, len(table.columns)) if table.mostly(at, f"^{_YEAR}$")), None
+        )
     if title == roles.get("user"):
         title = None
     rows = pl.select(

@@ -10,7 +10,8 @@ from veilrec.data.table import Table, is_missing
 
 # For each decimal mark: the mark, and the characters that may group thousands.
 MARKS = {"point": (".", ",' \u00a0\u202f"), "comma": (",", ".' \u00a0\u202f")}
-ANSWERS = {"true": "1", "yes": "1", "like": "1", "false": "0", "no": "0", "dislike": "0"}
+ANSWERS = dict.fromkeys(("true", "yes", "like", "liked", "up"), "1")
+ANSWERS |= dict.fromkeys(("false", "no", "dislike", "disliked", "down"), "0")
 # A typographer's minus, an accountant's brackets, or a minus at the end.
 OTHER_NEGATIVES = r"^(?:[\u2212\u2013](.+)|\((.+)\)|(.+)-)$"
 PLAIN_DATES = ("%Y-%m-%d", "%d-%B-%Y", "%B-%d-%Y", "%A-%d-%B-%Y", "%A-%B-%d-%Y", "%d-%B-%y")
