@@ -1,6 +1,7 @@
 """What a device refuses, whatever its server asks, and what its owner can do."""
 
 import math
+import time
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -156,7 +157,8 @@ def test_a_query_meets_each_user_alone_and_a_failure_sends_zeros(tmp_path, monke
         assert tally.accepted == set(clients)
         return tally.total
 
-    others, batches = total(0, parties.query, np.flatnonzero(lengths != lengths[0]).tolist()), []
+    rows = Store(parties.home("device-1")).places(parties.round())
+    others, batches = total(0, parties.query, np.flatnonzero(lengths[rows] != lengths[0]).tolist()), []
     contribute = ItemCounts.contribute
 
     def probe(query, users):
@@ -212,6 +214,43 @@ def test_a_node_holds_no_more_users_than_it_is_enrolled_for(tmp_path):
     store.erase(parties.data.users[1])
     device.add(store, extra, [], [], DataOptions())
     assert store.dataset().users == (parties.data.users[0], parties.data.users[2], "$array")
+
+
+def empty_store(parties):
+    store = Store(parties.home("device-1"))
+    store.erase()
+    return store
+
+
+def test_a_store_keeps_dislikes_and_times_and_the_later_verdict_stands(tmp_path):
+    parties = Parties(tmp_path / "federation", nodes=1, min_rating=4)
+    store, file, (a, b, c) = empty_store(parties), tmp_path / "rows.csv", parties.federation.items[:3]
+    for rows in (f"x,{a},5,10\nx,{b},4,20\nx,{c},1,30\ny,{a},4,40", f"x,{a},2,50", f"x,{c},5,60\nx,{b},5,5"):
+        file.write_text(f"user,item,rating,timestamp\n{rows}\n")
+        device.add(store, file, [], [], DataOptions())
+    expected = [("x", b, 20, 1), ("x", c, 60, 1), ("x", a, None, 0), ("y", a, 40, 1)]
+    exported, users = device.export(store.dataset()), store.users()
+    assert (exported.columns, exported.rows()) == (["user", "item", "time", "liked"], expected)
+    assert users.times.toarray()[:, :3].tolist() == [[0, 20, 60], [40, 0, 0], [0, 0, 0]]
+    assert np.argwhere(users.unliked.toarray()).tolist() == [[0, 0]]
+
+    exported.write_csv(file)
+    device.add(empty_store(parties), file, [], [], DataOptions())
+    assert device.export(store.dataset()).rows() == expected
+
+
+@pytest.mark.parametrize(
+    ("latest", "expected"), [("", 2e9), (1.7e9, 2e9), (1.7e12, 2e12), (7, 8), (20240131, 20240132)]
+)
+def test_an_item_is_added_at_the_present_time_or_after_the_last(tmp_path, monkeypatch, latest, expected):
+    parties = Parties(tmp_path / "federation")
+    store, (a, b) = empty_store(parties), parties.federation.items[:2]
+    device.add(store, None, [a], [], DataOptions())
+    data = replace(store.dataset(), times=np.array([float(latest or "nan")]))
+    empty_store(parties).add(data)
+    monkeypatch.setattr(time, "time", lambda: 2e9)
+    device.add(store, None, [b], [], DataOptions())
+    assert store.dataset().times[1] == expected
 
 
 def test_a_withdrawn_device_answers_nothing_until_it_rejoins(parties):

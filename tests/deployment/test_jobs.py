@@ -57,7 +57,7 @@ def test_without_noise_a_deployment_has_the_simulators_sums(tmp_path, monkeypatc
         run = train(parties.home("server"), tmp_path / "run", PATIENT)
 
     simulated = Settings(**settings | {"silos": 3 if "silos" in settings else None, "workers": 1})
-    users, budget = Users.of(DATA.matrix), Budget(math.inf, 1e-5)
+    users, budget = Users.from_dataset(DATA), Budget(math.inf, 1e-5)
     simulation, journal = Simulation(users, simulated, budget), Journal()
     # One user at a time, as on a node, since a matrix product's last bit can depend on its number of rows.
     monkeypatch.setattr("veilrec.client.clients._USERS_AT_ONCE", 1)

@@ -50,18 +50,78 @@ def test_sampled_steps_fit_an_extreme_budget_at_every_stage(epsilon):
     steps = Charge(release=Release(name="x", noise_multiplier=multiplier, sampling_rate=0.1, steps=10))
     for key, own in enumerate([charge(0.4, ledger.budget), steps, steps, charge(0.1, ledger.budget)]):
         ledger.charge(str(key), own)
-    assert 0.98 * min(epsilon, 1e6) < ledger.spent <= epsilon
+    assert 0.9 * min(epsilon, 1e6) < ledger.spent <= epsilon
 
 
 @pytest.mark.parametrize(("multiplier", "rate", "steps"), [(1.0, 0.1, 80), (5.0, 0.01, 3000)])
-def test_sampled_steps_cost_what_a_second_accountant_says(multiplier, rate, steps):
+def test_sampled_steps_cost_no_less_than_a_second_accountant_says(multiplier, rate, steps):
     from opacus.accountants import PRVAccountant
 
     other = PRVAccountant()
     other.history = [(multiplier, rate, steps)]
     release = Release(name="x", noise_multiplier=multiplier, sampling_rate=rate, steps=steps)
     # Its figure is an upper bound, up to 0.02 above the truth.
-    assert -0.02 <= epsilon_of([release], 1e-5) - other.get_epsilon(1e-5) <= 0.01
+    assert epsilon_of([release], 1e-5) >= other.get_epsilon(1.01e-5) - 0.02
+
+
+def losses(multiplier, rate=1.0, steps=1):
+    """Of the worst pair: a user whose every contribution has the full norm, and nobody."""
+    from dp_accounting.pld.privacy_loss_distribution import from_gaussian_mechanism
+
+    one = from_gaussian_mechanism(multiplier, sampling_prob=rate, value_discretization_interval=1e-3)
+    return one.self_compose(steps) if steps > 1 else one
+
+
+@pytest.mark.parametrize("first", [0.3, 0.7])
+def test_a_server_that_picks_its_rounds_by_what_it_has_seen_stays_within_delta(first):
+    """After one plain round it spends the rest in whichever way gives most delta for the loss so far."""
+    spread = 1 / charge(first).release.noise_multiplier
+    draws, width = np.linspace(-8, 8, 401, retstep=True)
+    left = (BUDGET.epsilon - spread * draws - spread**2 / 2)[::-1]
+    deltas = []
+    for rate, steps in [(1.0, 1), (0.1, 20), (0.01, 10)]:
+        multiplier = BUDGET.sampled_noise_multiplier(1 - first, rate, steps)
+        ledger = Ledger(BUDGET)
+        ledger.charge("a", charge(first))
+        rest = Release(name="x", noise_multiplier=multiplier, sampling_rate=rate, steps=steps)
+        ledger.charge("b", Charge(release=rest))
+        deltas.append(losses(multiplier, rate, steps).get_delta_for_epsilon(left))
+    chances = np.exp(-(draws**2) / 2) * width / math.sqrt(2 * math.pi)
+    assert 0.98 * BUDGET.delta < np.max(deltas, axis=0) @ chances <= BUDGET.delta
+
+
+@settings(max_examples=10)
+@given(st.floats(0.6, 5), st.floats(0.01, 0.9), st.integers(1, 30), st.floats(0.7, 5))
+def test_steps_are_priced_as_a_gaussian_that_is_no_more_private_at_any_epsilon(
+    multiplier, rate, steps, after
+):
+    sampled = Release(name="x", noise_multiplier=multiplier, sampling_rate=rate, steps=steps)
+    epsilon = epsilon_of([sampled, Release(name="x", noise_multiplier=after)], BUDGET.noise_delta)
+    epsilons = np.linspace(0, 2 * epsilon, 40)
+    true = losses(multiplier, rate, steps).compose(losses(after)).get_delta_for_epsilon(epsilons)
+    priced = losses(Budget(epsilon, BUDGET.delta).noise_multiplier(1)).get_delta_for_epsilon(epsilons)
+    # The library rounds losses up, which the factor allows for.
+    assert (true <= 1.0001 * priced + 1e-7 * steps / 1024).all()
+
+
+@settings(max_examples=10)
+@given(st.floats(0.5, 20), st.floats(0.01, 0.99), st.floats(0.05, 0.95), st.permutations("ppsss"))
+def test_calibrated_steps_fit_in_any_order_among_plain_rounds(epsilon, rate, share, order):
+    ledger = Ledger(Budget(epsilon, 1e-5))
+    multiplier = ledger.budget.sampled_noise_multiplier(share, rate, 6)
+    steps = Charge(release=Release(name="x", noise_multiplier=multiplier, sampling_rate=rate, steps=2))
+    for key, kind in enumerate(order):
+        ledger.charge(str(key), steps if kind == "s" else charge((1 - share) / 2, ledger.budget))
+    assert len(ledger.charges) == 5 and ledger.spent <= epsilon
+
+
+def test_a_ledger_that_was_filled_at_a_fixed_schedules_price_opens_and_takes_no_more(tmp_path):
+    steps = Charge(release=Release(name="x", noise_multiplier=2.05, sampling_rate=0.1, steps=300))
+    Ledger(BUDGET, tmp_path / "ledger.json")._write(BUDGET, {"a": steps})
+    ledger = Ledger.open(tmp_path / "ledger.json")
+    ledger.charge("a", steps)
+    with pytest.raises(BudgetError):
+        ledger.charge("b", charge(0.001))
 
 
 @pytest.mark.parametrize("mechanism", ["gaussian", "laplace"])

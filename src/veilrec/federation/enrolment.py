@@ -32,6 +32,10 @@ class Node(Document):
 
 
 class Enrolled(Document):
+    migrations = (lambda fields: fields | {"federation": None},)
+
+    federation: str | None
+    """Its fingerprint, which format 1 did not have."""
     silos: bool
     nodes: tuple[Node, ...] = ()
 

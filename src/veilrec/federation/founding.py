@@ -18,12 +18,12 @@ from veilrec.federation.enrolment import ENROLMENT, NAME, Enrolled, Node
 from veilrec.federation.home import Home
 from veilrec.federation.keys import KEYS, Card, Keys, new_aggregator, new_folder, new_server
 from veilrec.federation.options import MAX_CLIENTS, FederationOptions
-from veilrec.federation.terms import FEDERATION, VERIFY_KEY_LABEL, Federation, protocol_keys
+from veilrec.federation.terms import FEDERATION, Federation, protocol_keys, verify_key_label
 from veilrec.flower.node import new_node_key
 from veilrec.privacy.accounting import Budget, default_delta
 from veilrec.privacy.options import PrivacyOptions
 from veilrec.privacy.rounds import Protocol
-from veilrec.storage import write_atomically
+from veilrec.storage import checksum, write_atomically
 
 _FIRST_AGGREGATOR_PORT = 8701
 _SPARE_RUNS = 4
@@ -45,7 +45,7 @@ def found(
     training: Mapping[str, Any],
     protocol_for: Callable[..., Protocol],
     needs: Needs,
-) -> Federation:
+) -> None:
     total = options.total_epsilon or privacy.epsilon
     if total < privacy.epsilon:
         raise SettingsError(
@@ -71,6 +71,7 @@ def found(
     federation = Federation(
         protocol=protocol,
         training=dict(training),
+        min_rating=options.min_rating,
         run_epsilon=privacy.epsilon,
         total_epsilon=total,
         delta=delta,
@@ -79,24 +80,25 @@ def found(
         reply_jitter=options.reply_jitter,
         server=server,
         aggregators=tuple(cards),
-        verify_keys=tuple(sealing.seal(key, verify_key, VERIFY_KEY_LABEL) for key in protocol.helper_keys),
+        verify_keys=protocol.helper_keys,
         items=catalogue.ids,
         item_attributes=catalogue.attributes,
     )
-    federation.write(folder / FEDERATION)
+    label = verify_key_label(federation.stored())
+    sealed = tuple(sealing.seal(key, verify_key, label) for key in protocol.helper_keys)
+    federation.model_copy(update={"verify_keys": sealed}).write(folder / FEDERATION)
     for home in (folder / "server", *homes):
         _settle(folder, home)
     for home in (folder, folder / "server", *homes):
-        Enrolled(silos=options.silos).write(home / ENROLMENT)
+        Enrolled(federation=checksum(folder / FEDERATION), silos=options.silos).write(home / ENROLMENT)
     enrol(folder, [f"device-{number + 1}" for number in range(options.devices)], options.users_each)
-    return federation
 
 
 def enrol(folder: Path, names: list[str], users: int) -> None:
     """Make a folder for each new node, with room for `users` users."""
-    delta = _terms(folder).delta
+    terms = _terms(folder)
     with FileLock(folder / "enrolment.lock"):
-        enrolled = Enrolled.read(folder / ENROLMENT)
+        enrolled = terms.enrolment(folder / ENROLMENT)
         nodes = list(enrolled.nodes)
         taken = {node.name for node in nodes} | {entry.name for entry in folder.iterdir()}
         for name in names:
@@ -106,20 +108,20 @@ def enrol(folder: Path, names: list[str], users: int) -> None:
                 raise SettingsError(f"the name {name} is taken in {folder}; choose another")
             taken.add(name)
         total = sum(node.users for node in enrolled.active.values()) + len(names) * users
-        _check_room(delta, total, enrolled.clients + len(names) if enrolled.silos else total)
+        _check_room(terms.delta, total, enrolled.clients + len(names) if enrolled.silos else total)
         for name in names:
             nodes.append(_new_node(folder, name, nodes[-1].first + nodes[-1].users if nodes else 0, users))
-        _publish(folder, Enrolled(silos=enrolled.silos, nodes=tuple(nodes)))
+        _publish(folder, terms, nodes)
 
 
 def revoke(folder: Path, names: list[str]) -> None:
-    _terms(folder)
+    terms = _terms(folder)
     with FileLock(folder / "enrolment.lock"):
-        enrolled = Enrolled.read(folder / ENROLMENT)
+        enrolled = terms.enrolment(folder / ENROLMENT)
         if unknown := set(names) - {node.name for node in enrolled.nodes}:
             raise SettingsError(f"no node named {min(unknown)!r} is enrolled in {folder}")
         nodes = [n.model_copy(update={"revoked": True}) if n.name in names else n for n in enrolled.nodes]
-        _publish(folder, Enrolled(silos=enrolled.silos, nodes=tuple(nodes)))
+        _publish(folder, terms, nodes)
 
 
 def _terms(folder: Path) -> Federation:
@@ -183,7 +185,8 @@ def _settle(folder: Path, home: Path) -> None:
     Home(home)
 
 
-def _publish(folder: Path, enrolled: Enrolled) -> None:
+def _publish(folder: Path, terms: Federation, nodes: list[Node]) -> None:
     """Update the list, and the copies of those aggregators whose folders are still here."""
+    enrolled = Enrolled(federation=terms.fingerprint, silos=terms.protocol.silos, nodes=tuple(nodes))
     for path in (folder / ENROLMENT, *folder.glob(f"*/{ENROLMENT}")):
         enrolled.write(path)

@@ -14,7 +14,6 @@ from veilrec.federation.keys import CARD, KEYS, TLS, Card, Keys
 from veilrec.federation.terms import FEDERATION, Federation
 from veilrec.privacy.journal import Journal
 from veilrec.privacy.ledger import Ledger
-from veilrec.storage import checksum
 
 _PIN, _LEDGER = "pin.json", "ledger.json"
 
@@ -43,7 +42,7 @@ class Home:
             )
         if self.keys.role == "aggregator" and self.card not in self.federation.aggregators:
             raise StorageError(f"{path / FEDERATION} does not list {path / CARD}")
-        self.fingerprint = checksum(path / FEDERATION)
+        self.fingerprint = self.federation.fingerprint
         self._pin()
         self.ledger, self.log = self._ledger(), Events(path / "events.jsonl")
         self._enrolment: tuple[object, Enrolled] | None = None
@@ -68,10 +67,10 @@ class Home:
             status = path.stat()
             version = status.st_ino, status.st_mtime_ns, status.st_size
         if self._enrolment is None:
-            self._enrolment = version, Enrolled.read(path)
+            self._enrolment = version, self.federation.enrolment(path)
         elif self._enrolment[0] != version:
             try:
-                self._enrolment = version, Enrolled.read(path)
+                self._enrolment = version, self.federation.enrolment(path)
                 self.log("enrolment", nodes=len(self._enrolment[1].active))
             except StorageError as error:
                 self._enrolment = version, self._enrolment[1]

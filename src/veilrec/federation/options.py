@@ -28,6 +28,9 @@ class FederationOptions(BaseModel):
         allow_inf_nan=True,
         description="Budget for all runs and audits together. Default: that of one run.",
     )
+    min_rating: float | None = Field(
+        default=None, allow_inf_nan=False, description="Devices take lower ratings as seen, but not liked."
+    )
     devices: int = Field(default=0, ge=0, le=100_000, description="Enrol this many nodes at once.")
     users_each: int = Field(default=1, ge=1, le=MAX_USERS_EACH, description="Users on each of those nodes.")
     silos: bool = Field(

@@ -1,15 +1,20 @@
 """The federation file: everything public that the parties agree on once, and then hold each other to."""
 
+import hashlib
+import json
 import math
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, FiniteFloat, PositiveInt, model_validator
 
+from veilrec.crypto import sealing
 from veilrec.data.dataset import Catalogue
-from veilrec.errors import BudgetError, RefusedError
+from veilrec.errors import BudgetError, RefusedError, ReportError, StorageError
 from veilrec.federation.documents import Document
+from veilrec.federation.enrolment import Enrolled
 from veilrec.federation.keys import Card
 from veilrec.federation.limits import FRAMING_BYTES
 from veilrec.federation.options import LONGEST_JITTER, MAX_ITEMS, MAX_MESSAGE_MB
@@ -19,9 +24,20 @@ from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.options import Aggregation
 from veilrec.privacy.reports import report_bytes
 from veilrec.privacy.rounds import Protocol, Round
+from veilrec.storage import checksum, read_json
 
 FEDERATION = "federation.json"
 VERIFY_KEY_LABEL = b"veilrec verify key"
+
+
+def verify_key_label(stored: dict[str, Any]) -> bytes:
+    """The fingerprint covers the sealed verify keys, so they are sealed to all the rest of the file."""
+    rest = {name: value for name, value in stored.items() if name != "verify_keys"}
+    return VERIFY_KEY_LABEL + hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).digest()
+
+
+def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
+    return fields | {"format_1": True, "training": ModelOptions().model_dump() | fields["training"]}
 
 
 def protocol_keys(aggregation: Aggregation, cards: Sequence[Card]) -> dict[str, Any]:
@@ -33,9 +49,15 @@ def protocol_keys(aggregation: Aggregation, cards: Sequence[Card]) -> dict[str, 
 
 
 class Federation(Document):
+    migrations = (_from_format_1,)
+
+    format_1: bool = Field(default=False, exclude=True)
+    """Its verify keys and its first enrolment name no federation. Its rounds do, like any other's."""
     protocol: Protocol
     training: dict[str, Any]
     """The settings of the model and its trainer."""
+    min_rating: FiniteFloat | None = None
+    """How devices read a file of ratings."""
     run_epsilon: Annotated[float, Field(gt=0)]
     total_epsilon: Annotated[float, Field(gt=0)]
     delta: Annotated[float, Field(gt=0, lt=1)]
@@ -53,6 +75,31 @@ class Federation(Document):
         tuple[Annotated[str, Field(min_length=1)], ...], Field(min_length=2, max_length=MAX_ITEMS)
     ]
     item_attributes: dict[str, tuple[str, ...]]
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """The protocol gets the file's fingerprint, whatever the file says of itself."""
+        terms = super().read(path)
+        protocol = terms.protocol.model_copy(update={"federation": checksum(path)})
+        return terms.model_copy(update={"protocol": protocol})
+
+    def verify_key(self, path: Path, helper: int, sealing_key: bytes) -> bytes:
+        """Open one helper's copy. `path` is this file."""
+        label = VERIFY_KEY_LABEL if self.format_1 else verify_key_label(read_json(path, self.migrations))
+        try:
+            return sealing.unseal(sealing_key, self.verify_keys[helper], label)
+        except ReportError as error:
+            raise StorageError(f"{path} has a verify key that was made for other terms") from error
+
+    def enrolment(self, path: Path) -> Enrolled:
+        enrolled = Enrolled.read(path)
+        if enrolled.federation != self.fingerprint and not (self.format_1 and enrolled.federation is None):
+            raise StorageError(f"{path} is another federation's; copy it from the folder that init made")
+        return enrolled
+
+    @property
+    def fingerprint(self) -> str:
+        return self.protocol.federation
 
     @model_validator(mode="after")
     def _check_protocol(self) -> Self:
@@ -109,7 +156,7 @@ class Federation(Document):
     def admit(self, round_: Round, ledger: Ledger) -> None:
         """Refuse a round outside these terms, or one that `ledger` cannot pay for. Nothing is charged."""
         if round_.protocol != self.protocol:
-            raise RefusedError("the round's protocol or keys are not the ones agreed")
+            raise RefusedError("the round's federation, protocol or keys are not the ones agreed")
         self.check_size("a report", report_bytes(round_))
         if self.max_rounds and len(ledger.charges.keys() | {round_.key}) > self.max_rounds:
             raise BudgetError(f"the federation's {self.max_rounds:,} rounds are used up")

@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import threading
+from collections.abc import Collection
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -71,6 +72,10 @@ class Ledger:
         """Epsilon so far, at the budget's delta."""
         return epsilon_of(self.releases, self.budget.noise_delta)
 
+    @property
+    def leak(self) -> float:
+        return _leak(self.charges.values())
+
     def charge(self, key: str, charge: Charge) -> None:
         with self._lock:
             self._reload()
@@ -97,7 +102,7 @@ class Ledger:
                 f"releasing {name!r} would take epsilon from {self.spent:.4g} to {total:.4g}, "
                 f"past the budget of {self.budget.epsilon:g}"
             )
-        if sum(charge.leak for charge in charges) > self.budget.leak_delta:
+        if _leak(charges) > self.budget.leak_delta:
             raise BudgetError(f"releasing {name!r} would take delta past the budget of {self.budget.delta:g}")
 
     def _reload(self) -> None:
@@ -115,6 +120,12 @@ class Ledger:
             fields = {"epsilon": json_number(budget.epsilon), "delta": budget.delta, "charges": entries}
             write_json(self._path, fields | {"checksum": _checksum(fields)})
         self.budget, self.charges = budget, charges
+
+
+def _leak(charges: Collection[Charge]) -> float:
+    """One round counts twice: a device shares anew the one that its upgrade from 0.1.0 cut off."""
+    leaks = [charge.leak for charge in charges]
+    return sum(leaks) + max(leaks, default=0)
 
 
 def json_number(value: float) -> float | str:

@@ -37,6 +37,8 @@ class Protocol(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", ser_json_bytes="hex", val_json_bytes="hex")
 
+    federation: str = ""
+    """A deployment's fingerprint. Through a round's digest, it is in all that is sealed or signed."""
     aggregation: Aggregation = "shares"
     helper_keys: tuple[bytes, ...] = ()
     """Under `shares`, each helper's public sealing key."""
@@ -98,8 +100,13 @@ class Round(BaseModel):
     def digest(self) -> bytes:
         return hashlib.sha256(self.model_dump_json().encode()).digest()
 
+    @property
+    def unbound_digest(self) -> bytes:
+        """What version 0.1.0 stored its answers under. Nothing is opened or verified with it."""
+        return hashlib.sha256(self.model_dump_json(exclude={"protocol": {"federation"}}).encode()).digest()
+
     def context(self, client: int) -> bytes:
-        """What ties a report to this round and this client."""
+        """What ties a report to this federation, round and client."""
         return b"veilrec report" + self.digest + client.to_bytes(8, "big")
 
     @cached_property

@@ -55,7 +55,8 @@ class KeyHolder:
             return round_.ckks.decrypt(self._key(round_, "secret"), ciphertext, seeds, noise)
 
         total = self.party.release_with_noise(round_, tokens, decrypt)
-        if self._stored(round_):
+        keys = self.party.journal.get(_KEYS)
+        if keys and keys["round"] in (round_.digest.hex(), round_.unbound_digest.hex()):
             self.party.journal.discard(_KEYS)
         return total
 

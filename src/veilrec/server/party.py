@@ -27,7 +27,15 @@ class Party:
 
     def check(self, round_: Round) -> None:
         if round_.protocol != self.protocol:
-            raise RefusedError("the round's protocol or keys are not the ones agreed")
+            raise RefusedError("the round's federation, protocol or keys are not the ones agreed")
+
+    def answer(self, round_: Round, clients: Collection[int]) -> np.ndarray | None:
+        """The stored answer, if this round has been released."""
+        if (entry := self.journal.get(round_.key)) is None:
+            return None
+        if entry["request"] not in (_request(own, clients) for own in (round_.digest, round_.unbound_digest)):
+            raise RefusedError(f"round {round_.index} was already released, for another cohort")
+        return entry["total"]
 
     def release(self, round_: Round, clients: Collection[int], total: Callable[[], np.ndarray]) -> np.ndarray:
         return self.release_with_noise(round_, clients, lambda noise: total() + noise)
@@ -40,20 +48,21 @@ class Party:
         Two cohorts would reveal their difference, and two draws of noise would average out.
         """
         self.check(round_)
-        request = hashlib.sha256(round_.digest + np.array(sorted(clients), "<u8").tobytes()).hexdigest()
         with self._lock:
-            entry = self.journal.get(round_.key)
-            if entry is None:
-                # Only the last round charged can have been cut off before its answer was stored.
-                if round_.key in list(self.ledger.charges)[:-1]:
-                    raise RefusedError(f"round {round_.index} was already released, and its answer is gone")
-                require_cohort(self.protocol, len(clients))
-                if len(clients) > round_.cohort:
-                    raise RefusedError(f"round {round_.index} has more reports than it was planned for")
-                self.ledger.charge(round_.key, round_.charge)
-                entry = {"request": request, "total": noisy_total(round_.aggregator_noise(self.randomness))}
-                self.journal.put(round_.key, entry)
-                self.journal.discard(f"{round_.task}-{round_.index - 1}")
-        if entry["request"] != request:
-            raise RefusedError(f"round {round_.index} was already released, for another cohort")
-        return entry["total"]
+            if (total := self.answer(round_, clients)) is not None:
+                return total
+            # Only the last round charged can have been cut off before its answer was stored.
+            if round_.key in list(self.ledger.charges)[:-1]:
+                raise RefusedError(f"round {round_.index} was already released, and its answer is gone")
+            require_cohort(self.protocol, len(clients))
+            if len(clients) > round_.cohort:
+                raise RefusedError(f"round {round_.index} has more reports than it was planned for")
+            self.ledger.charge(round_.key, round_.charge)
+            total = noisy_total(round_.aggregator_noise(self.randomness))
+            self.journal.put(round_.key, {"request": _request(round_.digest, clients), "total": total})
+            self.journal.discard(f"{round_.task}-{round_.index - 1}")
+        return total
+
+
+def _request(digest: bytes, clients: Collection[int]) -> str:
+    return hashlib.sha256(digest + np.array(sorted(clients), "<u8").tobytes()).hexdigest()

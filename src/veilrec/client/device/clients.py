@@ -39,7 +39,7 @@ class DeviceClients(Clients):
         home, outbox = self.store.home, self.store.outbox
         self._admit(round_, query, round_key, asked)
         request = hashlib.sha256(round_.digest + hashlib.sha256(round_key).digest() + query.encode())
-        outbox.open(round_.key, request.hexdigest(), home.ledger)
+        outbox.open(round_, request.hexdigest(), home.ledger)
         home.ledger.charge(round_.key, round_.charge)
         reports = {client: report for client in asked if (report := outbox.get(client))}
         if fresh := [client for client in asked if client not in reports]:
@@ -70,6 +70,8 @@ class DeviceClients(Clients):
         def rehearse(stand_in: Users) -> None:
             Clients.clipped(replace(self, users=stand_in), round_, query, np.arange(1))
 
+        if not self.protocol.silos:
+            rows = self.store.places(round_)[rows]
         seconds = allowance(rehearse, len(federation.items), len(rows), federation.reply_jitter)
         with lasting(seconds, lambda late: home.log("overran", round=round_.key, seconds=round(late, 3))):
             alone = [self._clipped_alone(round_, query, row) for row in rows]

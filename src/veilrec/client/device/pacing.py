@@ -4,8 +4,10 @@ import random
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from veilrec.data.dataset import binary_matrix
 from veilrec.privacy.users import Users
@@ -20,9 +22,7 @@ def allowance(work: Callable[[Users], object], items: int, users: int, jitter: f
     That also loads and compiles whatever a real history could be the first to need.
     """
     stand_ins = np.arange(0), np.arange(0, items, 2), np.arange(items)
-    histories = [
-        Users.of(binary_matrix(own.astype(np.int32), np.array([len(own)]), items)) for own in stand_ins
-    ]
+    histories = [_stand_in(own, items) for own in stand_ins]
     slowest = max(min(_seconds(work, history) for _ in range(2)) for history in histories)
     return _MARGIN * slowest * users + _SLACK * jitter
 
@@ -43,6 +43,13 @@ def lasting(seconds: float, on_overrun: Callable[[float], object]) -> Iterator[N
 def dither(jitter: float) -> None:
     """Hides what is left: two times that differ by d can be told apart with an advantage of d / jitter."""
     time.sleep(random.SystemRandom().uniform(0, jitter))
+
+
+def _stand_in(own: np.ndarray, items: int) -> Users:
+    """With all that a stored user has: times, and every other item seen."""
+    likes, seen = (binary_matrix(row, np.array([len(row)]), items) for row in (own, np.arange(1, items, 2)))
+    times = csr_array((own.astype(float), likes.indices, likes.indptr), likes.shape)
+    return replace(Users.of(likes), unliked=seen, times=times)
 
 
 def _seconds(work: Callable[[Users], object], users: Users) -> float:

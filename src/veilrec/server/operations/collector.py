@@ -87,12 +87,15 @@ class DurableCollector:
                 self._home.log("closed", round=round_.key, accepted=entry["turnout"]["accepted"])
             try:
                 return self._aggregation.finish(round_, entry["closed"]), entry
-            except ReportError as error:
-                # The key holder has revoked a client since it counted the report, and has released nothing.
-                # If the very same reports fail twice, the cause is another.
-                if (counted := self._aggregation.counted(entry["closed"])) in (None, refused):
-                    raise
-                refused = counted
+            except (ReportError, RefusedError) as error:
+                # Version 0.1.0 closed rounds on reports that name no federation, which nobody sums any more.
+                if "federation" in entry:
+                    # The key holder has revoked a client since it counted the report, and released nothing.
+                    # If the very same reports fail twice, the cause is another.
+                    counted = self._aggregation.counted(entry["closed"])
+                    if isinstance(error, RefusedError) or counted in (None, refused):
+                        raise
+                    refused = counted
                 self._home.log("reopened", round=round_.key, reason=str(error))
                 entry = {"query": query}
 
@@ -116,6 +119,7 @@ class DurableCollector:
                 turnout = turnout_of(tally, broadcast, self._roster, len(cohort))
                 return {
                     "closed": self._aggregation.close(tally),
+                    "federation": round_.protocol.federation,
                     "turnout": vars(turnout),
                     "missing": missing,
                 }

@@ -9,11 +9,10 @@ import hmac
 
 import numpy as np
 
-from veilrec.crypto import sealing
 from veilrec.errors import ReportError
 from veilrec.federation.enrolment import ClientId
 from veilrec.federation.home import Home
-from veilrec.federation.terms import VERIFY_KEY_LABEL
+from veilrec.federation.terms import FEDERATION
 from veilrec.privacy.reports import check_envelope, envelope_context
 from veilrec.privacy.rounds import Round
 from veilrec.server.helper import HelperKeys, challenge_key
@@ -28,7 +27,7 @@ class HelperService(Service):
         super().__init__(home)
         federation, secret = home.federation, home.keys.sealing
         index = federation.aggregators.index(home.card)
-        verify_key = sealing.unseal(secret, federation.verify_keys[index], VERIFY_KEY_LABEL)
+        verify_key = federation.verify_key(home.path / FEDERATION, index, secret)
         self._keys = HelperKeys(index, secret, verify_key)
         self._voucher_key = hmac.digest(secret, b"veilrec voucher", "sha256")
         self._answer = functools.lru_cache(maxsize=1)(self._compute_answer)
@@ -48,6 +47,9 @@ class HelperService(Service):
         return self._mac(round_, client, sealed) + sealed
 
     def release(self, round_: Round, vouchers: ByClient) -> bytes:
+        self.check(round_)
+        if (answer := self.party.answer(round_, vouchers)) is not None:
+            return self.released(round_, len(vouchers), answer)
         seeds = {}
         for client, voucher in vouchers.items():
             seeds[client] = sealed = voucher[_MAC_BYTES:]
@@ -60,7 +62,6 @@ class HelperService(Service):
                 payloads += self._keys.share(round_, client, sealed).payload
             return payloads
 
-        self.check(round_)
         return self.released(round_, len(seeds), self.party.release(round_, seeds, total))
 
     def _sealed(self, round_: Round, client: int, envelope: bytes) -> bytes:

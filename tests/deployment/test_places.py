@@ -1,0 +1,168 @@
+"""One user's presence in a node's store changes nothing for the others (docs/proofs.md)."""
+
+import math
+import shutil
+from collections import Counter
+from dataclasses import fields, replace
+
+import numpy as np
+import pytest
+from parties import Parties
+from scipy.stats import chisquare
+
+from veilrec.client.device.clients import DeviceClients
+from veilrec.client.device.screening import Screen
+from veilrec.client.device.store import Store
+from veilrec.crypto.randomness import Randomness
+from veilrec.data.load import load
+from veilrec.evaluation.options import LimitOptions
+from veilrec.evaluation.plan import AuditPlan
+from veilrec.evaluation.private import private_audit
+from veilrec.federation.home import Home
+from veilrec.models.gradient.erasure import GroupCovariances, GroupMoments
+from veilrec.options import parse
+from veilrec.privacy.accounting import Budget
+from veilrec.privacy.ledger import Ledger
+from veilrec.privacy.private_sum import PrivateSum, Turnout
+from veilrec.privacy.query import SiloTraining
+from veilrec.privacy.release import Release
+from veilrec.privacy.users import Users
+from veilrec.server.settings import TrainingSettings
+from veilrec.server.training import Training, protocol_for
+
+_ALL = load("synthetic:users=40,items=24,rows=400")
+_ALL = replace(_ALL, user_attributes={"g": ("a", "b") * 20}, times=np.arange(float(_ALL.matrix.nnz)))
+_FEW = _ALL.keep_users(np.arange(40) < 6)
+# Only the user who goes has a group, times and dislikes, so the store loses those columns with them.
+_OWN = np.arange(_FEW.matrix.nnz) < _FEW.matrix.indptr[1]
+DATA = replace(_FEW, user_attributes={"g": ("a",) + ("",) * 5}, times=np.where(_OWN, _FEW.times, np.nan))
+DATA = DATA.unlike(np.arange(DATA.matrix.nnz) == 0, "disliked")
+OPEN = {"aggregation": "plain", "epsilon": math.inf, "min_cohort": 1}
+GROUPS = {"rebalance": True, "group": "g", "group_names": "a,b"}
+SMALL = {"rank": 2, "rounds": 1}
+ADVERSARY = {"model": "mult-vae", "hidden": [4], "adversary_column": "g", "adversary_groups": ["a", "b"]}
+IN_SILOS = {"trainer": "dp-sgd", "noise_at": "silo", "start": "random"}
+NOT_FOR_DEVICES = {"veilrec.client.audit:RerankedAudit"}
+
+
+class Recorder:
+    """Answers rounds exactly, and keeps a query of each kind."""
+
+    sizes = np.ones(40, int)
+
+    def __init__(self):
+        self.queries = {}
+
+    def collect(self, round_, query, cohort):
+        self.queries[query._kind()] = query
+        if isinstance(query, SiloTraining):
+            return np.zeros(round_.shape.size, np.int64), Turnout(40, users=40)
+        return query.clipped(Users.from_dataset(_ALL), round_.bounds).total(), Turnout(40, users=40)
+
+
+@pytest.fixture(scope="module")
+def queries():
+    recorder, ledger = Recorder(), Ledger(Budget(math.inf, 1e-5))
+    for task, own in enumerate([IN_SILOS, IN_SILOS | GROUPS, ADVERSARY, GROUPS, {"rounds": 2}]):
+        settings = parse(TrainingSettings, OPEN | SMALL | own)
+        protocol = protocol_for(settings, silos="noise_at" in own)
+        model = Training(_ALL.catalogue, settings, protocol, ledger, str(task)).run(recorder).trained.model
+    plan = AuditPlan.of(_ALL.catalogue, model.popularity, LimitOptions(group="g", group_names="a,b"))
+    private_audit(PrivateSum(recorder, protocol, ledger, task="a"), model, plan)
+    (covariances,) = (own for own in recorder.queries.values() if type(own) is GroupCovariances)
+    moments = GroupMoments(**{field.name: getattr(covariances, field.name) for field in fields(covariances)})
+    return recorder.queries | {moments._kind(): moments}
+
+
+def neighbours(folder, **settings):
+    """A node with every user, one whose first was erased, and one that got the rest in another order."""
+    parties = Parties(folder / "federation", DATA, nodes=1, **OPEN | settings)
+    whole = Store(parties.home("device-1"))
+    erased, never = (Store(Home(shutil.copytree(whole.home.path, folder / name))) for name in "ab")
+    erased.erase(DATA.users[0])
+    never.erase()
+    for row in (4, 1, 5, 3, 2):
+        never.add(DATA.keep_users(np.arange(6) == row))
+    return parties, (whole, erased, never)
+
+
+def vectors(store, round_, query):
+    """What each client id adds."""
+    clients = DeviceClients.of(store)
+    clients.users = store.users()
+    ((_, update),) = clients.updates(round_, query, clients.ids)
+    if isinstance(update, np.ndarray):
+        return update[None]
+    return np.array([update[np.array([row])].total() for row in range(len(update))])
+
+
+@pytest.mark.parametrize("silos", [False, True], ids=["host", "silo"])
+def test_a_user_changes_only_their_own_part_of_any_sum(tmp_path, queries, silos):
+    parties, stores = neighbours(tmp_path, silos=silos)
+    assert Screen(parties.federation).known - queries.keys() == NOT_FOR_DEVICES
+    for kind, query in queries.items():
+        if isinstance(query, SiloTraining):
+            continue
+        round_ = parties.round(query=query)
+        whole, erased, never = (vectors(store, round_, query) for store in stores)
+        moved = whole - erased
+        # A user may have no preference in a vote.
+        assert moved.any() or kind.endswith(":Vote"), kind
+        assert moved.any(1).sum() <= 1 and np.linalg.norm(moved) <= round_.limit, kind
+        assert sorted(never.tolist()) == sorted(erased.tolist()), kind
+
+
+def test_a_user_moves_a_step_inside_a_silo_by_one_gradient(tmp_path, queries):
+    _, stores = neighbours(tmp_path, silos=True)
+    trainings = [query for query in queries.values() if isinstance(query, SiloTraining)]
+    assert len(trainings) == 2
+    for query in trainings:
+        unit = getattr(query, "query", query).unit
+        query = replace(query, by_group=np.ones(3)) if hasattr(query, "by_group") else query
+        release = Release(name="x", noise_multiplier=1.0)
+        whole, erased, never = (
+            unit * np.hstack([term.left for term in query.train(own.users(), release, Randomness.seeded(0))])
+            for own in stores
+        )
+        assert 0 < np.linalg.norm(whole - erased) <= 1 + 1e-4
+        assert never == pytest.approx(erased, abs=1e-4)
+
+
+@pytest.mark.parametrize("first", ["present", "erased", "never added"])
+def test_the_others_ids_are_uniform_in_each_round_whoever_came_and_went(tmp_path, monkeypatch, first):
+    monkeypatch.setattr(Randomness, "secure", lambda source=Randomness.seeded(0): source)  # noqa: B008
+    parties = Parties(tmp_path / "federation", DATA.keep_users(np.arange(6) < 3), nodes=1, **OPEN)
+    store = Store(parties.home("device-1"))
+    if first != "present":
+        store.erase(DATA.users[0] if first == "erased" else None)
+        store.add(DATA.keep_users(np.isin(np.arange(6), [1, 2])))
+
+    def ids(rows, rounds):
+        seeds = Users.from_dataset(DATA).seeds[rows]
+        reporting = (store.users().seeds[store.places(parties.round(index=index))] for index in rounds)
+        return [tuple(own.tolist().index(seed) for seed in seeds) for own in reporting]
+
+    before = ids([1, 2], range(360))
+    store.erase(DATA.users[1])
+    store.add(DATA.keep_users(np.arange(6) == 3))
+    pairs = Counter(zip(before, ids([3, 2], range(360, 720)), strict=True))
+    assert len(pairs) == 36 and chisquare(list(pairs.values())).pvalue > 1e-3
+
+
+def test_a_hosts_reports_are_shuffled_by_a_secret_that_its_enroller_has_not_seen(tmp_path):
+    parties = Parties(tmp_path / "federation", _ALL, nodes=1, **OPEN)
+    store, round_ = Store(parties.home("device-1")), parties.round()
+    before = vectors(store, round_, parties.query)
+    store.erase()
+    store.add(_ALL)
+    after = vectors(store, round_, parties.query)
+    assert sorted(after.tolist()) == sorted(before.tolist()) and (after != before).any()
+
+
+def test_devices_for_one_user_do_not_share_a_seed(tmp_path):
+    parties = Parties(tmp_path / "federation")
+    stores = [Store(parties.home(name)) for name in parties.names]
+    for store in stores:
+        store.erase()
+        store.add(replace(parties.data.keep_users(np.arange(3) == 0), users=("me",)))
+    assert len({int(store.users().seeds[0]) for store in stores}) == 3
