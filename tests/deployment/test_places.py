@@ -11,7 +11,7 @@ from parties import Parties
 from scipy.stats import chisquare
 
 from veilrec.client.device.clients import DeviceClients
-from veilrec.client.device.screening import Screen
+from veilrec.client.device.screening import SIMULATED_ONLY, Screen
 from veilrec.client.device.store import Store
 from veilrec.crypto.randomness import Randomness
 from veilrec.data.load import load
@@ -42,7 +42,6 @@ GROUPS = {"rebalance": True, "group": "g", "group_names": "a,b"}
 SMALL = {"rank": 2, "rounds": 1}
 ADVERSARY = {"model": "mult-vae", "hidden": [4], "adversary_column": "g", "adversary_groups": ["a", "b"]}
 IN_SILOS = {"trainer": "dp-sgd", "noise_at": "silo", "start": "random"}
-NOT_FOR_DEVICES = {"veilrec.client.audit:RerankedAudit"}
 
 
 class Recorder:
@@ -54,7 +53,7 @@ class Recorder:
         self.queries = {}
 
     def collect(self, round_, query, cohort):
-        self.queries[query._kind()] = query
+        self.queries.setdefault(query._kind(), query)
         if isinstance(query, SiloTraining):
             return np.zeros(round_.shape.size, np.int64), Turnout(40, users=40)
         return query.clipped(Users.from_dataset(_ALL), round_.bounds).total(), Turnout(40, users=40)
@@ -99,7 +98,7 @@ def vectors(store, round_, query):
 @pytest.mark.parametrize("silos", [False, True], ids=["host", "silo"])
 def test_a_user_changes_only_their_own_part_of_any_sum(tmp_path, queries, silos):
     parties, stores = neighbours(tmp_path, silos=silos)
-    assert Screen(parties.federation).known - queries.keys() == NOT_FOR_DEVICES
+    assert Screen(parties.federation).known - SIMULATED_ONLY <= queries.keys()
     for kind, query in queries.items():
         if isinstance(query, SiloTraining):
             continue

@@ -22,6 +22,12 @@ from veilrec.privacy.query import Query, decode_query
 Fields = dict[str, Any]
 Forms = dict[str, Form]
 
+SIMULATED_ONLY = {
+    "veilrec.client.audit:RerankedAudit",
+    "veilrec.server.selection:Candidates",
+    "veilrec.server.selection:UnlistedShare",
+}
+
 _GROUP_NAMES = several(text, 0, MAX_GROUPS)
 _CAP = optional(number(1e-6, 1))
 
@@ -34,7 +40,7 @@ class Screen:
         descends, in_silos = trainer_name(options) == "dp-sgd", federation.protocol.noise_at == "silo"
         has_adversary, rebalances = options.adversary_column is not None, training["rebalance"]
         counts_groups = has_adversary or rebalances or training["max_recgap"] is not None
-        # Every Query in the package has a line here: whether this federation sends it, and its forms.
+        # Every other Query in the package has a line here: whether this federation sends it, and its forms.
         kinds: dict[str, tuple[bool, Callable[[Fields], Forms]]] = {
             "models.spectral.queries:ItemCounts": (True, self._counts),
             "models.spectral.queries:ItemPairs": (options.start == "spectral", self._pairs),
@@ -47,9 +53,8 @@ class Screen:
             "models.gradient.erasure:GroupCovariances": (has_adversary, self._moments),
             "server.rebalancing:Weighted": (rebalances, self._weighted),
             "server.rebalancing:WeightedInSilo": (rebalances and descends and in_silos, self._weighted_steps),
-            "client.audit:RerankedAudit": (False, self._audit),
         }
-        self.known = {f"veilrec.{kind}" for kind in kinds}
+        self.known = {f"veilrec.{kind}" for kind in kinds} | SIMULATED_ONLY
         self._kinds = {f"veilrec.{kind}": own for kind, (is_used, own) in kinds.items() if is_used}
 
     def decode(self, blob: bytes) -> Query:
