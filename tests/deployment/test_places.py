@@ -4,16 +4,19 @@ import math
 import shutil
 from collections import Counter
 from dataclasses import fields, replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from parties import Parties
+from scipy.sparse import csr_array
 from scipy.stats import chisquare
 
 from veilrec.client.device.clients import DeviceClients
 from veilrec.client.device.screening import SIMULATED_ONLY, Screen
 from veilrec.client.device.store import Store
 from veilrec.crypto.randomness import Randomness
+from veilrec.data.dataset import Dataset
 from veilrec.data.load import load
 from veilrec.evaluation.options import LimitOptions
 from veilrec.evaluation.plan import AuditPlan
@@ -32,10 +35,10 @@ from veilrec.server.training import Training, protocol_for
 
 _ALL = load("synthetic:users=40,items=24,rows=400")
 _ALL = replace(_ALL, user_attributes={"g": ("a", "b") * 20}, times=np.arange(float(_ALL.matrix.nnz)))
-_FEW = _ALL.keep_users(np.arange(40) < 6)
+_FEW = Dataset(_ALL.users[:6], _ALL.catalogue, csr_array(np.tri(6, 24, 18, np.float32)))
 # Only the user who goes has a group, times and dislikes, so the store loses those columns with them.
 _OWN = np.arange(_FEW.matrix.nnz) < _FEW.matrix.indptr[1]
-DATA = replace(_FEW, user_attributes={"g": ("a",) + ("",) * 5}, times=np.where(_OWN, _FEW.times, np.nan))
+DATA = replace(_FEW, user_attributes={"g": ("a",) + ("",) * 5}, times=np.where(_OWN, 1.0, np.nan))
 DATA = DATA.unlike(np.arange(DATA.matrix.nnz) == 0, "disliked")
 OPEN = {"aggregation": "plain", "epsilon": math.inf, "min_cohort": 1}
 GROUPS = {"rebalance": True, "group": "g", "group_names": "a,b"}
@@ -109,6 +112,7 @@ def test_a_user_changes_only_their_own_part_of_any_sum(tmp_path, queries, silos)
         assert moved.any() or kind.endswith(":Vote"), kind
         assert moved.any(1).sum() <= 1 and np.linalg.norm(moved) <= round_.limit, kind
         assert sorted(never.tolist()) == sorted(erased.tolist()), kind
+    assert not any(store.home.log.read("zeros") for store in stores)
 
 
 def test_a_user_moves_a_step_inside_a_silo_by_one_gradient(tmp_path, queries):
@@ -129,7 +133,8 @@ def test_a_user_moves_a_step_inside_a_silo_by_one_gradient(tmp_path, queries):
 
 @pytest.mark.parametrize("first", ["present", "erased", "never added"])
 def test_the_others_ids_are_uniform_in_each_round_whoever_came_and_went(tmp_path, monkeypatch, first):
-    monkeypatch.setattr(Randomness, "secure", lambda source=Randomness.seeded(0): source)  # noqa: B008
+    source = Randomness.seeded(0)
+    monkeypatch.setattr(Randomness, "secure", lambda: source)
     parties = Parties(tmp_path / "federation", DATA.keep_users(np.arange(6) < 3), nodes=1, **OPEN)
     store = Store(parties.home("device-1"))
     if first != "present":
@@ -138,7 +143,7 @@ def test_the_others_ids_are_uniform_in_each_round_whoever_came_and_went(tmp_path
 
     def ids(rows, rounds):
         seeds = Users.from_dataset(DATA).seeds[rows]
-        reporting = (store.users().seeds[store.places(parties.round(index=index))] for index in rounds)
+        reporting = (store.users().seeds[store.places(SimpleNamespace(digest=b"%d" % own))] for own in rounds)
         return [tuple(own.tolist().index(seed) for seed in seeds) for own in reporting]
 
     before = ids([1, 2], range(360))
@@ -152,6 +157,7 @@ def test_a_hosts_reports_are_shuffled_by_a_secret_that_its_enroller_has_not_seen
     parties = Parties(tmp_path / "federation", _ALL, nodes=1, **OPEN)
     store, round_ = Store(parties.home("device-1")), parties.round()
     before = vectors(store, round_, parties.query)
+    assert (vectors(store, parties.round(task="b"), parties.query) != before).any()
     store.erase()
     store.add(_ALL)
     after = vectors(store, round_, parties.query)
