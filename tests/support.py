@@ -76,6 +76,7 @@ def one_sum(users, query, **settings):
 
 def command(*words):
     """Run the command line in this process, and return its error message or exit status, if it has one."""
-    with mock.patch.object(sys, "argv", ["veilrec", *map(str, words)]), pytest.raises(SystemExit) as stop:
+    own = {"argv": ["veilrec", *map(str, words)], "stdout": sys.stdout, "stderr": sys.stderr}
+    with mock.patch.multiple(sys, **own), pytest.raises(SystemExit) as stop:
         main()
     return stop.value.code or None

@@ -1,9 +1,7 @@
 """Text from a user's files, on its way to a terminal or a page."""
 
 import io
-import os
 import re
-import stat
 from typing import Any
 
 # Controls other than tab and newline, marks that reorder a line, and what UTF-8 or XML cannot hold.
@@ -33,8 +31,8 @@ class SafeStream:
         self.rich_proxied_file = stream
 
     def write(self, text: str) -> int:
-        # A pipe may end on a screen.
-        is_exact = isinstance(text, Exact) and stat.S_ISREG(os.fstat(self.fileno()).st_mode)
+        # A terminal or a pipe, which may end on one, cannot seek.
+        is_exact = isinstance(text, Exact) and self.seekable() and not self.isatty()
         return self.rich_proxied_file.write(text if is_exact else visible(text))
 
     def __getattr__(self, name: str) -> Any:

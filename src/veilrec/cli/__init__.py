@@ -73,7 +73,8 @@ def main() -> None:
     collect_rarely()
     # Python has None for a stream that was closed before it started.
     sys.stdout, sys.stderr = (
-        SafeStream(own or io.TextIOWrapper(io.BytesIO())) for own in (sys.stdout, sys.stderr)
+        own if isinstance(own, SafeStream) else SafeStream(own or io.TextIOWrapper(io.BytesIO()))
+        for own in (sys.stdout, sys.stderr)
     )
     try:
         try:

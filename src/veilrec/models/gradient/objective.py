@@ -1,7 +1,7 @@
 """What is trained and what each user's loss is: the public description that every party works from."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -101,7 +101,7 @@ class Objective:
 
     def losses(self, network: Network, users: Users) -> Tensor:
         """One loss a user, from that user's row and seed alone. With no item of the head, it is zero."""
-        own = replace(users, histories=users.histories[:, self.head], held_out=None)
+        own = Users(users.histories[:, self.head], users.seeds, users.attributes)
         shown = self._tensor(own.set_aside(self.input_dropout).histories.toarray())
         targets = self._tensor(own.histories.toarray()) - shown
 
