@@ -212,7 +212,7 @@ class Store:
         items, times = (np.split(stored[name], stored["ends"][:-1]) for name in ("items", "times"))
         unliked = np.split(stored["unliked"], stored["unliked_ends"][:-1])
         rows = zip(stored["users"], stored["places"].tolist(), items, times, unliked, strict=True)
-        people = {name: Person(*own, dict(attributes)) for (name, attributes), *own in rows}
+        people = {name: Person(at, own, when, seen, dict(more)) for (name, more), at, own, when, seen in rows}
         return _History(people, stored["secret"].tobytes())
 
     def _check_history(self, stored: dict[str, Any]) -> None:
