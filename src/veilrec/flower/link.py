@@ -10,6 +10,7 @@ import contextlib
 import logging
 import socket
 import threading
+import weakref
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Annotated, cast
@@ -45,6 +46,7 @@ class Link:
         self._state = cast(InMemoryLinkState, self._states.state())
         self._registering = threading.Lock()
         self._loop, self._mail = asyncio.new_event_loop(), asyncio.Event()
+        weakref.finalize(self, self._loop.close).atexit = False
         self._closing = False
         self._gate = Gate(self._fleet_api(), enrolled, max_message_bytes)
         self.grid = Mailbox(self._online, lambda: self._loop.call_soon_threadsafe(self._wake))
