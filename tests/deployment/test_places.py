@@ -42,7 +42,7 @@ DATA = replace(_FEW, user_attributes={"g": ("a",) + ("",) * 5}, times=np.where(_
 DATA = DATA.unlike(np.arange(DATA.matrix.nnz) == 0, "disliked")
 OPEN = {"aggregation": "plain", "epsilon": math.inf, "min_cohort": 1}
 GROUPS = {"rebalance": True, "group": "g", "group_names": "a,b"}
-SMALL = {"rank": 2, "rounds": 1}
+SMALL = {"head": 20, "rank": 2, "rounds": 1}
 ADVERSARY = {"model": "mult-vae", "hidden": [4], "adversary_column": "g", "adversary_groups": ["a", "b"]}
 IN_SILOS = {"trainer": "dp-sgd", "noise_at": "silo", "start": "random"}
 
