@@ -28,7 +28,7 @@ from veilrec.data.options import DataOptions
 from veilrec.data.split import hold_out
 from veilrec.evaluation.accuracy import summarize
 from veilrec.models.base import Task
-from veilrec.models.gradient.matching import score_metric
+from veilrec.models.gradient.erasure import score_metric
 from veilrec.models.gradient.plan import RECIPES
 from veilrec.models.gradient.trainer import train
 from veilrec.models.options import ModelOptions

@@ -14,9 +14,8 @@ from common import data_folder
 
 from veilrec.data.load import load
 from veilrec.data.split import hold_out
-from veilrec.simulations.attacks.options import AttackSettings
-from veilrec.simulations.attacks.planning import ATTACKS, plan_attack
-from veilrec.simulations.attacks.running import exposure, under_attack
+from veilrec.simulations.attacks.running import ATTACKS, exposure, plan_attack, under_attack
+from veilrec.simulations.options import AttackSettings
 from veilrec.simulations.training import SimulatedTraining, accuracy_of
 
 SECURE = {

@@ -21,7 +21,7 @@ import polars as pl
 from memory_sums import MemoryCollector, direct_sums
 
 import veilrec
-from veilrec.api.audit import feedback as feedback_loop
+from veilrec.api.measuring import feedback as feedback_loop
 from veilrec.client.explanation import reasons
 from veilrec.client.ranking import Ranker
 from veilrec.crypto.randomness import Randomness
@@ -38,10 +38,10 @@ from veilrec.privacy.accounting import Budget
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.users import Users
 from veilrec.report.feedback import feedback_text
-from veilrec.server.settings import TrainingSettings
-from veilrec.server.training import Training
-from veilrec.simulations.auditing.options import ComparisonOptions
-from veilrec.simulations.auditing.running import exact_figures, prepare
+from veilrec.simulations.audit import exact_figures, prepare
+from veilrec.simulations.options import ComparisonOptions
+from veilrec.training.job import Training
+from veilrec.training.options import TrainingSettings
 
 DATA = Path(os.environ["VEILREC_DATA"])
 MOVIES, RISK = DATA / "ml-1m", str(DATA / "ml-1m-violence.csv")

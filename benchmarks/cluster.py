@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from veilrec.cli.deployment.founding import init
-from veilrec.client.device.store import Store
-from veilrec.federation.founding import enrol
-from veilrec.federation.home import Home
+from veilrec.api.deploy import init
+from veilrec.client.store import Store
 from veilrec.options import parse
-from veilrec.server.operations.settings import FoundingSettings
+from veilrec.protocol.folder import PartyFolder
+from veilrec.server.founding import enrol
+from veilrec.server.options import FoundingSettings
 
 # Below the ports that the kernel gives to outgoing connections, and apart for each process.
 _PORTS = itertools.cycle(range(10_000 + os.getpid() % 220 * 100, 10_100 + os.getpid() % 220 * 100))
@@ -40,4 +40,4 @@ def found_federation(folder, data, nodes, **settings):
     rows = np.arange(len(data.users))
     for number, own in enumerate(np.array_split(rows, nodes), 1):
         enrol(folder, [f"device-{number}"], len(own))
-        Store(Home(folder / f"device-{number}")).add(data.keep_users(np.isin(rows, own)))
+        Store(PartyFolder(folder / f"device-{number}")).add(data.keep_users(np.isin(rows, own)))

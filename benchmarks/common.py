@@ -15,7 +15,7 @@ import psutil
 from veilrec.privacy.accounting import Budget
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.private_sum import PrivateSum
-from veilrec.simulations.settings import Settings
+from veilrec.simulations.options import Settings
 from veilrec.simulations.simulation import Simulation
 
 

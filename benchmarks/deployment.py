@@ -30,18 +30,18 @@ from cluster import found_federation, free_address
 from common import data_folder, run_command
 from superlink import OFFLINE
 
-from veilrec.client.device import clients
-from veilrec.client.device.node import Device
-from veilrec.client.device.pacing import allowance
+from veilrec.client import reporting as clients
+from veilrec.client.node import Device
+from veilrec.client.reporting import allowance
 from veilrec.data.load import load, load_histories
-from veilrec.federation.addresses import host_and_port
-from veilrec.federation.home import Home
 from veilrec.flower import Message, start_local_run
+from veilrec.flower.messages import SUM, Request
 from veilrec.models.factors import FactorModel
 from veilrec.models.validation import Vote
-from veilrec.privacy.messages import SUM, Request
-from veilrec.privacy.release import Release
-from veilrec.privacy.rounds import Round
+from veilrec.privacy.accounting import Release
+from veilrec.protocol.folder import PartyFolder
+from veilrec.protocol.options import host_and_port
+from veilrec.protocol.rounds import Round
 
 VEILREC = [sys.executable, "-m", "veilrec", "deploy"]
 HEAD = 400
@@ -129,7 +129,7 @@ def deploy(folder, data, nodes, **settings):
     commands += [[*VEILREC, "client", device] for device in folder.glob("device-*")]
     with running(commands, folder / "log") as (server, _, *devices):
         memory = peak_memory(devices, server, folder / "log")
-    return Home(folder / "server").log.read("released"), memory
+    return PartyFolder(folder / "server").log.read("released"), memory
 
 
 def stock(folder, rounds, size):
@@ -185,7 +185,7 @@ def timing(folder, arguments):
     found_federation(folder / "fed", data.keep_users(np.arange(len(data.users)) == 0), 1, epsilon="inf")
     encoder[0] = 1e-41
     model = FactorModel(np.ones(len(catalogue)), np.arange(1500), encoder, factors, np.zeros(1500)).state()
-    query, device = Vote([model] * 4, model), Device(Home(folder / "fed/device-1"))
+    query, device = Vote([model] * 4, model), Device(PartyFolder(folder / "fed/device-1"))
     histories = {
         "none": [],
         "item 0": [0],

@@ -19,13 +19,13 @@ from veilrec.client.clients import Clients
 from veilrec.crypto.randomness import Randomness
 from veilrec.data.synthetic import generate
 from veilrec.flower import ServerApp
-from veilrec.models.spectral.queries import ItemPairs
+from veilrec.models.spectral.counts import ItemPairs
 from veilrec.privacy.accounting import Budget
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.private_sum import PrivateSum
-from veilrec.privacy.rounds import Protocol
 from veilrec.privacy.users import Users
-from veilrec.simulations.settings import Settings
+from veilrec.protocol.rounds import ProtocolTerms
+from veilrec.simulations.options import Settings
 from veilrec.simulations.simulation import Simulation
 
 CLIENTS, ITEMS, HEAD, RANK = 1000, 3706, 436, 24
@@ -82,7 +82,7 @@ def _serve(grid, context):
 
 
 def _device_of(context):
-    protocol = Protocol.model_validate_json(Path(context.run_config["folder"], "protocol").read_text())
+    protocol = ProtocolTerms.model_validate_json(Path(context.run_config["folder"], "protocol").read_text())
     return device(int(context.node_config["partition-id"]), protocol)
 
 

@@ -7,8 +7,8 @@ from veilrec.privacy.accounting import Budget
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.private_sum import PrivateSum, Turnout
 from veilrec.privacy.query import Query
-from veilrec.privacy.rounds import Protocol, Round
 from veilrec.privacy.users import Users
+from veilrec.protocol.rounds import ProtocolTerms, Round
 
 
 class MemoryCollector:
@@ -26,7 +26,7 @@ class MemoryCollector:
 
 def direct_sums(users: Users, epsilon: float, *, seed: int = 0, delta: float = 1e-5) -> PrivateSum:
     """Seeded sums with the noise of a server and one helper, for experiments."""
-    protocol = Protocol(helper_keys=(bytes(32),))
+    protocol = ProtocolTerms(helper_keys=(bytes(32),))
     return PrivateSum(
         MemoryCollector(users, Randomness.seeded(seed)), protocol, Ledger(Budget(epsilon, delta))
     )

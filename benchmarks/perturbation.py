@@ -8,7 +8,7 @@ from scipy.sparse import csr_array
 from torch import Tensor
 
 from veilrec.models.factors import FactorModel
-from veilrec.models.gradient.losses import pointwise, worst_shift
+from veilrec.models.gradient.networks import pointwise, worst_shift
 
 
 @dataclass(frozen=True, eq=False)

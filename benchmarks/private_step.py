@@ -12,8 +12,7 @@ import numpy as np
 import torch
 
 from veilrec.crypto.randomness import Randomness
-from veilrec.models.gradient.losses import multinomial
-from veilrec.models.gradient.networks import MultVaeNetwork
+from veilrec.models.gradient.networks import MultVaeNetwork, multinomial
 from veilrec.models.gradient.private_sgd import PrivateSgd
 
 ITEMS, HIDDEN, LATENT, BATCH = 3706, 600, 200, 256

@@ -13,13 +13,13 @@ from threadpoolctl import threadpool_limits
 
 import veilrec
 from veilrec.data.synthetic import generate
-from veilrec.models.spectral.queries import ItemCounts, ItemPairs
+from veilrec.models.spectral.counts import ItemCounts, ItemPairs
 from veilrec.privacy.accounting import Budget
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.private_sum import PrivateSum
 from veilrec.privacy.users import Users
 from veilrec.simulations.hosting.workers import ONE_THREAD
-from veilrec.simulations.settings import Settings
+from veilrec.simulations.options import Settings
 from veilrec.simulations.simulation import Simulation
 
 DEVICES, CATALOGUE = 10_000_000, 100_000

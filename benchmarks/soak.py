@@ -29,33 +29,32 @@ import numpy as np
 from cluster import found_federation
 
 from veilrec.cli import app
-from veilrec.client.device.store import Store
+from veilrec.client.store import Store
 from veilrec.data.load import load
-from veilrec.federation.addresses import host_and_port
-from veilrec.federation.events import Events
-from veilrec.federation.home import Home
+from veilrec.flower.messages import SUM, read_reports
 from veilrec.privacy.ledger import Ledger
-from veilrec.privacy.messages import SUM, read_reports
 from veilrec.privacy.query import decode_query
-from veilrec.privacy.rounds import read_round
-from veilrec.runs.run import Run
+from veilrec.protocol.folder import Events, PartyFolder
+from veilrec.protocol.options import host_and_port
+from veilrec.protocol.rounds import read_round
 from veilrec.storage import read_arrays, write_arrays
+from veilrec.training.run import Run
 
 DEVICES = ["device-1", "device-2", "device-3"]
 # So little noise that a sum with a report too many or too few cannot pass for the right one.
 EPSILON = 5000
 DEADLINE_SECONDS = 180
 
-WRITE, EVENT = "pathlib:Path.replace", "veilrec.federation.events:Events.__call__"
-SERVICES = "veilrec.server.services."
+WRITE, EVENT = "pathlib:Path.replace", "veilrec.protocol.folder:Events.__call__"
+SERVICES = "veilrec.aggregators."
 # Where a victim dies: before or after the nth call of a method whose arguments contain a text.
 POINTS = {
     "server": {
         "with the run's ledger charged": ("after", WRITE, "run/ledger.json", 3),
         "with its own ledger charged": ("after", WRITE, "server/ledger.json", 2),
         "with the query stored": ("after", EVENT, "'round'", 2),
-        "with the requests sent": ("after", "veilrec.flower.mailbox:Mailbox.push_messages", "", 2),
-        "with two reports summed": ("after", "veilrec.server.tallies:Tally.add", "", 5),
+        "with the requests sent": ("after", "veilrec.flower.grid:Mailbox.push_messages", "", 2),
+        "with two reports summed": ("after", "veilrec.aggregators.tallies:Tally.add", "", 5),
         "with the cohort not yet stored": ("before", WRITE, "server/rounds/", 4),
         "with the cohort stored": ("after", EVENT, "'closed'", 2),
         "with the sum released and not stored": ("after", EVENT, "'released'", 2),
@@ -82,7 +81,7 @@ POINTS = {
         "as it answers": ("after", EVENT, "'released'", 2),
     },
     "device-1": {
-        "with a request received": ("before", "veilrec.client.device.node:Device.reply_to", "", 2),
+        "with a request received": ("before", "veilrec.client.node:Device.reply_to", "", 2),
         "before its ledger is charged": ("before", WRITE, "device-1/ledger.json", 2),
         "with its ledger charged": ("after", WRITE, "device-1/ledger.json", 2),
         "with its report stored": ("after", WRITE, "outbox/", 2),
@@ -156,7 +155,7 @@ def play(folder, arguments, point):
         write_arrays(Path(f"sum-{call[1].index}"), fields | {"total": result[0], "users": result[1].users})
 
     wrap("veilrec.flower.node:Connection.send", before=record_reports)
-    wrap("veilrec.server.operations.collector:DurableCollector.collect", after=record_sum)
+    wrap("veilrec.server.rounds:DurableCollector.collect", after=record_sum)
     if point:
         when, target, text, nth = point
         calls = []
@@ -198,7 +197,7 @@ class Relay:
 
 def run_through(fault, folder, processes):
     """Runs the federation until its server ends. Returns whether the fault really happened."""
-    federation, relay = Home(folder / "server").federation, None
+    federation, relay = PartyFolder(folder / "server").federation, None
     commands = {name: ["client", name] for name in DEVICES}
     commands |= {role: [role, role] for role in ("helper", "key-holder") if (folder / role).exists()}
     commands["server"] = ["server", "server", "--out", "run", "--wait", "2" if fault.late else "60"]
@@ -254,7 +253,7 @@ def problems(fault, folder):
         for entry in Events(path).read("released"):
             answers[entry["round"]].add(entry["digest"])
         yield from (f"{path} has two answers to {key}" for key, own in answers.items() if len(own) > 1)
-    stores = {name: Store(Home(folder / name)) for name in DEVICES}
+    stores = {name: Store(PartyFolder(folder / name)) for name in DEVICES}
     yield from (f"{name} has no model" for name in present if not stores[name].has_model)
     for index in range(len(paid)):
         released = read_arrays(folder / f"sum-{index}")
@@ -274,7 +273,7 @@ def main():
     # Forking from one process that has done the imports makes a restart cheap.
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(
-        ["__main__", "veilrec.server.operations.training", "veilrec.client.device.node", "veilrec.cli"]
+        ["__main__", "veilrec.server.jobs", "veilrec.client.node", "veilrec.cli"]
     )
     data, lost = load("synthetic:users=3,items=16,rows=21"), 0
     for fault in chosen:

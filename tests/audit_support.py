@@ -8,8 +8,8 @@ from veilrec.data.load import load
 from veilrec.data.options import DataOptions
 from veilrec.data.split import hold_out
 from veilrec.models.factors import FactorModel, unit_rows
-from veilrec.simulations.auditing.options import ComparisonOptions
-from veilrec.simulations.auditing.running import prepare
+from veilrec.simulations.audit import prepare
+from veilrec.simulations.options import ComparisonOptions
 
 DATA = "synthetic:users=1200,items=150,rows=24000"
 

@@ -15,7 +15,7 @@ from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.private_sum import PrivateSum
 from veilrec.privacy.query import Query
 from veilrec.privacy.users import Users
-from veilrec.simulations.settings import Settings
+from veilrec.simulations.options import Settings
 from veilrec.simulations.simulation import Simulation
 
 

@@ -6,17 +6,10 @@ from typing import TYPE_CHECKING, Any
 from veilrec.errors import VeilrecError
 
 if TYPE_CHECKING:
-    from veilrec.api.attack import attack
-    from veilrec.api.audit import audit, feedback
-    from veilrec.api.compare import compare
-    from veilrec.api.export import export
-    from veilrec.api.frontier import frontier
-    from veilrec.api.plan import plan
-    from veilrec.api.privacy_audit import privacy_audit
-    from veilrec.api.recommend import factors, load, recommend, similar
-    from veilrec.api.study import study
-    from veilrec.api.train import train
-    from veilrec.runs.run import Run
+    from veilrec.api.lists import factors, load, recommend, similar
+    from veilrec.api.measuring import attack, audit, compare, feedback, frontier, privacy_audit, study
+    from veilrec.api.training import export, plan, train
+    from veilrec.training.run import Run
 
 __all__ = [
     "Run",
@@ -38,18 +31,17 @@ __all__ = [
 ]
 
 # Imported on first use, so that the command starts quickly and a device loads only what it runs.
-# A call lives in the module of its own name under `api`, unless it is listed here.
 _HOMES = {
-    "Run": "runs.run",
-    "factors": "api.recommend",
-    "feedback": "api.audit",
-    "load": "api.recommend",
-    "similar": "api.recommend",
+    "training.run": ("Run",),
+    "api.training": ("export", "plan", "train"),
+    "api.lists": ("factors", "load", "recommend", "similar"),
+    "api.measuring": ("attack", "audit", "compare", "feedback", "frontier", "privacy_audit", "study"),
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'veilrec' has no attribute {name!r}")
-    globals()[name] = value = resolve_name(f"veilrec.{_HOMES.get(name, f'api.{name}')}:{name}")
+    home = next(home for home, names in _HOMES.items() if name in names)
+    globals()[name] = value = resolve_name(f"veilrec.{home}:{name}")
     return value

@@ -69,7 +69,7 @@ def loaded() -> tuple[Plugin, ...]:
 
 def trainer_of(model: type["Model"]) -> Callable[[Trainer], Trainer]:
     """Decorates a module-level function, and makes it the trainer for `--model KIND`."""
-    # Imported here because every worker imports this module before it can take its cargo.
+    # Imported here because every worker imports this module before it can take its setup.
     from veilrec.models.registry import MODELS, TRAINERS
 
     def register(train: Trainer) -> Trainer:

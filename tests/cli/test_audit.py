@@ -10,11 +10,9 @@ from audit_support import split
 from support import command
 
 import veilrec
-from veilrec.api.audit import feedback
-from veilrec.privacy.accounting import epsilon_of
-from veilrec.privacy.release import Release
-from veilrec.report.audit import audit_page
-from veilrec.report.verdict import verdict
+from veilrec.api.measuring import feedback
+from veilrec.privacy.accounting import Release, epsilon_of
+from veilrec.report.audit import audit_page, verdict
 
 HOSTILE = "<script>alert(1)</script>"
 INPUTS = "--history train.csv --test test.csv --users users.csv --group kind --risk risk.csv --workers 1"

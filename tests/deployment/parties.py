@@ -11,19 +11,17 @@ from pathlib import Path
 
 from cluster import found_federation
 
-from veilrec.client.device.node import Device
+from veilrec.aggregators.rpc import SERVICES, serving
+from veilrec.client.node import Device
 from veilrec.data.load import load
-from veilrec.federation.home import Home
-from veilrec.federation.options import JobOptions
 from veilrec.flower import Message, start_local_run
+from veilrec.flower.messages import SUM, Request, read_reports
 from veilrec.flower.node import Connection, https_client
-from veilrec.models.spectral.queries import ItemCounts
-from veilrec.privacy.accounting import Budget
-from veilrec.privacy.messages import SUM, Request, read_reports
-from veilrec.privacy.release import Release
-from veilrec.privacy.rounds import Round
-from veilrec.server.services.rpc import serving
-from veilrec.server.services.running import SERVICES
+from veilrec.models.spectral.counts import ItemCounts
+from veilrec.privacy.accounting import Budget, Release
+from veilrec.protocol.folder import PartyFolder
+from veilrec.protocol.options import JobOptions
+from veilrec.protocol.rounds import Round
 
 ROOT = Path(__file__).parents[2]
 PATIENT = JobOptions(wait=120, patience=120)
@@ -50,7 +48,7 @@ class Parties:
         self.federation = self.home("server").federation
 
     def home(self, name):
-        return Home(self.folder / name)
+        return PartyFolder(self.folder / name)
 
     def round(self, share=0.25, query=None, **changes):
         """A round that spends `share` of one run's budget."""
@@ -89,7 +87,7 @@ class Parties:
     def aggregators(self):
         with contextlib.ExitStack() as stack:
             for card in self.folder.glob("*/card.json"):
-                home = Home(card.parent)
+                home = PartyFolder(card.parent)
                 stack.enter_context(serving(home, SERVICES[home.role](home).methods(), home.card.address))
             yield
 

@@ -10,20 +10,19 @@ import pytest
 from cluster import free_address
 from parties import PATIENT, Parties
 
-from veilrec.client.sealing import Sealer
+from veilrec.aggregators.helper import HelperService
+from veilrec.aggregators.remote import RemoteEncrypted, RemoteShares
+from veilrec.aggregators.rpc import SERVICES
+from veilrec.client.clients import Sealer
 from veilrec.crypto.randomness import Randomness
 from veilrec.errors import RefusedError, ReportError, StorageError
-from veilrec.federation.enrolment import ENROLMENT
-from veilrec.federation.home import Home
-from veilrec.federation.keys import CARD, new_aggregator
-from veilrec.federation.terms import FEDERATION
-from veilrec.privacy.reports import check_round_key
-from veilrec.privacy.rounds import Round
-from veilrec.server.operations.collector import DurableCollector
-from veilrec.server.operations.training import train
-from veilrec.server.services.helper import HelperService
-from veilrec.server.services.remote import RemoteEncrypted, RemoteShares
-from veilrec.server.services.running import SERVICES
+from veilrec.protocol.federation import FEDERATION
+from veilrec.protocol.folder import PartyFolder
+from veilrec.protocol.keys import CARD, ENROLMENT, new_aggregator
+from veilrec.protocol.reports import check_round_key
+from veilrec.protocol.rounds import Round
+from veilrec.server.jobs import train
+from veilrec.server.rounds import DurableCollector
 
 
 def rewrite(path, change):
@@ -43,7 +42,7 @@ def two_federations(folder, aggregation="shares", **second):
             shutil.copy(parties.folder / file, own)
         nodes = json.loads((folder / "first" / ENROLMENT).read_text())["nodes"]
         rewrite(own / ENROLMENT, lambda fields, nodes=nodes: fields | {"nodes": nodes})
-        made += [parties, SERVICES[Home(own).role](Home(own))]
+        made += [parties, SERVICES[PartyFolder(own).role](PartyFolder(own))]
     return made
 
 
@@ -106,12 +105,12 @@ def test_a_verify_key_or_an_enrolment_serves_one_federation(tmp_path):
         shutil.copy(first.folder / ENROLMENT, own)
         rewrite(own / ENROLMENT, lambda fields, change=change: fields | change)
         with pytest.raises(StorageError, match="another federation's"):
-            Home(own).enrolment()
+            PartyFolder(own).enrolment()
     sealed = [key.hex() for key in first.federation.verify_keys]
     rewrite(own / FEDERATION, lambda fields: fields | {"verify_keys": sealed})
     (own / "pin.json").unlink()
     with pytest.raises(StorageError, match="made for other terms"):
-        HelperService(Home(own))
+        HelperService(PartyFolder(own))
 
 
 def test_a_file_cannot_claim_another_federations_fingerprint(tmp_path):
@@ -120,7 +119,7 @@ def test_a_file_cannot_claim_another_federations_fingerprint(tmp_path):
     rewrite(own / FEDERATION, lambda fields: fields | {"protocol": fields["protocol"] | claim})
     (own / "pin.json").unlink()
     assert (
-        Home(own).federation.protocol.federation
+        PartyFolder(own).federation.protocol.federation
         == hashlib.sha256((own / FEDERATION).read_bytes()).hexdigest()
     )
 
@@ -153,7 +152,7 @@ def test_a_round_that_an_upgrade_cut_off_is_finished_and_paid_once(tmp_path, mon
         outbox.rename(path.with_name("outbox"))
     with parties.aggregators(), parties.devices():
         run = train(parties.home("server"), tmp_path / "run", PATIENT)
-    homes = [Home(path.parent) for path in parties.folder.glob("*/keys.json")]
+    homes = [PartyFolder(path.parent) for path in parties.folder.glob("*/keys.json")]
     assert all(home.ledger.charges == run.ledger.charges for home in homes)
     (aggregator,) = (home for home in homes if home.keys.role == "aggregator")
     assert len({entry["digest"] for entry in aggregator.log.read("released")}) == len(run.ledger.charges)

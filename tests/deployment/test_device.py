@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 from parties import Parties
 
-from veilrec.cli.deployment import device
-from veilrec.client.device.node import Device
-from veilrec.client.device.store import Store
+from veilrec.aggregators.tallies import PlainTally
+from veilrec.api import device
+from veilrec.client.node import Device
 from veilrec.client.options import RecommendOptions
+from veilrec.client.store import Store
 from veilrec.crypto import sealing, signing
 from veilrec.data.options import DataOptions
 from veilrec.errors import DataError, RefusedError, StorageError
@@ -19,18 +20,17 @@ from veilrec.evaluation.options import LimitOptions
 from veilrec.evaluation.plan import AuditPlan
 from veilrec.evaluation.query import AuditQuery
 from veilrec.flower import Message, RecordDict
+from veilrec.flower.messages import MODEL, ROSTER, model_record, read_reports
+from veilrec.models.base import Popularity
 from veilrec.models.mult_vae import MultVae
-from veilrec.models.popularity import Popularity
-from veilrec.models.spectral.queries import ItemCounts
+from veilrec.models.spectral.counts import ItemCounts
 from veilrec.models.validation import Vote
+from veilrec.privacy.accounting import Release
 from veilrec.privacy.contribution import Shape, Term
-from veilrec.privacy.messages import MODEL, ROSTER, model_record, read_reports
 from veilrec.privacy.query import SiloTraining
-from veilrec.privacy.release import Release
-from veilrec.privacy.reports import sign_round_key
-from veilrec.server.rebalancing import Weighted
-from veilrec.server.tallies import PlainTally
+from veilrec.protocol.reports import sign_round_key
 from veilrec.storage import pack_arrays
+from veilrec.training.mitigations import Weighted
 
 
 @dataclass(frozen=True, eq=False)
@@ -299,7 +299,7 @@ def test_a_history_is_read_once_a_round_and_never_for_a_refusal(parties, monkeyp
     monkeypatch.setattr(Store, "users", lambda store: reads.append(1) or users(store))
     rounds = parties.round(share=2), parties.round(), parties.round()
     assert [declined(parties.ask("device-1", round_)) for round_ in rounds] == ["over budget", None, None]
-    monkeypatch.setattr("veilrec.client.sealing.Sealer.factors", lambda *_: 1 / 0)
+    monkeypatch.setattr("veilrec.client.clients.Sealer.factors", lambda *_: 1 / 0)
     assert [declined(parties.ask("device-1", parties.round(index=1))) for _ in range(2)] == [
         "failed",
         "refused",

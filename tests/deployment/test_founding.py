@@ -13,16 +13,15 @@ from hypothesis import strategies as st
 from parties import PATIENT, Parties
 from support import command
 
-from veilrec.cli.deployment.founding import summary
+from veilrec.api.deploy import summary
 from veilrec.errors import RefusedError, SettingsError, StorageError
-from veilrec.federation.addresses import host_and_port
-from veilrec.federation.enrolment import ENROLMENT
-from veilrec.federation.founding import enrol, revoke
-from veilrec.federation.home import Home
-from veilrec.federation.keys import CARD, KEYS, TLS, new_aggregator
-from veilrec.federation.terms import FEDERATION
 from veilrec.privacy.ledger import Ledger
-from veilrec.server.operations.training import train
+from veilrec.protocol.federation import FEDERATION
+from veilrec.protocol.folder import PartyFolder
+from veilrec.protocol.keys import CARD, ENROLMENT, KEYS, TLS, new_aggregator
+from veilrec.protocol.options import host_and_port
+from veilrec.server.founding import enrol, revoke
+from veilrec.server.jobs import train
 
 
 @pytest.fixture
@@ -50,7 +49,7 @@ def test_init_reads_a_catalogue_in_another_encoding(tmp_path):
     items.write_text("item;title;risk\n1;Amélie;0,250\n2;Léon;0,750\n", "cp1252")
     assert "--encoding" in command("deploy", "init", folder, "--items", items)
     command("deploy", "init", folder, "--items", items, "--encoding", "cp1252", "--decimal", "comma")
-    attributes = Home(folder / "server").federation.catalogue.attributes
+    attributes = PartyFolder(folder / "server").federation.catalogue.attributes
     assert attributes == {"title": ("Amélie", "Léon"), "risk": ("0.25", "0.75")}
 
 
@@ -68,7 +67,7 @@ def test_a_helper_can_make_its_own_keys(tmp_path):
     new_aggregator(own, free_address())
     shutil.copy(parties.folder / FEDERATION, own)
     with pytest.raises(StorageError, match="does not list"):
-        Home(own)
+        PartyFolder(own)
 
 
 @pytest.mark.parametrize("name", ["helper", "device-1"])
@@ -92,12 +91,12 @@ def test_init_says_what_a_first_run_or_an_audit_would_lack(tmp_path):
         train(short.home("server"), tmp_path / "run", PATIENT)
     assert not (tmp_path / "run").exists()
     with pytest.raises(StorageError, match=r"give one inside it, such as .*server"):
-        Home(short.folder)
+        PartyFolder(short.folder)
 
 
 def test_a_folder_serves_one_role_and_one_process(parties):
     with pytest.raises(SettingsError, match="folder of a client"):
-        Home(parties.folder / "device-1", "server")
+        PartyFolder(parties.folder / "device-1", "server")
     with parties.home("helper").running(), pytest.raises(StorageError, match="already running"):
         parties.home("helper").running().__enter__()
 
@@ -185,16 +184,16 @@ def test_no_party_pins_a_file_whose_protocol_sidesteps_the_listed_cards(tmp_path
         keys.with_name(FEDERATION).write_text(json.dumps(terms | {"protocol": terms["protocol"] | change}))
         keys.with_name("pin.json").unlink()
         with pytest.raises(StorageError, match=r"damaged: (the protocol's|plain cannot)"):
-            Home(keys.parent)
+            PartyFolder(keys.parent)
 
 
 @pytest.mark.parametrize("change", [{"epsilon": math.inf}, {"delta": 0.5}], ids=str)
 def test_a_party_refuses_a_ledger_with_another_budget(parties, change):
     for path in parties.folder.glob("*/ledger.json"):
-        home = Home(path.parent)
+        home = PartyFolder(path.parent)
         path.unlink()
         Ledger.create(replace(home.federation.budget, **change), path)
         with pytest.raises(StorageError, match="another budget than"):
-            Home(path.parent)
+            PartyFolder(path.parent)
         with pytest.raises(StorageError, match="another budget"), home.running():
             pass

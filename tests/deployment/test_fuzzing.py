@@ -11,26 +11,26 @@ from hypothesis import strategies as st
 from mutations import altered, spliced
 from parties import PATIENT, Parties
 
-from veilrec.cli.deployment import device
-from veilrec.cli.deployment.status import status
-from veilrec.client.device.node import Device
-from veilrec.client.device.store import Store
+from veilrec.aggregators import frames
+from veilrec.aggregators.remote import durable_aggregation
+from veilrec.aggregators.rpc import SERVICES
+from veilrec.api import device
+from veilrec.api.deploy import status
+from veilrec.client.node import Device
 from veilrec.client.options import RecommendOptions
+from veilrec.client.store import Store
 from veilrec.errors import RefusedError, ReportError, UnreachableError, VeilrecError
 from veilrec.evaluation.options import LimitOptions
 from veilrec.evaluation.plan import AuditPlan
 from veilrec.evaluation.query import AuditQuery
 from veilrec.flower import Message
+from veilrec.flower.messages import MODEL, SUM, Request, model_record
 from veilrec.flower.node import Connection
 from veilrec.flower.wire import to_wire
 from veilrec.models.factors import FactorModel
-from veilrec.models.spectral.queries import ItemPairs
+from veilrec.models.spectral.counts import ItemPairs
 from veilrec.models.validation import Vote
-from veilrec.privacy.messages import MODEL, SUM, Request, model_record
-from veilrec.server.operations.server import Server
-from veilrec.server.services import frames
-from veilrec.server.services.remote import durable_aggregation
-from veilrec.server.services.running import SERVICES
+from veilrec.server.jobs import Server
 from veilrec.storage import pack_arrays, unpack_arrays
 
 # isort: split

@@ -8,31 +8,29 @@ import numpy as np
 import pytest
 from parties import PATIENT, Parties, until
 
-from veilrec.cli.deployment.audit import audit
-from veilrec.cli.deployment.status import status, status_text
-from veilrec.client.device.store import Store
+from veilrec.aggregators.party import digest
+from veilrec.aggregators.remote import RemoteEncrypted
+from veilrec.api.deploy import status, status_text
+from veilrec.client.store import Store
 from veilrec.data.load import load
 from veilrec.errors import BudgetError, RefusedError, SettingsError, StorageError, UnreachableError
-from veilrec.federation.founding import enrol, revoke
-from veilrec.privacy.accounting import Budget
+from veilrec.privacy.accounting import Budget, Release
 from veilrec.privacy.clipping import clip
 from veilrec.privacy.contribution import Shape
 from veilrec.privacy.journal import Journal
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.private_sum import PrivateSum
-from veilrec.privacy.release import Release
 from veilrec.privacy.users import Users
-from veilrec.server.collector import Roster
-from veilrec.server.operations.collector import DurableCollector
-from veilrec.server.operations.server import Server
-from veilrec.server.operations.settings import AuditJob
-from veilrec.server.operations.training import train
-from veilrec.server.services.remote import RemoteEncrypted
-from veilrec.server.services.service import digest
-from veilrec.server.training import Training
-from veilrec.simulations.settings import Settings
+from veilrec.server.app import Roster
+from veilrec.server.audit import audit
+from veilrec.server.founding import enrol, revoke
+from veilrec.server.jobs import Server, train
+from veilrec.server.options import AuditJob
+from veilrec.server.rounds import DurableCollector
+from veilrec.simulations.options import Settings
 from veilrec.simulations.simulation import Simulation
 from veilrec.storage import read_arrays
+from veilrec.training.job import Training
 
 DATA = load("synthetic:users=30,items=40,rows=360")
 ADVERSARY = {"adversary_column": "group", "adversary_groups": ["a", "b"]}
@@ -251,7 +249,7 @@ def test_an_audit_that_was_cut_short_is_not_replayed_for_other_risk_scores(tmp_p
         trained = len(train(server, tmp_path / "run", PATIENT).ledger.charges)
         risk.write_text(f"item,risk\n{item},0.1\n")
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr("veilrec.cli.deployment.audit.sock_puppets", lambda *_: 1 / 0)
+            patch.setattr("veilrec.server.audit.sock_puppets", lambda *_: 1 / 0)
             audit(server, tmp_path / "run", job)
         risk.write_text(f"item,risk\n{item},0.9\n")
         run, _ = audit(server, tmp_path / "run", job)

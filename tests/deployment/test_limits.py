@@ -11,22 +11,21 @@ import httpx
 import pytest
 from parties import PATIENT, Parties
 
-from veilrec.client.device.screening import Screen
+from veilrec.aggregators import frames
+from veilrec.aggregators.rpc import Channel
+from veilrec.client.screening import Screen
 from veilrec.data.load import load
 from veilrec.errors import DataError, RefusedError, SettingsError, StorageError
-from veilrec.federation.addresses import host_and_port
-from veilrec.federation.enrolment import ENROLMENT
-from veilrec.federation.founding import enrol
-from veilrec.federation.limits import FRAMING_BYTES, MAX_TEXT_BYTES, ModelLimits
 from veilrec.flower.wire import MAX_VALUES, check_values
 from veilrec.privacy.contribution import Shape
-from veilrec.privacy.reports import report_bytes
-from veilrec.server.operations.server import Server
-from veilrec.server.operations.settings import FoundingSettings
-from veilrec.server.operations.sizing import message_mb
-from veilrec.server.operations.training import train
-from veilrec.server.services import frames
-from veilrec.server.services.rpc import Channel
+from veilrec.protocol.federation import FRAMING_BYTES, MAX_TEXT_BYTES, ModelLimits
+from veilrec.protocol.keys import ENROLMENT
+from veilrec.protocol.options import host_and_port
+from veilrec.protocol.reports import report_bytes
+from veilrec.server.founding import enrol
+from veilrec.server.jobs import Server, train
+from veilrec.server.options import FoundingSettings
+from veilrec.server.sizing import message_mb
 from veilrec.storage import pack_arrays
 
 # isort: split
@@ -84,7 +83,7 @@ def test_a_model_past_the_limits_is_refused_in_advance(settings, message):
 def test_init_refuses_too_many_items_or_too_small_a_message(tmp_path, monkeypatch):
     with pytest.raises(SettingsError, match="--max-message-mb must be at least"):
         Parties(tmp_path / "federation", model="mult-vae", hidden=[1500, 1500], max_message_mb=16)
-    monkeypatch.setattr("veilrec.cli.deployment.founding.MAX_ITEMS", 15)
+    monkeypatch.setattr("veilrec.api.deploy.MAX_ITEMS", 15)
     with pytest.raises(DataError, match="lists 16 items"):
         Parties(tmp_path / "federation")
     assert not (tmp_path / "federation").exists()

@@ -9,14 +9,14 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from parties import PATIENT, Parties, until
 
-from veilrec.cli.deployment.status import check_health
+from veilrec.api.deploy import check_health
 from veilrec.errors import SettingsError, UnreachableError
-from veilrec.federation.addresses import host_and_port
-from veilrec.federation.founding import enrol, revoke
 from veilrec.flower import Message, RecordDict
+from veilrec.flower.messages import MODEL, model_record, read_model
 from veilrec.flower.node import Connection, https_client, new_node_key
-from veilrec.privacy.messages import MODEL, model_record, read_model
-from veilrec.server.operations.server import Server
+from veilrec.protocol.options import host_and_port
+from veilrec.server.founding import enrol, revoke
+from veilrec.server.jobs import Server
 
 # isort: split
 # After the adapter, which switches Flower's reporting off.

@@ -12,26 +12,25 @@ from parties import Parties
 from scipy.sparse import csr_array
 from scipy.stats import chisquare
 
-from veilrec.client.device.clients import DeviceClients
-from veilrec.client.device.screening import SIMULATED_ONLY, Screen
-from veilrec.client.device.store import Store
+from veilrec.client.reporting import DeviceClients
+from veilrec.client.screening import SIMULATED_ONLY, Screen
+from veilrec.client.store import Store
 from veilrec.crypto.randomness import Randomness
 from veilrec.data.dataset import Dataset
 from veilrec.data.load import load
 from veilrec.evaluation.options import LimitOptions
 from veilrec.evaluation.plan import AuditPlan
 from veilrec.evaluation.private import private_audit
-from veilrec.federation.home import Home
 from veilrec.models.gradient.erasure import GroupCovariances, GroupMoments
 from veilrec.options import parse
-from veilrec.privacy.accounting import Budget
+from veilrec.privacy.accounting import Budget, Release
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.private_sum import PrivateSum, Turnout
 from veilrec.privacy.query import SiloTraining
-from veilrec.privacy.release import Release
 from veilrec.privacy.users import Users
-from veilrec.server.settings import TrainingSettings
-from veilrec.server.training import Training, protocol_for
+from veilrec.protocol.folder import PartyFolder
+from veilrec.training.job import Training, protocol_for
+from veilrec.training.options import TrainingSettings
 
 _ALL = load("synthetic:users=40,items=24,rows=400")
 _ALL = replace(_ALL, user_attributes={"g": ("a", "b") * 20}, times=np.arange(float(_ALL.matrix.nnz)))
@@ -80,7 +79,7 @@ def neighbours(folder, **settings):
     """A node with every user, one whose first was erased, and one that got the rest in another order."""
     parties = Parties(folder / "federation", DATA, nodes=1, **OPEN | settings)
     whole = Store(parties.home("device-1"))
-    erased, never = (Store(Home(shutil.copytree(whole.home.path, folder / name))) for name in "ab")
+    erased, never = (Store(PartyFolder(shutil.copytree(whole.home.path, folder / name))) for name in "ab")
     erased.erase(DATA.users[0])
     never.erase()
     for row in (4, 1, 5, 3, 2):

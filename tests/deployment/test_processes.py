@@ -14,8 +14,8 @@ import yaml
 from cluster import free_address
 from parties import ROOT, Parties, process, until
 
-from veilrec.federation.home import Home
-from veilrec.runs.run import Run
+from veilrec.protocol.folder import PartyFolder
+from veilrec.training.run import Run
 
 TIMEOUT = 600
 
@@ -53,7 +53,7 @@ def test_the_guide_trains_recommends_and_audits(guide):
     assert 4 < run.result["privacy"]["epsilon"] < 6
     assert re.search(r"^me,3,\d+,", output, re.MULTILINE)
     assert (folder / "run/report.html").exists()
-    homes = [Home(path.parent) for path in folder.glob("fed/*/keys.json")]
+    homes = [PartyFolder(path.parent) for path in folder.glob("fed/*/keys.json")]
     assert [home.ledger.charges for home in homes] == [run.ledger.charges] * 5
 
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 from parties import ROOT, Parties
 
-from veilrec.client.device.screening import Screen
+from veilrec.client.screening import Screen
 from veilrec.crypto.randomness import Randomness
 from veilrec.data.dataset import Catalogue
 from veilrec.errors import BudgetError, RefusedError
@@ -22,12 +22,12 @@ from veilrec.models.factors import FactorModel
 from veilrec.models.gradient.objective import Objective
 from veilrec.models.gradient.queries import GradientStep, SiloSteps
 from veilrec.models.gradient.start import first_weights
-from veilrec.models.spectral.queries import ItemCounts, ItemPairs
+from veilrec.models.spectral.counts import ItemCounts, ItemPairs
 from veilrec.models.validation import Vote
-from veilrec.privacy.release import Release
+from veilrec.privacy.accounting import Release
 from veilrec.privacy.users import Users
-from veilrec.server.rebalancing import Weighted, WeightedInSilo
 from veilrec.storage import pack_arrays, unpack_arrays
+from veilrec.training.mitigations import Weighted, WeightedInSilo
 
 ITEMS, HEAD = 16, np.arange(12)
 MODEL = FactorModel(np.ones(ITEMS), HEAD, np.ones((12, 2)), np.ones((12, 2)), np.ones(12)).state()
@@ -151,7 +151,7 @@ def test_sizes_and_kinds_past_the_pinned_trainers_are_refused_unpaid(silo):
 
 def test_a_spectral_device_refuses_gradient_queries_before_importing_them(tmp_path, monkeypatch):
     screen = Screen(Parties(tmp_path / "federation", nodes=1).federation)
-    monkeypatch.setattr("veilrec.client.device.screening.decode_query", pytest.fail)
+    monkeypatch.setattr("veilrec.client.screening.decode_query", pytest.fail)
     monkeypatch.setattr(Screen, "_gradients", pytest.fail)
     for query in (steps(), Weighted(**wrapped(steps()))):
         with pytest.raises(RefusedError, match="not of a kind"):

@@ -8,18 +8,17 @@ import numpy as np
 import pytest
 from parties import PATIENT, Parties
 
-from veilrec.client.sealing import Sealer
+from veilrec.aggregators.frames import by_client
+from veilrec.aggregators.remote import durable_aggregation
+from veilrec.aggregators.rpc import Channel
+from veilrec.client.clients import Sealer
 from veilrec.crypto import signing
 from veilrec.crypto.randomness import Randomness
 from veilrec.errors import BudgetError, RefusedError, ReportError, SettingsError, UnreachableError
-from veilrec.federation.enrolment import ENROLMENT
-from veilrec.federation.founding import enrol, revoke
-from veilrec.federation.keys import TLS_NAME
+from veilrec.privacy.accounting import Release
 from veilrec.privacy.journal import as_array
-from veilrec.privacy.release import Release
-from veilrec.server.services.frames import by_client
-from veilrec.server.services.remote import durable_aggregation
-from veilrec.server.services.rpc import Channel
+from veilrec.protocol.keys import ENROLMENT, TLS_NAME
+from veilrec.server.founding import enrol, revoke
 
 CLIENTS = range(9)
 

@@ -6,17 +6,17 @@ import numpy as np
 import pytest
 from parties import Parties
 
-from veilrec.cli.deployment import device
-from veilrec.client.device import pacing
-from veilrec.client.device.node import Device
-from veilrec.client.device.store import Store
+from veilrec.api import device
+from veilrec.client import reporting as pacing
+from veilrec.client.node import Device
+from veilrec.client.store import Store
 from veilrec.data.options import DataOptions
 from veilrec.flower import Message, RecordDict
+from veilrec.flower.messages import MODEL
 from veilrec.flower.wire import from_wire, to_wire
-from veilrec.models.spectral.queries import ItemCounts
-from veilrec.privacy.messages import MODEL
-from veilrec.server.collector import Roster
-from veilrec.server.operations.collector import round_timeout
+from veilrec.models.spectral.counts import ItemCounts
+from veilrec.server.app import Roster
+from veilrec.server.rounds import round_timeout
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from audit_support import model, prepared
 from memory_sums import direct_sums
 from scipy.sparse import csr_array
 
-from veilrec.client.audit import RerankedAudit
+from veilrec.client.ranking import RerankedAudit
 from veilrec.evaluation.exact import exact_audit
 from veilrec.evaluation.figures import Figure
 from veilrec.evaluation.limits import check_limits

@@ -17,7 +17,7 @@ from veilrec.models.gradient.objective import Objective
 from veilrec.models.gradient.queries import GradientStep, SiloSteps
 from veilrec.models.gradient.start import first_weights, gains
 from veilrec.models.options import ModelOptions
-from veilrec.privacy.release import Release
+from veilrec.privacy.accounting import Release
 from veilrec.privacy.users import Users
 
 ITEMS = 90

@@ -20,8 +20,8 @@ from veilrec.evaluation.private import private_audit
 from veilrec.models.gradient.erasure import erased
 from veilrec.models.gradient.trainer import train
 from veilrec.privacy.users import Users
-from veilrec.simulations.auditing.options import ComparisonOptions
-from veilrec.simulations.auditing.running import exact_figures, prepare
+from veilrec.simulations.audit import exact_figures, prepare
+from veilrec.simulations.options import ComparisonOptions
 from veilrec.simulations.training import evaluate
 
 VAE = {"model": "mult-vae", "rank": 8, "rounds": 1}

@@ -12,7 +12,7 @@ from support import one_sum
 from torch import nn
 
 import veilrec
-from veilrec.models.gradient.ghost import GhostClipping
+from veilrec.models.gradient.private_sgd import GhostClipping
 
 GPU = "cuda"
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

@@ -24,9 +24,8 @@ from torch import nn
 
 from veilrec.crypto.randomness import Randomness
 from veilrec.models.gradient.erasure import GroupCovariances, GroupMoments
-from veilrec.models.gradient.ghost import GhostClipping
 from veilrec.models.gradient.objective import Objective
-from veilrec.models.gradient.private_sgd import add_gaussian, poisson_batch
+from veilrec.models.gradient.private_sgd import GhostClipping, add_gaussian, poisson_batch
 from veilrec.models.gradient.queries import CLIP_VOTE
 
 every_variant = pytest.mark.parametrize("variant", VARIANTS)

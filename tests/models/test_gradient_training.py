@@ -13,20 +13,20 @@ from perturbation import perturbed
 import veilrec
 from veilrec.crypto.randomness import Randomness
 from veilrec.errors import SettingsError
-from veilrec.models.gradient import losses
-from veilrec.models.gradient.guard import ItemGuard
+from veilrec.models.base import Popularity
+from veilrec.models.gradient import networks as losses
 from veilrec.models.gradient.plan import random_sizes
 from veilrec.models.gradient.queries import GradientStep
+from veilrec.models.gradient.steps import ItemGuard
 from veilrec.models.gradient.trainer import train
-from veilrec.models.popularity import Popularity
 from veilrec.models.spectral.trainer import train as train_spectral
 from veilrec.privacy.accounting import Budget
 from veilrec.privacy.contribution import MAX_ENTRIES
 from veilrec.privacy.journal import Journal
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.private_sum import PrivateSum
-from veilrec.privacy.rounds import Protocol
 from veilrec.privacy.users import Users
+from veilrec.protocol.rounds import ProtocolTerms
 
 VAE = {"model": "mult-vae"}
 ADVERSARY = VAE | {"adversary_column": "group", "adversary_groups": ("A", "B")}
@@ -51,7 +51,10 @@ class Tampering(MemoryCollector):
 
 def tampered_sums(change, epsilon=np.inf, ledger=None, **options):
     return PrivateSum(
-        Tampering(change), Protocol(aggregation="plain"), ledger or Ledger(Budget(epsilon, 1e-5)), **options
+        Tampering(change),
+        ProtocolTerms(aggregation="plain"),
+        ledger or Ledger(Budget(epsilon, 1e-5)),
+        **options,
     )
 
 

@@ -15,20 +15,17 @@ from veilrec.models.base import Task
 from veilrec.models.options import ModelOptions
 from veilrec.models.registry import restore
 from veilrec.models.spectral.checks import limit_rows
-from veilrec.models.spectral.counts import Counts
-from veilrec.models.spectral.evidence import Evidence
-from veilrec.models.spectral.fitting import misfit
-from veilrec.models.spectral.forms import CURVATURE, Curved, Flat
+from veilrec.models.spectral.counts import Counts, ItemCounts, ItemPairs
+from veilrec.models.spectral.evidence import Evidence, whitening
+from veilrec.models.spectral.fitting import CURVATURE, Curved, Flat, misfit
 from veilrec.models.spectral.plan import plan_pairs
-from veilrec.models.spectral.queries import ItemCounts, ItemPairs
-from veilrec.models.spectral.stretch import whitening
 from veilrec.models.spectral.trainer import train
 from veilrec.privacy.accounting import Budget, epsilon_of
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.private_sum import PrivateSum
 from veilrec.privacy.query import decode_query
-from veilrec.privacy.rounds import Protocol
 from veilrec.privacy.users import Users
+from veilrec.protocol.rounds import ProtocolTerms
 from veilrec.storage import pack_arrays, unpack_arrays
 
 
@@ -68,7 +65,7 @@ def tampered_sums(histories, forge):
             return total + extra.astype(np.int64), turnout
 
     collector = Tampered(Users.of(histories), Randomness.seeded(0))
-    return PrivateSum(collector, Protocol(helper_keys=(bytes(32),)), Ledger(Budget(4.0, 1e-5)))
+    return PrivateSum(collector, ProtocolTerms(helper_keys=(bytes(32),)), Ledger(Budget(4.0, 1e-5)))
 
 
 @pytest.fixture(scope="module")

@@ -10,10 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from veilrec.errors import BudgetError, RefusedError, SettingsError, StorageError
-from veilrec.privacy.accounting import Budget, default_delta, epsilon_of
+from veilrec.privacy.accounting import Budget, Release, default_delta, epsilon_of
 from veilrec.privacy.journal import Journal
 from veilrec.privacy.ledger import Charge, Ledger
-from veilrec.privacy.release import Release
 from veilrec.storage import MAX_STORED_BYTES
 
 BUDGET = Budget(4, 1e-5)

@@ -15,8 +15,8 @@ from veilrec.data.synthetic import generate
 from veilrec.errors import RefusedError
 from veilrec.privacy.clipping import Bounds
 from veilrec.privacy.users import Users
-from veilrec.server import selection
-from veilrec.server.selection import Candidates, Selection
+from veilrec.training import selection
+from veilrec.training.selection import Candidates, Selection
 
 QUICK = {"quiet": True, "workers": 1, "sums": "direct", "test": "none"}
 USERS, ITEMS = generate(1200, 80, 18000).matrix.nonzero()

@@ -13,8 +13,8 @@ from support import command
 import veilrec
 from veilrec.data.synthetic import generate
 from veilrec.errors import RefusedError, StorageError
+from veilrec.models.base import Popularity
 from veilrec.models.mult_vae import MultVae
-from veilrec.models.popularity import Popularity
 from veilrec.models.registry import MODELS
 
 PAGE = Path(__file__).parents[2] / "docs" / "export.md"

@@ -14,7 +14,7 @@ from veilrec import plugins
 from veilrec.errors import StorageError
 from veilrec.privacy.journal import Journal
 from veilrec.privacy.ledger import Ledger
-from veilrec.simulations.auditing import running
+from veilrec.simulations import audit as running
 from veilrec.storage import MAX_STORED_BYTES, read_arrays
 
 DATA = "synthetic:users=300,items=60,rows=6000"

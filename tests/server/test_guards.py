@@ -12,17 +12,16 @@ from hypothesis import strategies as st
 from scipy.sparse import csr_array
 from support import Pairs, Sketch, random_users, simulation, sketch
 
-from veilrec.client.sealing import Sealer
+from veilrec.client.clients import Sealer
 from veilrec.crypto import sealing, signing
 from veilrec.crypto.randomness import Randomness
 from veilrec.errors import BudgetError, RefusedError, ReportError
-from veilrec.privacy.accounting import Budget
+from veilrec.privacy.accounting import Budget, Release
 from veilrec.privacy.journal import Journal
 from veilrec.privacy.query import decode_query
-from veilrec.privacy.release import Release
-from veilrec.privacy.reports import Report
-from veilrec.privacy.rounds import Round, read_round
 from veilrec.privacy.users import Users
+from veilrec.protocol.reports import Report
+from veilrec.protocol.rounds import Round, read_round
 from veilrec.storage import pack_arrays
 
 EVERYONE = list(range(6))

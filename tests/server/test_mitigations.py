@@ -17,9 +17,9 @@ from veilrec.evaluation.options import LimitOptions
 from veilrec.privacy.contribution import Shape, Term
 from veilrec.privacy.query import SiloTraining
 from veilrec.privacy.users import Users
-from veilrec.runs.draft import Identity
-from veilrec.server.rebalancing import Rebalanced, group_sizes
-from veilrec.simulations.auditing.running import exact_figures
+from veilrec.simulations.audit import exact_figures
+from veilrec.training.draft import Identity
+from veilrec.training.mitigations import Rebalanced, group_sizes
 
 GROUPS = LimitOptions(group="Sex", group_names="f, m")
 QUICK = {"quiet": True, "workers": 1, "aggregation": "plain", "seed": 0}

@@ -5,15 +5,13 @@ import pytest
 from support import command
 
 import veilrec
+from veilrec.aggregators.robust import Robust, shilling_profiles
 from veilrec.cli.parameters import LIMIT_NOT_MET
 from veilrec.data.load import load
 from veilrec.data.split import hold_out
 from veilrec.errors import SettingsError
-from veilrec.server.robust import Robust
-from veilrec.server.shilling import shilling_profiles
-from veilrec.simulations.attacks.options import AttackSettings
-from veilrec.simulations.attacks.planning import ATTACKS, plan_attack
-from veilrec.simulations.attacks.running import exposure, under_attack
+from veilrec.simulations.attacks.running import ATTACKS, exposure, plan_attack, under_attack
+from veilrec.simulations.options import AttackSettings
 from veilrec.simulations.training import evaluate
 
 DATA = "synthetic:users=2000,items=400,rows=80000"

@@ -6,7 +6,7 @@ from privacy_audit import FAULTS
 from support import command
 
 import veilrec
-from veilrec.privacy.empirical import _refuted_epsilon, lower_bound
+from veilrec.simulations.canaries import _refuted_epsilon, lower_bound
 
 DATA = "synthetic:users=1500,items=200,rows=40000"
 TRAINERS = [{}, {"trainer": "dp-sgd", "rounds": 3}, {"model": "mult-vae", "rounds": 3}]

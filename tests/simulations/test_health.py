@@ -22,9 +22,8 @@ from veilrec.privacy.users import Users
 from veilrec.progress import Progress
 from veilrec.report.frontier import frontier_text, user_types_svg
 from veilrec.simulations.health.agents import Agent, Learner
-from veilrec.simulations.health.comparison import at_equal_reward
 from veilrec.simulations.health.environment import STEPS, Environment
-from veilrec.simulations.health.frontier import trace
+from veilrec.simulations.health.frontier import at_equal_reward, trace
 from veilrec.simulations.health.options import FrontierOptions
 from veilrec.simulations.health.policy import GAIN, HIDDEN, Policy
 from veilrec.simulations.health.private import PolicyGradients, moved_var

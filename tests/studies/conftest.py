@@ -4,7 +4,7 @@ import pytest
 
 from veilrec import plugins
 from veilrec.models.registry import MODELS, TRAINERS
-from veilrec.simulations.attacks.planning import ATTACKS
+from veilrec.simulations.attacks.running import ATTACKS
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +27,7 @@ def faulty_plugin(tmp_path):
         path.write_text(f"""
 import os, pathlib, signal
 from veilrec.models.base import Trained
-from veilrec.models.popularity import Popularity
+from veilrec.models.base import Popularity
 from veilrec.models.spectral.counts import Counts
 from veilrec.plugins import trainer_of
 

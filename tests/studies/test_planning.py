@@ -7,8 +7,7 @@ from support import command
 
 import veilrec
 from veilrec.errors import SettingsError, VeilrecError
-from veilrec.privacy.accounting import Budget, epsilon_of
-from veilrec.privacy.release import Release
+from veilrec.privacy.accounting import Budget, Release, epsilon_of
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,9 @@
 import io
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Annotated
 
 import click
@@ -14,15 +13,23 @@ import typer
 from typer.core import TyperGroup
 
 from veilrec import plugins
+from veilrec.cli import deploy, lists, measuring, training
 from veilrec.errors import VeilrecError
 from veilrec.screen import SafeStream, visible
 from veilrec.startup import collect_rarely
 
-# Each command is in the module of its own name under `commands`.
-_PANELS = {
-    "Train and recommend": ("demo", "plan", "train", "recommend", "similar", "factors", "export"),
-    "Measure": ("audit", "compare", "study", "privacy_audit", "attack", "feedback", "frontier"),
-    "Deploy": ("deploy",),
+_PANELS: dict[str, tuple[Callable[..., None], ...]] = {
+    "Train": (training.demo, training.plan, training.train, training.export),
+    "Recommend": (lists.recommend, lists.similar, lists.factors),
+    "Measure": (
+        measuring.audit,
+        measuring.compare,
+        measuring.study,
+        measuring.privacy_audit,
+        measuring.attack,
+        measuring.feedback,
+        measuring.frontier,
+    ),
 }
 
 
@@ -49,13 +56,10 @@ app = typer.Typer(
     # Rich tracebacks can print local variables, which may be keys or histories.
     pretty_exceptions_enable=False,
 )
-for panel, names in _PANELS.items():
-    for name in names:
-        command = resolve_name(f"veilrec.cli.commands.{name}:{name}")
-        if isinstance(command, typer.Typer):
-            app.add_typer(command, name=name, rich_help_panel=panel)
-        else:
-            app.command(rich_help_panel=panel)(command)
+for panel, commands in _PANELS.items():
+    for command in commands:
+        app.command(rich_help_panel=panel)(command)
+app.add_typer(deploy.commands, name="deploy", rich_help_panel="Deploy")
 
 
 @app.callback()

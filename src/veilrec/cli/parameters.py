@@ -1,15 +1,18 @@
-"""Command options made from settings classes, so that each setting is declared once."""
+"""Command options made from settings classes, and what commands share about their output."""
 
 import functools
 import inspect
 import types
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_origin
 
 import typer
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
+
+from veilrec.errors import StorageError
 
 Data = Annotated[
     str,
@@ -81,3 +84,50 @@ def _option(name: str, field: FieldInfo, panel: str) -> inspect.Parameter:
         kind = types.GenericAlias(list, kind)
     annotation = Annotated[kind | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+if TYPE_CHECKING:
+    from veilrec.training.run import Run
+
+_LIST_COLUMNS = ["user", "rank", "item", "score", "title", "because", "because_items", "moved"]
+
+
+def show_run(run: "Run") -> None:
+    """Ends the command with LIMIT_NOT_MET if the gate held the model back."""
+    from veilrec.training.summary import held_back
+
+    print(run)
+    print(f"Stored in {run.path}")
+    if held_back(run.result):
+        raise typer.Exit(LIMIT_NOT_MET)
+
+
+def check_new_file(path: Path, inputs: Iterable[object], *, overwrite: bool, own: bool = False) -> None:
+    """For before the work, which a bad --out would otherwise waste."""
+    from veilrec.training.folder import check_output
+
+    check_output(path, inputs, overwrite=overwrite, own=own)
+    if not path.parent.is_dir():
+        raise StorageError(f"cannot write {path}: there is no folder {path.parent}")
+
+
+def check_list_file(path: Path, inputs: Iterable[object], *, overwrite: bool) -> None:
+    """As `check_new_file`, but earlier lists, which their columns show, are replaced unasked."""
+    import polars as pl
+
+    names = []
+    if path.is_file() and path.suffix.lower() == ".parquet":
+        with suppress(pl.exceptions.PolarsError):
+            names = list(pl.read_parquet_schema(path.read_bytes()))
+    elif path.is_file():
+        with path.open(encoding="utf-8", errors="replace") as file:
+            names = file.readline(200).rstrip("\n").split(",")
+    own = names[:4] == _LIST_COLUMNS[:4] and set(names) <= set(_LIST_COLUMNS)
+    check_new_file(path, inputs, overwrite=overwrite, own=own)
+
+
+def given(config: Path | None, settings: dict[str, Any]) -> list[object]:
+    """A command's settings file and all its settings, some of which name inputs."""
+    from veilrec.options import read_toml
+
+    return [config, *(read_toml(config) if config else {}).values(), *settings.values()]

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from veilrec.client.clients import Clients
 from veilrec.flower import ClientApp, Context, Message
-from veilrec.privacy.messages import Request, reports_record, roster_record
+from veilrec.flower.messages import Request, reports_record, roster_record
 from veilrec.privacy.query import Query, decode_query
-from veilrec.privacy.rounds import read_round
+from veilrec.protocol.rounds import read_round
 
 
 def client_app(

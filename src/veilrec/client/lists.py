@@ -1,6 +1,8 @@
 """A user's list, made where their history is."""
 
 import io
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ import polars as pl
 from veilrec.client.explanation import moves, reasons
 from veilrec.client.ranking import Ranker
 from veilrec.data.dataset import Catalogue, Dataset
+from veilrec.errors import SettingsError
 from veilrec.privacy.users import Users
 from veilrec.screen import Exact
 from veilrec.storage import write_atomically
@@ -91,3 +94,14 @@ def _pick(labels: tuple[str, ...], positions: np.ndarray) -> pl.Series:
     if len(positions) < len(labels):
         return pl.Series([labels[position] for position in positions.tolist()], dtype=pl.String)
     return pl.Series(labels, dtype=pl.String).gather(positions)
+
+
+def with_attributes(histories: Dataset, pairs: Sequence[str]) -> Dataset:
+    """Gives every user each NAME=VALUE of `pairs`."""
+    given = {}
+    for pair in pairs:
+        name, _, value = map(str.strip, pair.partition("="))
+        if not (name and value):
+            raise SettingsError(f"cannot read --attribute {pair!r}; write NAME=VALUE, such as gender=F")
+        given[name] = (value,) * len(histories.users)
+    return replace(histories, user_attributes=histories.user_attributes | given)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -13,9 +14,11 @@ from veilrec.client.options import ListOptions
 from veilrec.data.dataset import Catalogue
 from veilrec.errors import SettingsError
 from veilrec.evaluation.health import risk_for
+from veilrec.evaluation.measures import Top
 from veilrec.evaluation.popularity import floored
-from veilrec.models.base import Model
-from veilrec.models.popularity import Popularity
+from veilrec.evaluation.query import AuditQuery
+from veilrec.models.base import Model, Popularity
+from veilrec.models.registry import restore
 from veilrec.privacy.users import Users
 
 CALIBRATION, DEMOTION, DISCOVERY, RISK_CAP = "popularity calibration", "demotion", "discovery", "risk cap"
@@ -202,3 +205,12 @@ class Ranker:
         return reranking.to_front(
             np.where(places < wanted, best, places - wanted).astype(int), order.shape[1]
         )
+
+
+@dataclass(frozen=True, eq=False)
+class RerankedAudit(AuditQuery):
+    ranker: dict[str, Any]
+
+    @cached_property
+    def top(self) -> Top:
+        return Ranker.restore(restore(self.model), self.ranker).top

@@ -10,7 +10,7 @@ from veilrec.evaluation import exposure, popularity
 from veilrec.evaluation.accuracy import accuracy
 from veilrec.evaluation.health import user_risk
 from veilrec.evaluation.plan import AuditPlan
-from veilrec.models.popularity import Popularity
+from veilrec.models.base import Popularity
 from veilrec.privacy.users import Users
 
 Top = Callable[[Users, int], tuple[np.ndarray, np.ndarray]]

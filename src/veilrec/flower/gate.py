@@ -23,7 +23,7 @@ _STRANGER_SECONDS = 10
 _CONNECTIONS_EACH = 4
 
 
-class Visit(H11Protocol):
+class TimedConnection(H11Protocol):
     """A connection. It is cut unless a node soon signs a request on it.
 
     Uvicorn's default parser, unlike h11, takes headers of any length.
@@ -35,18 +35,18 @@ class Visit(H11Protocol):
         self.dismissal = self.loop.call_later(_STRANGER_SECONDS, transport.abort)
 
 
-class Gate:
+class NodeAuthenticator:
     """`enrolled` gives the public keys of the nodes that may connect, and is asked at each request."""
 
     def __init__(self, api: ASGIApp, enrolled: Callable[[], Collection[bytes]], max_push_bytes: int) -> None:
         self._api, self._enrolled, self._max_push_bytes = api, enrolled, max_push_bytes
-        self._visits: dict[bytes, list[Visit]] = defaultdict(list)
+        self._visits: dict[bytes, list[TimedConnection]] = defaultdict(list)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         status = self._verdict(scope["path"], Headers(scope=scope), scope["state"]["visit"])
         await (Response(status_code=status) if status else self._api)(scope, receive, send)
 
-    def _verdict(self, path: str, headers: Headers, visit: Visit) -> int | None:
+    def _verdict(self, path: str, headers: Headers, visit: TimedConnection) -> int | None:
         if not path.startswith(FLEET):
             return 204 if path == HEALTH else 404
         if (node := self._signer(headers)) is None:
@@ -72,7 +72,7 @@ class Gate:
             return None
         return key if is_signed else None
 
-    def _welcome(self, node: bytes, visit: Visit) -> None:
+    def _welcome(self, node: bytes, visit: TimedConnection) -> None:
         """Each connection can tie up a whole message, so a node keeps only those that it used last."""
         visit.dismissal.cancel()
         others = [other for other in self._visits[node] if other is not visit and other in other.connections]

@@ -30,8 +30,8 @@ from flwr.superlink.routers.fleet.router import fleet_send_node_heartbeat
 from starlette.middleware import Middleware
 from starlette.middleware.base import BaseHTTPMiddleware, RequestResponseEndpoint
 
-from veilrec.flower.gate import PUSH, Gate, Visit
-from veilrec.flower.mailbox import Mailbox
+from veilrec.flower.gate import PUSH, NodeAuthenticator, TimedConnection
+from veilrec.flower.grid import Mailbox
 from veilrec.flower.wire import HOLD_SECONDS, check_values, from_wire, to_wire
 
 
@@ -48,7 +48,7 @@ class Link:
         self._loop, self._mail = asyncio.new_event_loop(), asyncio.Event()
         weakref.finalize(self, self._loop.close).atexit = False
         self._closing = False
-        self._gate = Gate(self._fleet_api(), enrolled, max_message_bytes)
+        self._app = NodeAuthenticator(self._fleet_api(), enrolled, max_message_bytes)
         self.grid = Mailbox(self._online, lambda: self._loop.call_soon_threadsafe(self._wake))
 
     def node_id(self, public_key: bytes) -> int:
@@ -62,9 +62,9 @@ class Link:
         # Anyone can cause these libraries' complaints, and they quote what was sent.
         logging.getLogger("flwr").disabled = True
         config = uvicorn.Config(
-            self._gate,
+            self._app,
             interface="asgi3",
-            http=Visit,
+            http=TimedConnection,
             ssl_certfile=tls_identity,
             lifespan="off",
             ws="none",

@@ -4,7 +4,7 @@ import dataclasses
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -170,3 +170,15 @@ def _select(
                     if found == count:
                         break
         seen[own] = False
+
+
+@dataclass(frozen=True, eq=False)
+class Popularity(Model):
+    kind: ClassVar[str] = "popularity"
+
+    @classmethod
+    def of(cls, counts: np.ndarray) -> Self:
+        return cls(popularity=np.asarray(counts, np.float32), head=np.zeros(0, np.int64))
+
+    def head_scores(self, histories: csr_array) -> np.ndarray:
+        return np.zeros((histories.shape[0], 0), np.float32)

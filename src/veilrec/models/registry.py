@@ -11,7 +11,7 @@ from veilrec.models.options import GradientOptions, ModelOptions
 MODELS = {
     "mf": "veilrec.models.factors:FactorModel",
     "mult-vae": "veilrec.models.mult_vae:MultVae",
-    "popularity": "veilrec.models.popularity:Popularity",
+    "popularity": "veilrec.models.base:Popularity",
 }
 
 # A model's first trainer is its default.

@@ -1,17 +1,33 @@
-"""Epsilon from releases, and noise from epsilon.
-
-dp-accounting takes over half a second to import, so it is loaded only by processes that account.
-"""
+"""Epsilon from releases, and noise from epsilon. dp-accounting is slow to import, so it is loaded late."""
 
 import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Annotated, Literal
 
 import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 from veilrec.errors import SettingsError
-from veilrec.privacy.release import Mechanism, Release
+
+Mechanism = Literal["gaussian", "laplace"]
+
+
+class Release(BaseModel):
+    """`noise_multiplier` is what one honest party adds, over the sensitivity. At 0 there is no noise.
+
+    For `gaussian` it is the standard deviation over the L2 bound; for `laplace`, the scale over the L1 bound.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    name: Annotated[str, Field(max_length=80)]
+    noise_multiplier: Annotated[float, Field(ge=0, le=1e8)]
+    sampling_rate: Annotated[float, Field(gt=0, le=1)] = 1.0
+    steps: Annotated[PositiveInt, Field(le=1_000_000)] = 1
+    mechanism: Mechanism = "gaussian"
+
 
 # Delta set aside for what verified shares leak (docs/proofs.md): a share of it, or enough for a long run.
 # Silos' reports are never verified, and their sampled steps use that share instead.

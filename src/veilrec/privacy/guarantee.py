@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from veilrec.privacy.ledger import Ledger, json_number
-from veilrec.privacy.rounds import Protocol
+from veilrec.protocol.rounds import ProtocolTerms
 
 OUTSIDE = "computed exactly from users' data by the simulation, and so outside the privacy guarantee"
 
@@ -31,7 +31,7 @@ def catalogue_terms(source: str) -> dict[str, str]:
     return {"catalogue": source, "public": f"{_CATALOGUES[source]}; item attributes; who takes part"}
 
 
-def trust(protocol: Protocol) -> str:
+def trust(protocol: ProtocolTerms) -> str:
     """Who must be honest for epsilon to hold."""
     if protocol.noise_at != "aggregators":
         return _CLIENTS[protocol.noise_at]
@@ -51,7 +51,7 @@ def spending(ledger: Ledger) -> dict[str, Any]:
     return {"epsilon": json_number(ledger.spent), "delta": ledger.budget.delta, "releases": releases}
 
 
-def guarantee(ledger: Ledger, protocol: Protocol, *, seeded: bool) -> dict[str, Any]:
+def guarantee(ledger: Ledger, protocol: ProtocolTerms, *, seeded: bool) -> dict[str, Any]:
     """The `privacy` part of a result."""
     noised = math.isfinite(ledger.spent)
     return {

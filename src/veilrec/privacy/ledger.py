@@ -13,8 +13,7 @@ from filelock import FileLock
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from veilrec.errors import BudgetError, RefusedError, StorageError
-from veilrec.privacy.accounting import Budget, epsilon_of
-from veilrec.privacy.release import Release
+from veilrec.privacy.accounting import Budget, Release, epsilon_of
 from veilrec.storage import read_json, write_json
 
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from veilrec.privacy.release import Mechanism
+from veilrec.privacy.accounting import Mechanism
 
 Aggregation = Literal["shares", "ckks", "plain"]
 NoisePlace = Literal["aggregators", "silo", "device"]

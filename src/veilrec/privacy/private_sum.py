@@ -5,19 +5,18 @@ import dataclasses
 import math
 import typing
 from dataclasses import dataclass
-from typing import Self
+from typing import NoReturn, Self
 
 import numpy as np
 
 from veilrec.crypto import ckks
 from veilrec.errors import RefusedError, SettingsError, StorageError
-from veilrec.privacy.accounting import Budget
+from veilrec.privacy.accounting import Budget, Release
 from veilrec.privacy.contribution import Shape
 from veilrec.privacy.journal import Journal
 from veilrec.privacy.ledger import Charge, Ledger
 from veilrec.privacy.query import Query, SiloTraining
-from veilrec.privacy.release import Release
-from veilrec.privacy.rounds import PRECISION, Protocol, Round, read_round
+from veilrec.protocol.rounds import PRECISION, ProtocolTerms, Round, read_round
 
 # Coarser integers than this would distort the factors of a term.
 _LEAST_PRECISION = 1 << 14
@@ -82,7 +81,7 @@ class PrivateSum:
     def __init__(
         self,
         collector: Collector,
-        protocol: Protocol,
+        protocol: ProtocolTerms,
         ledger: Ledger,
         *,
         task: str = "0",
@@ -231,8 +230,20 @@ class PrivateSum:
         return Round.model_validate(round_.model_dump() | {"limit": limit})
 
 
-def require_cohort(protocol: Protocol, reports: int) -> None:
+def require_cohort(protocol: ProtocolTerms, reports: int) -> None:
     if reports < protocol.min_cohort:
         raise RefusedError(
             f"a sum needs reports from {protocol.min_cohort} clients, and has {reports}; see --min-cohort"
         )
+
+
+class FirstRoundReached(Exception):
+    """The run has passed every check that comes before its first round."""
+
+
+@dataclass(frozen=True)
+class NoRounds:
+    sizes: np.ndarray
+
+    def collect(self, round_: Round, query: Query, cohort: np.ndarray) -> NoReturn:
+        raise FirstRoundReached

@@ -10,9 +10,9 @@ import numpy as np
 
 from veilrec.crypto.randomness import Randomness
 from veilrec.errors import RefusedError
+from veilrec.privacy.accounting import Release
 from veilrec.privacy.clipping import Bounds, Clipped, clip
 from veilrec.privacy.contribution import Contribution, Shape
-from veilrec.privacy.release import Release
 from veilrec.privacy.users import Users
 from veilrec.storage import pack_arrays, unpack_arrays
 

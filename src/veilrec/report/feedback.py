@@ -3,8 +3,7 @@
 from typing import Any
 
 from veilrec.privacy.guarantee import sentence
-from veilrec.report.page import render
-from veilrec.report.text import metric_name, number, table
+from veilrec.report.page import metric_name, number, render, table
 
 
 def series(result: dict[str, Any]) -> dict[str, list[float]]:

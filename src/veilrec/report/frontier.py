@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from veilrec.privacy.guarantee import sentence
+from veilrec.report.page import number, table
 from veilrec.report.plotting import COLOURS, MUTED, saved, styled
-from veilrec.report.text import number, table
 
 _NAMES = {"reward": "reward", "average": "average health", "cvar": "CVaR"}
 _LINES: dict[str, dict[str, Any]] = {

@@ -1,11 +1,12 @@
-"""Self-contained HTML pages. A template extends page.html.j2, and everything put into it is escaped."""
+"""Text and HTML that every report shares."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from veilrec.report.text import interval, metric_name, number
+from veilrec.evaluation.figures import Figure
 from veilrec.screen import visible
 
 
@@ -24,3 +25,32 @@ def _environment() -> Environment:
     )
     environment.filters |= {"number": number, "interval": interval, "metric_name": metric_name}
     return environment
+
+
+MISSING = "\N{EN DASH}"
+_NAMES = {"ndcg": "NDCG", "er": "Target's exposure"}
+
+
+def number(value: Figure | float | None, spec: str = ".3f") -> str:
+    """`spec` is a format such as ".1%". A figure shows its value alone."""
+    if value is None:
+        return MISSING
+    return format(value.value if isinstance(value, Figure) else value, spec)
+
+
+def interval(value: Figure | float | None, spec: str = ".3f") -> str:
+    """Empty for anything but a figure with an interval."""
+    return f"{number(value.low, spec)} to {number(value.high, spec)}" if isinstance(value, Figure) else ""
+
+
+def metric_name(key: str) -> str:
+    """ndcg@10 as NDCG@10."""
+    name, at, cutoff = key.partition("@")
+    return _NAMES.get(name, name.replace("_", " ").capitalize()) + at + cutoff
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Lines in which each row's name is aligned left, and its other cells right."""
+    rows = [[visible(cell) for cell in row] for row in rows]
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in rows]

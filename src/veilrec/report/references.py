@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from veilrec.report.text import metric_name, number, table
+from veilrec.report.page import metric_name, number, table
 
 _SHOWN = ("ndcg@10", "recall@10", "coverage@10")
 

@@ -1,28 +1,39 @@
-"""Settings of the server's defences."""
+"""Settings of a new federation, and of an audit in it."""
 
-from typing import Literal
+from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field, model_validator
 
-Defence = Literal["default", "none", "krum", "multi-krum", "median", "trimmed-mean", "detector"]
+from veilrec.data.options import TableOptions
+from veilrec.evaluation.options import LimitOptions
+from veilrec.protocol.options import FederationOptions, JobOptions
+from veilrec.training.options import TrainingSettings
 
 
-class DefenceOptions(BaseModel):
-    """Poisoning defence"""
+class AuditJob(JobOptions, LimitOptions, TableOptions):
+    """Audit"""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    epsilon: float = Field(ge=0.001, le=100)
 
-    defense: Defence = Field(
-        default="default",
-        description="default verifies bounds and checks each sum; the others add to it under plain.",
-    )
-    tolerated: float = Field(
-        default=0.1,
-        gt=0,
-        lt=0.5,
-        description="Share of clients that Krum and the trimmed mean assume dishonest.",
-    )
 
-    @property
-    def sees_updates(self) -> bool:
-        return self.defense not in ("default", "none")
+class FoundingSettings(FederationOptions, TrainingSettings, TableOptions):
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_seed(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if "seed" in values:
+            raise ValueError("a deployment takes no seed, since seeded noise protects nobody")
+        return values
+
+    @model_validator(mode="after")
+    def _check_deployable(self) -> Self:
+        if self.sees_updates:
+            raise ValueError(f"{self.defense} is for simulations; a deployment's server never keeps updates")
+        if self.device != "cpu":
+            raise ValueError(
+                "--device cuda is for simulations; a node without a GPU would pay and add nothing"
+            )
+        if self.noise_at == "silo" and not self.silos:
+            raise ValueError("--noise-at silo needs --silos")
+        if self.noise_at == "device" and self.silos:
+            raise ValueError("a silo's users have no devices to add noise on; use --noise-at silo")
+        return self

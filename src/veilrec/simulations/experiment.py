@@ -19,13 +19,13 @@ from veilrec.evaluation.health import risk_for
 from veilrec.models.registry import trainer_name
 from veilrec.privacy.guarantee import OUTSIDE
 from veilrec.progress import Progress
-from veilrec.runs.draft import Draft, Identity, check_destination, digest, draft
-from veilrec.runs.run import Run
-from veilrec.server.selection import began_unselected
-from veilrec.server.training import Outcome
-from veilrec.simulations.settings import Settings
+from veilrec.simulations.options import Settings
 from veilrec.simulations.simulation import randomness_for
 from veilrec.simulations.training import SimulatedTraining, evaluate, split_of
+from veilrec.training.draft import Identity, UnfinishedRun, check_destination, digest, draft
+from veilrec.training.job import Outcome
+from veilrec.training.run import Run
+from veilrec.training.selection import began_unselected
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Experiment(SimulatedTraining):
     """A training that charges the ledger of a run folder, and so can resume."""
 
     split: Split
-    draft: Draft
+    draft: UnfinishedRun
     started: float
     rows: dict[str, Any]
     """What an audit needs to hold out the same rows again."""

@@ -17,7 +17,7 @@ from veilrec.models.base import Model
 from veilrec.models.references.methods import METHODS, Method, method_named
 from veilrec.privacy.guarantee import OUTSIDE
 from veilrec.progress import Progress
-from veilrec.simulations.settings import SplitSettings
+from veilrec.simulations.options import SplitSettings
 from veilrec.simulations.training import accuracy_of, evaluate, has_test_rows, split_of, split_seed
 
 NOT_PRIVATE = (

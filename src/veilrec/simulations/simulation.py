@@ -7,6 +7,11 @@ from typing import Any, TypeVar
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from veilrec.aggregators.helper import Helper, HelperKeys
+from veilrec.aggregators.key_holder import KeyHolder
+from veilrec.aggregators.leader import Aggregation, Encrypted, Plain, Shares
+from veilrec.aggregators.party import Party
+from veilrec.aggregators.robust import Detector, Robust
 from veilrec.crypto import sealing, signing
 from veilrec.crypto.randomness import Randomness
 from veilrec.flower import Grid, local_context
@@ -14,21 +19,16 @@ from veilrec.privacy.accounting import Budget
 from veilrec.privacy.guarantee import guarantee
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.private_sum import Collector, require_cohort
-from veilrec.privacy.rounds import Protocol
 from veilrec.privacy.users import Users
 from veilrec.progress import Progress
-from veilrec.server.aggregation import Aggregation, Encrypted, Plain, Shares
+from veilrec.protocol.rounds import ProtocolTerms
 from veilrec.server.app import Job, server_app
-from veilrec.server.helper import Helper, HelperKeys
-from veilrec.server.key_holder import KeyHolder
-from veilrec.server.party import Party
-from veilrec.server.robust import Detector, Robust
-from veilrec.server.training import protocol_for
 from veilrec.simulations.hosting.direct import DirectCollector
 from veilrec.simulations.hosting.grid import Nodes, PoolGrid
 from veilrec.simulations.hosting.population import populate
 from veilrec.simulations.hosting.workers import Workers, core_count
-from veilrec.simulations.settings import Settings, SplitOptions
+from veilrec.simulations.options import Settings, SplitOptions
+from veilrec.training.job import protocol_for
 
 Result = TypeVar("Result")
 
@@ -91,7 +91,7 @@ def _noise_sources(settings: Settings, randomness: Randomness) -> list[Randomnes
 
 def _aggregators(
     settings: Settings, budget: Budget, randomness: Randomness
-) -> tuple[Protocol, Aggregation[Any]]:
+) -> tuple[ProtocolTerms, Aggregation[Any]]:
     silos, (first, *others) = settings.has_silos, _noise_sources(settings, randomness)
     if settings.aggregation == "plain":
         return protocol_for(settings, silos=silos), Plain(first)

@@ -10,20 +10,19 @@ from veilrec.data.dataset import Dataset
 from veilrec.data.split import Split, hold_out, with_test
 from veilrec.errors import SettingsError
 from veilrec.evaluation.accuracy import summarize
-from veilrec.models.base import Model
-from veilrec.models.popularity import Popularity
+from veilrec.models.base import Model, Popularity
 from veilrec.models.references.base import item_counts
 from veilrec.privacy.accounting import Budget, default_delta
 from veilrec.privacy.guarantee import OUTSIDE, catalogue_terms
 from veilrec.privacy.ledger import Ledger
-from veilrec.privacy.rounds import new_task
 from veilrec.privacy.users import Users
 from veilrec.progress import Progress
-from veilrec.runs.draft import Identity
-from veilrec.server.selection import ADVICE, Candidates, Selection
-from veilrec.server.training import Outcome, Training
-from veilrec.simulations.settings import Settings, SplitSettings
+from veilrec.protocol.rounds import new_task
+from veilrec.simulations.options import Settings, SplitSettings
 from veilrec.simulations.simulation import Simulation, randomness_for
+from veilrec.training.draft import Identity
+from veilrec.training.job import Outcome, Training
+from veilrec.training.selection import ADVICE, Candidates, Selection
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from veilrec.models.base import Model
 from veilrec.models.factors import FactorModel
-from veilrec.models.gradient import losses
+from veilrec.models.gradient import networks as losses
 from veilrec.models.gradient.networks import Adversary, FactorNetwork, MultVaeNetwork
 from veilrec.models.mult_vae import MultVae
 from veilrec.privacy.groups import memberships

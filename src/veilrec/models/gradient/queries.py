@@ -12,12 +12,11 @@ import torch
 
 from veilrec.crypto.randomness import Randomness
 from veilrec.errors import RefusedError
-from veilrec.models.gradient.ghost import GhostClipping
 from veilrec.models.gradient.objective import Objective, Weights
-from veilrec.models.gradient.private_sgd import PrivateSgd, poisson_batch
+from veilrec.models.gradient.private_sgd import GhostClipping, PrivateSgd, poisson_batch
+from veilrec.privacy.accounting import Release
 from veilrec.privacy.contribution import Contribution, Shape, Term
 from veilrec.privacy.query import Query, SiloTraining
-from veilrec.privacy.release import Release
 from veilrec.privacy.users import Users
 
 # The part of a report's norm that says whether it was clipped. It takes 1% of the round's budget.

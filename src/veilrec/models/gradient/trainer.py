@@ -6,17 +6,14 @@ import numpy as np
 import torch
 
 from veilrec.errors import SettingsError
-from veilrec.models.base import Task, Trained
+from veilrec.models.base import Popularity, Task, Trained
 from veilrec.models.factors import FactorModel
 from veilrec.models.gradient.erasure import erased, present_groups
-from veilrec.models.gradient.guard import ItemGuard
 from veilrec.models.gradient.objective import Objective, Weights
-from veilrec.models.gradient.optimizer import ServerOptimizer
 from veilrec.models.gradient.plan import CHECK_SHARE, ERASURE_SHARE, GROUPS_SHARE, Plan, random_sizes
-from veilrec.models.gradient.sources import InSilos, OneStep
 from veilrec.models.gradient.start import first_weights, gains
+from veilrec.models.gradient.steps import InSilos, ItemGuard, OneStep, ServerOptimizer
 from veilrec.models.mult_vae import MultVae
-from veilrec.models.popularity import Popularity
 from veilrec.models.spectral.plan import RANK_GROWTH
 from veilrec.models.spectral.trainer import train as train_spectral
 from veilrec.models.validation import collapsed

@@ -8,8 +8,7 @@ import torch
 from scipy.sparse import csr_array
 
 from veilrec.data.dataset import Dataset
-from veilrec.models.gradient.losses import multinomial
-from veilrec.models.gradient.networks import MultVaeNetwork
+from veilrec.models.gradient.networks import MultVaeNetwork, multinomial
 from veilrec.models.references.base import Fit, Reference, used_matrix
 
 _LATENT = 96

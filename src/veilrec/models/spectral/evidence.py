@@ -1,14 +1,77 @@
-"""What one released sum of pairs says of the users' Gram matrix."""
+"""Where users should spend their norm, and what the released sum of pairs then says of their Gram matrix."""
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 from scipy.linalg import eigh
 
-from veilrec.models.spectral.stretch import Stretch
 from veilrec.privacy.private_sum import NoisySum
+
+# The energy along known directions, over that of the rest of a history.
+KNOWN_ENERGY = 1.3
+# At 0.5 every known direction would get the same energy.
+WHITENING_POWER = 0.7
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """The map `I + directions @ diag(boosts) @ directions.T`, with orthonormal `directions`."""
+
+    directions: np.ndarray
+    boosts: np.ndarray
+    energy: float
+    """The predicted squared norm of all stretched histories. Users rescale theirs, which divides it out."""
+
+    @cached_property
+    def boosted(self) -> np.ndarray:
+        return self.directions * self.boosts
+
+    def __call__(self, columns: np.ndarray) -> np.ndarray:
+        """Rows past those of `directions` are dropped."""
+        covered = columns[: len(self.directions)]
+        return covered + self.boosted @ (self.directions.T @ covered)
+
+    def both_sides(self, symmetric: np.ndarray, scale: float) -> np.ndarray:
+        """`scale * T @ symmetric @ T`, where `T` is this map."""
+        half = symmetric @ self.directions
+        half += self.boosted @ (self.directions.T @ half) / 2
+        stretched = np.hstack([half, self.boosted]) @ np.hstack([self.boosted, half]).T
+        stretched += symmetric
+        stretched *= scale
+        return stretched
+
+    def undo(self, columns: np.ndarray) -> np.ndarray:
+        return columns - self.boosted / (1 + self.boosts) @ (self.directions.T @ columns)
+
+
+def centring(energy: np.ndarray, density: float, damping: float) -> Stretch:
+    """Damp popularity, the one direction that the counts reveal.
+
+    Were items independent, the Gram matrix would be `density * outer(energy, energy)`.
+    """
+    total = float(energy.sum())
+    variance = min(0.8 * density * float(energy @ energy), 0.6 * total)
+    direction = energy[:, None] / np.linalg.norm(energy)
+    return Stretch(
+        direction, np.array([-damping], np.float32), float(total - variance * (1 - (1 - damping) ** 2))
+    )
+
+
+def whitening(loadings: np.ndarray, energy: np.ndarray) -> Stretch:
+    """Give about half of the norm to the directions found so far, and most of that to the weak ones.
+
+    Their product with the rest of a history is what corrects them, and an even split makes it largest.
+    """
+    directions, singular, _ = np.linalg.svd(loadings, full_matrices=False)
+    unexplained = np.maximum(energy - np.sum(loadings**2, axis=1), energy / 100)
+    variances = singular**2 + unexplained @ directions**2
+    rest = max(energy.sum() - variances.sum(), energy.sum() / 10)
+    scales = variances**-WHITENING_POWER
+    scales *= math.sqrt(KNOWN_ENERGY * rest / (scales**2 @ variances))
+    return Stretch(directions, scales - 1, float(rest * (1 + KNOWN_ENERGY)))
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,11 @@ import numpy as np
 
 from veilrec.models.base import Task
 from veilrec.models.spectral.checks import is_possible
-from veilrec.models.spectral.counts import Counts
-from veilrec.models.spectral.evidence import Evidence
-from veilrec.models.spectral.fitting import fit
-from veilrec.models.spectral.forms import Curved, Flat, Form
-from veilrec.models.spectral.likeness import Likeness
+from veilrec.models.spectral.counts import Counts, ItemPairs
+from veilrec.models.spectral.evidence import Evidence, centring, whitening
+from veilrec.models.spectral.fitting import Curved, Flat, Form, fit
 from veilrec.models.spectral.plan import Plan
-from veilrec.models.spectral.queries import ItemPairs
-from veilrec.models.spectral.stretch import centring, whitening
+from veilrec.models.spectral.prior import ItemPrior
 
 # In units of the first round's threshold.
 FLAT_RIDGE, CURVED_RIDGE = 1.3, 1.3
@@ -34,7 +31,7 @@ class Search:
         self.rollbacks: list[int] = []
         self.fits: list[np.ndarray] = []
         """The flat loadings after each kept round that had another to follow."""
-        self.likeness = Likeness()
+        self.prior = ItemPrior()
         self.clarity = 0.0
         """The top eigenvalue, over the weakest that all the rounds together could detect."""
         self.is_hopeless = False
@@ -82,8 +79,8 @@ class Search:
         """Choose the rank from the noisy eigenvalues. A direction with no taste to find would hold noise."""
         options, energy = self.task.options, self.energy(len(self.head))
         if options.item_prior and not self.plan.is_ample:
-            self.likeness = Likeness.learn(self.task.catalogue, self.head, energy, first)
-            self._precision = self.likeness.precision(self.head, energy)
+            self.prior = ItemPrior.learn(self.task.catalogue, self.head, energy, first)
+            self._precision = self.prior.precision(self.head, energy)
         loadings = first.first_loadings(energy, self.plan.rank)
         detectable = max(first.threshold / math.sqrt(1 + self.rounds_left), math.sqrt(energy.mean()))
         self.clarity = float(np.sum(loadings[:, 0] ** 2)) / detectable
@@ -97,5 +94,5 @@ class Search:
         latest = self.fits[-1] if self.fits else self._first_loadings
         # A column that the ridge has emptied has no gradient, so it needs a nudge to come back.
         start = latest + self.task.rng.normal(0, 1e-2, latest.shape).astype(np.float32)
-        shrinkage = ridge * (1 + pooling * self.likeness.pooled)
+        shrinkage = ridge * (1 + pooling * self.prior.pooled)
         return fit(form, list(self.kept.values()), self.energy(len(start)), start, shrinkage, self._precision)

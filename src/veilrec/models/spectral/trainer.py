@@ -6,9 +6,10 @@ from functools import partial
 import numpy as np
 
 from veilrec.models.base import Task, Trained
+from veilrec.models.factors import FactorModel
 from veilrec.models.spectral.checks import limit_rows
 from veilrec.models.spectral.counts import TIGHTEST_CEILING, Counts
-from veilrec.models.spectral.forms import Curved
+from veilrec.models.spectral.fitting import Curved
 from veilrec.models.spectral.plan import (
     VOTE_SHARE,
     check_options,
@@ -19,7 +20,6 @@ from veilrec.models.spectral.plan import (
     published_rank,
     vote_fraction,
 )
-from veilrec.models.spectral.publishing import popularity_model, taste_model
 from veilrec.models.spectral.search import Search
 from veilrec.models.validation import better_earlier
 
@@ -71,13 +71,13 @@ def _validated(task: Task, search: Search, last: Trained) -> Trained:
 
 
 def _fitted(task: Task, search: Search, loadings: np.ndarray, *, is_curved: bool = False) -> Trained:
-    counts, likeness, covered = search.counts, search.likeness, len(loadings)
+    counts, prior, covered = search.counts, search.prior, len(loadings)
     limit = partial(limit_rows, counts=counts.at_least_a_vote(search.head), noise=counts.noise)
     loadings, is_suspect = limit(loadings) if task.defend else (loadings, np.zeros(covered, bool))
     if is_curved:
-        if likeness.views:
+        if prior.views:
             items = counts.order[: extended_head(covered, task.options)]
-            loadings = likeness.extend(loadings, items, counts.at_least_a_vote(items))
+            loadings = prior.extend(loadings, items, counts.at_least_a_vote(items))
         loadings = Curved(loadings).factors(published_rank(len(loadings), loadings.shape[1], task.options))
     if task.defend:
         # The first column is popularity and reaches every user, so it has a limit of its own.
@@ -86,7 +86,7 @@ def _fitted(task: Task, search: Search, loadings: np.ndarray, *, is_curved: bool
     clarity = min(search.clarity, search.plan.history_length)
     model = taste_model(counts, loadings, search.energy(len(loadings)), clarity)
     choices = {"head": len(model.head), "rank": model.rank, "rounds": search.rounds}
-    attributes = {"item_attributes": likeness.weights()} if likeness.views else {}
+    attributes = {"item_attributes": prior.weights()} if prior.views else {}
     suspects = tuple(search.head[is_suspect].tolist())
     return Trained(model, choices | attributes, (), suspects, tuple(search.rollbacks))
 
@@ -100,3 +100,38 @@ def _popular(
     model = popularity_model(counts, task.options.head or POPULAR_HEAD, task.options.rank or 1)
     choices = {"head": len(model.head), "rank": model.rank, "rounds": search.rounds if search else 0}
     return Trained(model, choices, notes, rollbacks=tuple(search.rollbacks) if search else ())
+
+
+# Enough to order the list of a user with no head item, and too little to sway anyone else's.
+LEAST_BIAS = 0.02
+
+
+def taste_model(counts: Counts, factors: np.ndarray, energy: np.ndarray, clarity: float) -> FactorModel:
+    """`factors` and `energy` are those of the most popular items."""
+    # The less clear the tastes, the more popularity counts.
+    bias = max(LEAST_BIAS, 0.4 / max(clarity, 2))
+    return FactorModel(
+        popularity=counts.expected.astype(np.float32),
+        head=counts.order[: len(factors)],
+        encoder=_encoder(factors, energy, counts.users),
+        factors=factors,
+        bias=bias * energy / np.linalg.norm(energy),
+    )
+
+
+def popularity_model(counts: Counts, size: int, rank: int) -> FactorModel:
+    """With factors of zero, so that a gradient trainer can start from it too."""
+    head, popularity = counts.order[:size], counts.expected.astype(np.float32)
+    nothing = np.zeros((len(head), rank), np.float32)
+    bias = popularity[head] / max(np.linalg.norm(popularity[head]), counts.vote)
+    return FactorModel(popularity=popularity, head=head, encoder=nothing, factors=nothing, bias=bias)
+
+
+def _encoder(factors: np.ndarray, energy: np.ndarray, users: int) -> np.ndarray:
+    """Ridge regression of a history on the factors.
+
+    Popular items vary more and so weigh less. The fewer users for each item, the more ridge.
+    """
+    weighted = factors / (energy.mean() * (energy / energy.mean())[:, None] ** 0.4).astype(float)
+    ridge = (1 + 2 * len(energy) / users) * np.eye(factors.shape[1])
+    return np.ascontiguousarray(np.linalg.solve(factors.T @ weighted + ridge, weighted.T).T, np.float32)

@@ -3,13 +3,12 @@
 import base64
 from pathlib import Path
 
-from veilrec.report.page import render
+from veilrec.report.page import render, table
 from veilrec.report.study.latex import latex_table
 from veilrec.report.study.summary import PLOTTED_PROVIDERS, Summary, known_metrics
-from veilrec.report.text import table
-from veilrec.runs.run import REPORT
 from veilrec.screen import visible
 from veilrec.storage import write_atomically
+from veilrec.training.run import REPORT
 
 
 def study_text(summary: Summary) -> str:

@@ -8,8 +8,8 @@ from typing import Any
 
 from veilrec.errors import SettingsError
 from veilrec.evaluation.figures import Figure
-from veilrec.report.pareto import Merits, unbeaten
-from veilrec.report.text import MISSING, number
+from veilrec.report.page import MISSING, number
+from veilrec.report.plotting import Merits, unbeaten
 
 PLOTTED_PROVIDERS = 2
 

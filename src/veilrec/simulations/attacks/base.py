@@ -11,9 +11,9 @@ from scipy.sparse import csr_array
 from veilrec.data.dataset import binary_matrix
 from veilrec.privacy.clipping import Clipped
 from veilrec.privacy.query import Query
-from veilrec.privacy.rounds import Round
-from veilrec.server.rebalancing import Weighted
-from veilrec.simulations.attacks.options import Goal
+from veilrec.protocol.rounds import Round
+from veilrec.simulations.options import Goal
+from veilrec.training.mitigations import Weighted
 
 ATTACKS: dict[str, type["Attack"]] = {}
 

@@ -16,13 +16,13 @@ from veilrec.privacy.ledger import Ledger, json_number
 from veilrec.privacy.private_sum import Collector, PrivateSum
 from veilrec.privacy.users import Users
 from veilrec.progress import Progress
+from veilrec.report.plotting import unbeaten
 from veilrec.simulations.health.agents import Agent, Kind, Schedule, central_gradients, train
-from veilrec.simulations.health.comparison import at_equal_reward
 from veilrec.simulations.health.environment import STEPS, Environment
 from veilrec.simulations.health.options import FederationOptions, FrontierOptions
 from veilrec.simulations.health.policy import Policy
 from veilrec.simulations.health.private import private_gradients
-from veilrec.simulations.settings import Settings
+from veilrec.simulations.options import Settings
 from veilrec.simulations.simulation import Simulation
 from veilrec.simulations.training import budget_for
 
@@ -124,4 +124,31 @@ def _describe(environment: Environment, risk: np.ndarray, favourites: np.ndarray
             for place, genre in enumerate(environment.genres)
         },
         "users_of_no_type": int((favourites < 0).sum()),
+    }
+
+
+Point = dict[str, Any]
+_LEVELS = 21
+
+
+def efficient(points: Sequence[Point], kind: str) -> np.ndarray:
+    """Rows of (reward, CVaR), both rising: those of an agent's points that none of its others beats."""
+    merits = ((point["reward"], -point["cvar"]) for point in points if point["agent"] == kind)
+    return np.array([(reward, -safety) for reward, safety in unbeaten(merits)])
+
+
+def at_equal_reward(points: Sequence[Point]) -> dict[str, Any] | None:
+    """Each frontier's CVaR, interpolated over the rewards that both reach, or None if there are none."""
+    fronts = {kind: efficient(points, kind) for kind in ("average", "cvar")}
+    low, high = max(front[0, 0] for front in fronts.values()), min(front[-1, 0] for front in fronts.values())
+    if low >= high:
+        return None
+    rewards = np.linspace(low, high, _LEVELS)
+    average, tail = (np.interp(rewards, *front.T) for front in fronts.values())
+    if not average.all():
+        return None
+    return {
+        "rewards": rewards.tolist(),
+        "cvar": {"average": average.tolist(), "cvar": tail.tolist()},
+        "mean_reduction": float(np.mean(1 - tail / average)),
     }

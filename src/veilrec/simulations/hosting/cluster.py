@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import cloudpickle
 
 from veilrec.errors import SettingsError, VeilrecError
-from veilrec.simulations.hosting.workers import ONE_THREAD, Cargo, WorkerDied
+from veilrec.simulations.hosting.workers import ONE_THREAD, WorkerDied, WorkerSetup
 
 _RETRIES = 3
 _CONNECT_SECONDS = 5
@@ -25,7 +25,7 @@ _residents: dict[str, Any] = {}
 class RayPool:
     """A job whose worker or node dies runs again elsewhere. Only one attempt's result is ever read."""
 
-    def __init__(self, address: str, cargo: Cargo) -> None:
+    def __init__(self, address: str, setup: WorkerSetup) -> None:
         self._ray = ray = _import_ray(_reachable_host(address))
         self._joined = not ray.is_initialized()
         if self._joined:
@@ -34,12 +34,12 @@ class RayPool:
             except ConnectionError as error:
                 raise VeilrecError(f"cannot join Ray at {address}; run this on one of its nodes") from error
         self.size = max(1, int(ray.cluster_resources().get("CPU", 0)))
-        self._cargo = ray.put(cargo)
+        self._setup = ray.put(setup)
         self._task = ray.remote(num_cpus=1, max_retries=_RETRIES, runtime_env={"env_vars": ONE_THREAD})(_run)
 
     def submit(self, job: Callable[[Any], Any]) -> Future[Any]:
-        # In a list, the cargo is passed as a reference, which a worker fetches once.
-        return self._task.remote([self._cargo], cloudpickle.dumps(job)).future()
+        # In a list, the setup is passed as a reference, which a worker fetches once.
+        return self._task.remote([self._setup], cloudpickle.dumps(job)).future()
 
     def result(self, future: Future[Any]) -> Any:
         try:
@@ -84,11 +84,11 @@ def _import_ray(host: str) -> Any:
     return ray
 
 
-def _run(cargo: list[Any], job: bytes) -> bytes:
+def _run(setup: list[Any], job: bytes) -> bytes:
     """Values travel as bytes: Ray would hand arrays over read-only, and before the plugins are loaded."""
     import ray
 
-    (reference,) = cargo
+    (reference,) = setup
     if reference.hex() not in _residents:
         _residents.clear()
         _residents[reference.hex()] = ray.get(reference).unpack()

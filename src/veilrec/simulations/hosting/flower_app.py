@@ -13,15 +13,15 @@ from veilrec.data.load import load
 from veilrec.errors import SettingsError
 from veilrec.flower import Context, Grid, ServerApp
 from veilrec.options import parse
-from veilrec.privacy.rounds import Protocol
 from veilrec.progress import Progress
-from veilrec.runs.draft import WORK, Identity
+from veilrec.protocol.rounds import ProtocolTerms
 from veilrec.simulations.experiment import experiment
 from veilrec.simulations.hosting.population import populate
-from veilrec.simulations.settings import Settings
+from veilrec.simulations.options import Settings
 from veilrec.simulations.simulation import randomness_for
 from veilrec.simulations.training import split_of, users_for
 from veilrec.storage import read_json, write_json
+from veilrec.training.draft import WORK, Identity
 
 # How the nodes learn the helper's key without asking the server.
 _PROTOCOL = f"{WORK}/protocol.json"
@@ -50,7 +50,7 @@ def _paths(context: Context) -> tuple[str, str, str]:
 def _nodes(data: str, out: str, config: str) -> list[Clients]:
     settings = parse(Settings, {}, config)
     split = split_of(load(data, settings), settings, Identity.read(Path(out)).split_seed)
-    protocol = Protocol.model_validate(read_json(Path(out, _PROTOCOL)))
+    protocol = ProtocolTerms.model_validate(read_json(Path(out, _PROTOCOL)))
     return populate(users_for(split, settings), settings, protocol, randomness_for(settings).child("clients"))
 
 

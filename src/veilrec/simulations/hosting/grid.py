@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import TypeVar
 
+from veilrec.aggregators.tallies import Tally
 from veilrec.client.app import client_app
 from veilrec.client.clients import Clients
 from veilrec.flower import Message, local_context, name_message
 from veilrec.flower.grid import LocalGrid
-from veilrec.server.collector import add_reply
-from veilrec.server.tallies import Tally
+from veilrec.server.app import add_reply
 from veilrec.simulations.hosting.workers import Workers
 
 Nodes = Sequence[Clients]

@@ -10,9 +10,9 @@ from veilrec.crypto.randomness import Randomness
 from veilrec.errors import SettingsError
 from veilrec.evaluation.fairness import column_named
 from veilrec.privacy.query import Query
-from veilrec.privacy.rounds import Protocol, Round
 from veilrec.privacy.users import Users
-from veilrec.simulations.settings import Settings
+from veilrec.protocol.rounds import ProtocolTerms, Round
+from veilrec.simulations.options import Settings
 
 # Fixed, so that batches, and with them seeded results, do not depend on the number of workers.
 _DEVICES_PER_NODE = 512
@@ -29,7 +29,9 @@ class SimulatedClients(Clients):
         return super().updates(round_, query, asked)
 
 
-def populate(users: Users, settings: Settings, protocol: Protocol, randomness: Randomness) -> list[Clients]:
+def populate(
+    users: Users, settings: Settings, protocol: ProtocolTerms, randomness: Randomness
+) -> list[Clients]:
     """Each node's clients: a batch of devices, or one silo."""
 
     def node(ids: np.ndarray, sizes: np.ndarray, hosted: Users) -> Clients:

@@ -44,7 +44,7 @@ def core_count() -> int:
 
 
 @dataclass(frozen=True)
-class Cargo:
+class WorkerSetup:
     """What a worker starts with. The resident travels packed, as it may hold the plugins' classes."""
 
     plugins: tuple[Plugin, ...]
@@ -82,8 +82,8 @@ class Workers(Generic[Resident]):
         _keep_freed_memory()
         self._takes_part = not (ray or apart)
         if not self._takes_part or count > 1:
-            cargo = Cargo(loaded(), cloudpickle.dumps(resident))
-            self._pool = _ray_pool(ray, cargo) if ray else _LocalPool(count - self._takes_part, cargo)
+            setup = WorkerSetup(loaded(), cloudpickle.dumps(resident))
+            self._pool = _ray_pool(ray, setup) if ray else _LocalPool(count - self._takes_part, setup)
             self.count = self._pool.size + self._takes_part
 
     def __enter__(self) -> Self:
@@ -117,11 +117,11 @@ class Workers(Generic[Resident]):
 class _LocalPool:
     _DIED = "a worker process died, perhaps for lack of memory; try fewer --workers"
 
-    def __init__(self, size: int, cargo: Cargo) -> None:
+    def __init__(self, size: int, setup: WorkerSetup) -> None:
         self.size = size
-        # Unpickling imports veilrec. As bytes, the cargo is handed over first and workers start together.
+        # Unpickling imports veilrec. As bytes, the setup is handed over first and workers start together.
         self._executor = loky.ProcessPoolExecutor(
-            size, initializer=_settle, initargs=(cargo, os.getpid()), env=ONE_THREAD | _NEVER_RECYCLE
+            size, initializer=_settle, initargs=(setup, os.getpid()), env=ONE_THREAD | _NEVER_RECYCLE
         )
         # loky starts its processes at the first job.
         self._executor.submit(int)
@@ -142,10 +142,10 @@ class _LocalPool:
         self._executor.shutdown(kill_workers=True)
 
 
-def _ray_pool(address: str, cargo: Cargo) -> Pool:
+def _ray_pool(address: str, setup: WorkerSetup) -> Pool:
     from veilrec.simulations.hosting.cluster import RayPool
 
-    return RayPool(address, cargo)
+    return RayPool(address, setup)
 
 
 def _marking_last(jobs: Iterable[Job]) -> Iterator[tuple[Job, bool]]:
@@ -168,11 +168,11 @@ def _keep_freed_memory() -> None:
     np.empty(31 << 20, np.uint8)
 
 
-def _settle(cargo: Cargo, parent: int) -> None:
+def _settle(setup: WorkerSetup, parent: int) -> None:
     global _resident
     collect_rarely()
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
-    _resident = cargo.unpack()
+    _resident = setup.unpack()
 
 
 def _exit_with(parent: int) -> None:

@@ -7,22 +7,24 @@ import traceback
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from veilrec.data.split import Split, hold_out
 from veilrec.data.synthetic import generate
-from veilrec.errors import DataError, VeilrecError
+from veilrec.errors import DataError, SettingsError, VeilrecError
 from veilrec.evaluation.exact import exact_audit, with_exact_popularity
 from veilrec.evaluation.figures import values
-from veilrec.models.base import Model
+from veilrec.models.base import Model, Popularity
 from veilrec.models.references.methods import method_named
 from veilrec.models.registry import trainer_for
-from veilrec.runs.summary import held_back
-from veilrec.simulations.attacks.planning import plan_attack
-from veilrec.simulations.attacks.running import exposure, under_attack
-from veilrec.simulations.auditing.running import prepare
+from veilrec.privacy.private_sum import NoRounds
+from veilrec.simulations.attacks.running import exposure, plan_attack, under_attack
+from veilrec.simulations.audit import prepare
 from veilrec.simulations.references import VALIDATION_SHARE, tune
 from veilrec.simulations.study.design import NONE, CellSettings, Point
 from veilrec.simulations.study.sources import FILES, Splits
 from veilrec.simulations.training import SimulatedTraining, has_test_rows, split_seed
+from veilrec.training.summary import held_back
 
 Record = dict[str, Any]
 """JSON values: `metrics`, `privacy`, `choices` and `notes`, or else `error`."""
@@ -157,3 +159,41 @@ def _require_rows(split: Split, kind: str) -> Split:
     if not has_test_rows(split):
         raise DataError(f"the histories are too short to hold out any {kind} rows")
     return split
+
+
+class Checker:
+    def __init__(self, splits: Splits) -> None:
+        self._splits = splits
+        self._last: dict[tuple[object, ...], Split] = {}
+
+    def check(self, cell: Cell, label: str) -> None:
+        try:
+            self._check(cell)
+        except VeilrecError as error:
+            raise SettingsError(f"{label}: {error}" if label else str(error)) from error
+
+    def _check(self, cell: Cell) -> None:
+        split, settings = self._split(cell), cell.settings
+        prepare(Popularity.of(np.ones(len(split.train.catalogue))), split, settings)
+        if cell.watches_target:
+            target_of(split, settings)
+        if cell.reference:
+            method = method_named(cell.reference)
+            method.check(split.train)
+            if method.setting:
+                cell.validation_split(split)
+            return
+        job = SimulatedTraining.of(split, settings)
+        try:
+            job.training.run(NoRounds(job.simulation.sizes))
+        except VeilrecError:
+            raise
+        except Exception:
+            # The first round, or a plugin's own fault. That is no bad setting, and its cell reports it.
+            return
+
+    def _split(self, cell: Cell) -> Split:
+        key = cell.source, cell.settings.split, cell.settings.holdout, cell.split_seed, cell.validation
+        if key not in self._last:
+            self._last = {key: cell.split(self._splits)}
+        return self._last[key]

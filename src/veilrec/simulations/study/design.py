@@ -12,8 +12,7 @@ from veilrec.data.options import DataOptions
 from veilrec.errors import SettingsError
 from veilrec.models.registry import trainer_name
 from veilrec.options import parse
-from veilrec.simulations.attacks.options import AttackOptions, AttackSettings
-from veilrec.simulations.auditing.options import ComparisonOptions
+from veilrec.simulations.options import AttackOptions, AttackSettings, ComparisonOptions
 
 MAX_CELLS = 100_000
 NONE = "none"

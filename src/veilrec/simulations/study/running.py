@@ -16,7 +16,7 @@ from veilrec.privacy.guarantee import OUTSIDE
 from veilrec.progress import Progress
 from veilrec.report.study.output import study_text, write_report
 from veilrec.report.study.summary import Summary, check_axes
-from veilrec.simulations.settings import SimulationOptions
+from veilrec.simulations.options import SimulationOptions
 from veilrec.simulations.study.design import NONE, CellSettings, Point, StudyFile, points_of
 from veilrec.simulations.study.results import Results, cell_entries, summary_frame
 from veilrec.simulations.study.runner import Runner

@@ -7,8 +7,7 @@ from typing import Any
 
 from veilrec.errors import VeilrecError
 from veilrec.models.references.methods import method_named
-from veilrec.simulations.study.cells import Cell, Record
-from veilrec.simulations.study.checks import Checker
+from veilrec.simulations.study.cells import Cell, Checker, Record
 from veilrec.simulations.study.design import NONE, CellSettings, Point, StudyFile, describe
 from veilrec.simulations.study.sources import Sources
 from veilrec.simulations.study.store import Store

@@ -11,9 +11,9 @@ from veilrec.data.load import load
 from veilrec.data.options import DataOptions, NamedFrame
 from veilrec.data.split import Split, with_test
 from veilrec.progress import Progress
-from veilrec.runs.draft import digest
 from veilrec.simulations.experiment import table_inputs
 from veilrec.simulations.study.design import CellSettings
+from veilrec.training.draft import digest
 
 FILES = ("users", "items", "test", "risk")
 _READING = {"data", *DataOptions.model_fields, *FILES} - {"split", "holdout"}

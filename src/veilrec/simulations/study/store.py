@@ -14,9 +14,9 @@ from filelock import FileLock, Timeout
 
 from veilrec.errors import StorageError
 from veilrec.plugins import loaded
-from veilrec.runs.folder import make_private
 from veilrec.simulations.study.cells import Cell, Record
 from veilrec.storage import read_json, write_json
+from veilrec.training.folder import make_private
 
 _CELLS, _LOCK = "cells", ".study.lock"
 _LIBRARIES = "veilrec numpy scipy numba torch opacus dp-accounting flwr tenseal implicit scikit-learn"

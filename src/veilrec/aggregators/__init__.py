@@ -1,0 +1,1 @@
+"""The leader, the helper and the key holder."""

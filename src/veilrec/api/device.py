@@ -1,0 +1,83 @@
+"""What a device's owner does with their own data. None of it needs the network."""
+
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+from scipy.sparse import csr_array
+
+from veilrec.client.features import with_item_table
+from veilrec.client.lists import list_frame, with_attributes
+from veilrec.client.options import RecommendOptions
+from veilrec.client.ranking import Ranker
+from veilrec.client.store import Store
+from veilrec.data.dataset import Dataset
+from veilrec.data.load import load_histories
+from veilrec.data.options import DataOptions
+from veilrec.errors import DataError, SettingsError
+
+# From 1973 to 2286.
+_CLOCK_SECONDS = 1e8, 1e10
+_COLUMNS = "user", "item", "liked", "time"
+
+
+def add(
+    store: Store, history: Path | None, items: list[str], attributes: list[str], options: DataOptions
+) -> str:
+    """Returns a line on what was read."""
+    if (history and items) or not (history or items or attributes):
+        raise SettingsError("give a history file, or --item, or --attribute")
+    if not history and store.home.keys.users > 1:
+        raise SettingsError("this node holds several users, so it needs a file that names them")
+    federation = store.home.federation
+    options = options.as_trained({"min_rating": federation.min_rating})
+    new = load_histories(history or items, federation.catalogue, options)
+    if (history or items) and not (new.matrix.nnz or (new.unliked is not None and new.unliked.nnz)):
+        raise DataError(f"nothing to add from {new.description}")
+    if items:
+        new = replace(new, times=np.full(new.matrix.nnz, _present(store.dataset().times)))
+    store.add(with_attributes(new, attributes))
+    return f"Read {new.description}"
+
+
+def _present(times: np.ndarray | None) -> float:
+    """Now, in the unit of a history's clock. If its times are no clock's, the step after the last."""
+    if times is None:
+        return time.time()
+    latest = float(np.nanmax(times))
+    for ticks in (1, 1e3, 1e6, 1e9):
+        if _CLOCK_SECONDS[0] <= latest / ticks < _CLOCK_SECONDS[1]:
+            return max(time.time() * ticks, float(np.nextafter(latest, np.inf)))
+    return latest + 1
+
+
+def recommend(store: Store, options: RecommendOptions) -> pl.DataFrame:
+    catalogue = with_item_table(store.home.federation.catalogue, options, new_items=options.discover > 0)
+    ranker, stored = Ranker.of(store.model(), catalogue, options), store.dataset()
+    histories = load_histories(stored if stored.users else [], catalogue)
+    return list_frame(histories, ranker, options.top, explain=options.explain)
+
+
+def export(data: Dataset) -> pl.DataFrame:
+    """One row for each interaction, with its user's attributes. A user with none has a row with no item.
+
+    There is a column `liked` if anything is not, and a column `time` if any is known.
+    """
+    people = {f"user {name}" if name in _COLUMNS else name: own for name, own in data.user_attributes.items()}
+    columns = {name: pl.Series(own, dtype=pl.String) for name, own in {"user": data.users, **people}.items()}
+
+    def rows_of(matrix: csr_array) -> pl.DataFrame:
+        owners = np.repeat(np.arange(len(data.users)), np.diff(matrix.indptr))
+        items = pl.Series(data.catalogue.ids).gather(matrix.indices)
+        return pl.DataFrame({"user": columns["user"].gather(owners), "item": items})
+
+    rows = rows_of(data.matrix)
+    if data.times is not None:
+        rows = rows.with_columns(time=pl.Series(data.times, nan_to_null=True))
+    if data.unliked is not None and data.unliked.nnz:
+        seen = rows_of(data.unliked).with_columns(liked=0)
+        rows = pl.concat([rows.with_columns(liked=1), seen], how="diagonal")
+    joined = pl.DataFrame(columns).join(rows, on="user", how="left", maintain_order="left_right")
+    return joined.select(*rows.columns, *people)

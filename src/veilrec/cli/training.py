@@ -1,0 +1,111 @@
+"""Commands that make and publish a model."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import veilrec
+from veilrec.cli.parameters import (
+    Config,
+    Data,
+    Out,
+    Overwrite,
+    OverwriteOut,
+    Quiet,
+    RunFolder,
+    show_run,
+    with_options,
+)
+from veilrec.simulations.options import Settings
+from veilrec.training.options import PLANNED
+
+_DATA = "synthetic:users=3000,items=400,rows=120000"
+
+
+def demo(
+    out: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="The run folder. Default: a new temporary one.")
+    ] = None,
+    overwrite: Overwrite = False,
+    quiet: Quiet = False,
+) -> None:
+    """Try it in seconds, offline: train on synthetic data, recommend, and write a report."""
+    from veilrec.progress import Progress
+    from veilrec.report.audit import verdict
+    from veilrec.simulations.audit import audit_split
+    from veilrec.simulations.experiment import experiment
+    from veilrec.simulations.options import AuditSettings, Settings
+    from veilrec.training.run import REPORT
+
+    out = out or Path(tempfile.mkdtemp(prefix="veilrec-demo-"))
+    with Progress(quiet) as progress:
+        # The audit needs the test items, and a stored run holds none.
+        with experiment(_DATA, out, Settings(), progress, overwrite=overwrite) as begun:
+            run = begun.finish(begun.run(progress))
+        audit = audit_split(run, begun.split, AuditSettings(), progress, scored="run")
+    print(run)
+    liked = [run.catalogue.ids[item] for item in run.model.popularity.argsort()[::-1][5:8]]
+    print(f"For a new user who has items {', '.join(liked)}:")
+    lists = veilrec.recommend(run, liked, top=5, explain=True)
+    for rank, title, because in lists.select("rank", "title", "because").rows():
+        print(f"  {rank}. {title} ({because})")
+    print(verdict(run.result, audit))
+    print(f"Stored in {out}. Open {out / REPORT}")
+
+
+@with_options(Settings, without=Settings.model_fields.keys() - PLANNED)
+def plan(
+    users: Annotated[int, typer.Option(help="People who take part.")],
+    items: Annotated[int, typer.Option(help="Items in the catalogue.")],
+    history_length: Annotated[float, typer.Option(help="Items that a typical user has.")] = 50,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    **settings: Any,
+) -> None:
+    """Show the noise, rounds and bytes per client that training would need."""
+    from veilrec.training.planning import forecast_text
+
+    planned = veilrec.plan(users, items, history_length=history_length, **settings)
+    print(json.dumps(planned, indent=1) if as_json else forecast_text(planned))
+
+
+@with_options(Settings)
+def train(
+    data: Data,
+    out: Out,
+    config: Config = None,
+    overwrite: Overwrite = False,
+    quiet: Quiet = False,
+    **settings: Any,
+) -> None:
+    """Train a private model in a simulated federation, with each user as a client.
+
+    For example: veilrec train ratings.csv --epsilon 4 --out run
+    """
+    show_run(veilrec.train(data, out, config=config, overwrite=overwrite, quiet=quiet, **settings))
+
+
+def export(
+    run: RunFolder,
+    out: Annotated[Path, typer.Option(metavar="FOLDER", help="The folder to publish.")],
+    public_catalogue: Annotated[
+        bool,
+        typer.Option("--public-catalogue", help="Declare public the items that the run took from its data."),
+    ] = False,
+    not_private: Annotated[
+        bool, typer.Option("--not-private", help="Export a run that is not private, with a warning.")
+    ] = False,
+    overwrite: OverwriteOut = False,
+) -> None:
+    """Write only what the guarantee covers: the model, its items and its epsilon.
+
+    For example: veilrec export run --out published
+    """
+    print(
+        veilrec.export(
+            run, out, public_catalogue=public_catalogue, not_private=not_private, overwrite=overwrite
+        )
+    )
+    print(f"Exported to {out}")

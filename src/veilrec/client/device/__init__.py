@@ -1,1 +1,0 @@
-"""A real device: its stored history, its own limits, and its connection to the server."""

@@ -1,0 +1,1 @@
+"""What parties agree on: rounds, reports, the federation file and keys."""

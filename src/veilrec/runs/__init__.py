@@ -1,1 +1,0 @@
-"""Run folders: a finished run, and the draft that becomes one."""

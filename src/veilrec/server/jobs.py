@@ -1,0 +1,205 @@
+"""A running server, and its training job, which leaves the same kind of run folder as a simulation."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import TypeVar
+
+from scipy.optimize import brentq
+
+from veilrec.aggregators.remote import durable_aggregation
+from veilrec.crypto.randomness import Randomness
+from veilrec.errors import BudgetError, RefusedError, SettingsError, StorageError, VeilrecError
+from veilrec.flower import Message, local_context
+from veilrec.flower.grid import exchange
+from veilrec.flower.link import Link
+from veilrec.flower.messages import MODEL, model_record, reason_of
+from veilrec.models.base import Model
+from veilrec.options import parse
+from veilrec.privacy.accounting import Budget, Release, epsilon_of
+from veilrec.privacy.guarantee import guarantee, spending
+from veilrec.privacy.journal import Journal
+from veilrec.privacy.ledger import json_number
+from veilrec.privacy.private_sum import Collector
+from veilrec.protocol.folder import PartyFolder
+from veilrec.protocol.keys import Node
+from veilrec.protocol.options import JobOptions, listen
+from veilrec.server.app import Job, Roster, server_app
+from veilrec.server.rounds import DurableCollector
+from veilrec.server.sizing import run_rounds
+from veilrec.storage import pack_arrays
+from veilrec.training.draft import Identity, draft
+from veilrec.training.job import Training
+from veilrec.training.options import TrainingSettings
+from veilrec.training.run import RESULT, Run
+
+Result = TypeVar("Result")
+
+_POLL_SECONDS = 0.05
+_LEAST_EPSILON = 0.02
+
+
+def job_budget(home: PartyFolder, epsilon: float | None) -> Budget:
+    most = home.federation.run_epsilon
+    if epsilon is not None and not 0 < epsilon <= most:
+        raise SettingsError(
+            f"--epsilon must be above 0 and at most {most:g}, the federation's limit for a run"
+        )
+    return Budget(epsilon or most, home.federation.delta)
+
+
+def require_room(home: PartyFolder, budget: Budget, task: str, rounds: int) -> None:
+    """A job that lacks the clients, the rounds or the budget to finish is refused before it spends any."""
+    ledger, mechanism = home.ledger, home.federation.protocol.mechanism
+    if f"{task}-0" in ledger.charges:
+        return
+    if (clients := home.enrolment().clients) < (least := home.federation.protocol.min_cohort):
+        raise RefusedError(f"a round needs {least} clients, and {clients} are enrolled; enrol more")
+    if (most := home.federation.max_rounds) and len(ledger.charges) + rounds > most:
+        raise BudgetError(
+            f"this job can take {rounds} rounds, and {most - len(ledger.charges)} of the federation's "
+            "--max-rounds are left"
+        )
+    if math.isinf(ledger.budget.epsilon):
+        return
+
+    def excess(epsilon: float) -> float:
+        noise = Budget(epsilon, budget.delta).noise_multiplier(1, mechanism)
+        whole = Release(name="", noise_multiplier=noise, mechanism=mechanism)
+        return epsilon_of([*ledger.releases, whole], budget.noise_delta) - ledger.budget.epsilon
+
+    if excess(budget.epsilon) <= 0:
+        return
+    spent = f"{ledger.spent:.3g} of the federation's --total-epsilon of {ledger.budget.epsilon:g} is spent"
+    if excess(_LEAST_EPSILON) > 0:
+        raise BudgetError(f"{spent}, which leaves room for no other job")
+    fits = math.floor(100 * brentq(excess, _LEAST_EPSILON, budget.epsilon)) / 100
+    raise BudgetError(f"{spent}, which leaves room for --epsilon {fits:g}, and not {budget.epsilon:g}")
+
+
+class Server:
+    def __init__(self, home: PartyFolder, options: JobOptions) -> None:
+        self._home, self._options = home, options
+        self._aggregation = durable_aggregation(home, options)
+        self.link = Link(lambda: home.enrolment().active, home.federation.max_message_bytes)
+        self._wait = options.wait
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        home = self._home
+        address = self._options.listen or home.card.address
+        with listen(address) as listener, self.link.serving(listener, home.tls):
+            home.log("listening", address=address, federation=home.fingerprint)
+            try:
+                yield
+            except VeilrecError as error:
+                home.log("stopped", reason=str(error))
+                raise
+
+    def run(self, work: Callable[[Collector], Result], journal: Journal) -> Result:
+        """Run `work` in the ServerApp. A job keeps the roster that it started with, in its `journal`."""
+        home, enrolled = self._home, self._home.enrolment()
+        if (stored := journal.get("roster")) is None:
+            journal.put("roster", stored := {"nodes": [node.name for node in enrolled.active.values()]})
+        names = set(stored["nodes"])
+        nodes = [node for node in enrolled.nodes if node.name in names]
+        if len(nodes) != len(names):
+            raise RefusedError("the enrolment has lost nodes that this job started with; restore it")
+        roster = Roster.of(
+            {
+                client: (node_id, size)
+                for node, node_id in zip(nodes, self._ids(nodes), strict=True)
+                for client, size in enrolled.clients_of(node).items()
+            }
+        )
+        self._await_nodes()
+        results: list[Result] = []
+        job = Job(
+            self._aggregation,
+            lambda collector: results.append(work(collector)),
+            collector=lambda grid: DurableCollector(grid, home, self._aggregation, roster, self._options),
+        )
+        server_app(lambda _: job)(self.link.grid, local_context())
+        return results[0]
+
+    def deliver(self, model: Model, *, stay: bool = False) -> None:
+        """Send the model to each node that is online. With `stay`, go on serving those that come later."""
+        packed = pack_arrays(model.state())
+        self._home.federation.check_size("the model", len(packed))
+        self._await_nodes()
+        served = self._send(packed, self._ids(self._home.enrolment().active.values()))
+        while stay:
+            time.sleep(1)
+            if late := set(self.link.grid.get_node_ids()) - served:
+                served |= self._send(packed, late)
+
+    def _send(self, model: bytes, nodes: Collection[int]) -> set[int]:
+        """The nodes that have answered, whether or not they took the model."""
+        messages = [Message(model_record(model), node, MODEL) for node in nodes]
+        replies = list(exchange(self.link.grid, messages, self._options.round_timeout))
+        self._home.log("delivered", asked=len(nodes), nodes=sum(reply.has_content() for _, reply in replies))
+        return {asked.metadata.dst_node_id for asked, reply in replies if reason_of(reply) != "gone"}
+
+    def _ids(self, nodes: Collection[Node]) -> Sequence[int]:
+        return [self.link.node_id(node.node_key) for node in nodes]
+
+    def _await_nodes(self) -> None:
+        """Only a server's first job or delivery waits."""
+        deadline, self._wait, announced = time.monotonic() + self._wait, 0, False
+        while time.monotonic() < deadline:
+            online, enrolled = len(list(self.link.grid.get_node_ids())), len(self._home.enrolment().active)
+            if online >= enrolled:
+                return
+            if not announced:
+                announced = True
+                reason = f"{online} of {enrolled} nodes are online; up to {self._options.wait:g} s (--wait)"
+                self._home.log("waiting", reason=reason)
+            time.sleep(_POLL_SECONDS)
+
+
+def own_run(home: PartyFolder, folder: Path) -> Run:
+    run = Run.open(folder)
+    if run.result.get("federation", {}).get("fingerprint") != home.fingerprint:
+        raise StorageError(f"{folder} holds a run that this federation did not make; choose another folder")
+    return run
+
+
+def train(
+    home: PartyFolder, out: Path, options: JobOptions, epsilon: float | None = None, *, stay: bool = False
+) -> Run:
+    """Start or resume the run in `out`, and deliver its model. A finished run is only delivered."""
+    server = Server(home, options)
+    with home.running(), server.listening():
+        run = own_run(home, out) if (out / RESULT).exists() else _train(home, server, out, epsilon)
+        server.deliver(run.model, stay=stay)
+    return run
+
+
+def _train(home: PartyFolder, server: Server, out: Path, epsilon: float | None) -> Run:
+    started, federation, budget = time.perf_counter(), home.federation, job_budget(home, epsilon)
+    stored = federation.training | {"epsilon": json_number(budget.epsilon), "delta": budget.delta}
+    identity = Identity.of(out, stored, home.fingerprint, Randomness.secure())
+    settings = parse(TrainingSettings, stored)
+    require_room(home, budget, identity.task, run_rounds(settings))
+    with draft(out, identity, budget) as begun:
+        home.log("job", task=begun.task, kind="training", paid_rounds=len(begun.ledger.charges))
+        catalogue, protocol = federation.catalogue, federation.protocol
+        training = Training(catalogue, settings, protocol, begun.ledger, begun.task, begun.journal)
+        outcome = server.run(training.run, begun.journal or Journal())
+        result = {
+            "veilrec": version("veilrec"),
+            "settings": stored,
+            "federation": {"fingerprint": home.fingerprint, "task": begun.task, **spending(home.ledger)},
+            "choices": outcome.trained.choices,
+            "notes": list(outcome.trained.notes),
+            "metrics": {},
+            "privacy": guarantee(begun.ledger, protocol, seeded=False),
+            "defence": outcome.defence(catalogue, protocol),
+            "cost": outcome.cost() | {"seconds": round(time.perf_counter() - started, 2)},
+        }
+        run = begun.finish(Run(outcome.trained.model, catalogue, begun.ledger, result))
+    home.log("finished", task=begun.task, epsilon=json_number(home.ledger.spent))
+    return run

@@ -1,1 +1,0 @@
-"""The server of a deployment: its jobs, and rounds that survive crashes."""

@@ -1,1 +1,0 @@
-"""Audits of a model with simulated devices, sock puppets and the feedback loop (docs/audit.md)."""

@@ -1,0 +1,82 @@
+"""The feedback loop (Ferraro et al. 2021): users take their lists, the model is retrained, and so on."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from scipy.sparse import csr_array
+
+from veilrec.data.load import load
+from veilrec.data.split import Split
+from veilrec.errors import SettingsError, StorageError
+from veilrec.evaluation.exact import exact_audit, with_exact_popularity
+from veilrec.evaluation.exposure import as_matrix
+from veilrec.evaluation.figures import values
+from veilrec.models.base import Popularity
+from veilrec.models.references.base import item_counts
+from veilrec.privacy.guarantee import OUTSIDE, catalogue_terms
+from veilrec.privacy.ledger import Ledger
+from veilrec.progress import Progress
+from veilrec.protocol.rounds import new_task
+from veilrec.report.feedback import feedback_page
+from veilrec.simulations.audit import prepare
+from veilrec.simulations.options import FeedbackSettings
+from veilrec.simulations.simulation import randomness_for
+from veilrec.simulations.training import SimulatedTraining, budget_for, split_of, split_seed
+from veilrec.storage import read_json, write_atomically, write_json
+from veilrec.training.folder import make_private
+from veilrec.training.run import REPORT
+
+FEEDBACK = "feedback.json"
+
+
+def feedback_loop(
+    data: Any, out: Path | None, settings: FeedbackSettings, progress: Progress
+) -> dict[str, Any]:
+    """An exact audit after each training. Every cycle reads the same users, so their epsilons compose."""
+    if settings.has_limits:
+        raise SettingsError("the feedback loop publishes no model, so it takes no --max-cvar or --max-recgap")
+    if out and out.exists() and not _is_loop(out) and (out.is_file() or any(out.iterdir())):
+        raise StorageError(f"{out} exists and holds no feedback loop; choose another --out")
+    split = split_of(load(data, settings), settings, split_seed(settings))
+    progress.say(f"Read {split.train.description}")
+    # Finds a bad list option before the first training.
+    prepare(Popularity.of(item_counts(split.train)), split, settings)
+    total, cycles = Ledger(budget_for(settings, len(split.train.users))), []
+    for cycle in range(settings.cycles):
+        task = new_task(randomness_for(settings).child("cycle", cycle))
+        job = SimulatedTraining.of(split, settings, task, publishes=False)
+        ranker, plan, users = prepare(job.run().trained.model, split, settings)
+        cycles.append(values(exact_audit(users, ranker.top, with_exact_popularity(plan, users))))
+        total.charges |= job.training.ledger.charges
+        lists = ranker.top(users, plan.top)[0]
+        split = _taking(split, as_matrix(lists, len(plan.popularity)))
+        progress.show("feedback loop", cycle + 1, settings.cycles)
+    result = {
+        "settings": settings.stored(),
+        "guarantee": OUTSIDE,
+        "privacy": job.simulation.guarantee(total) | catalogue_terms(job.source),
+        "top": plan.top,
+        "cycles": cycles,
+    }
+    if out:
+        make_private(out)
+        write_json(out / FEEDBACK, result, secret=True)
+        write_atomically(out / REPORT, feedback_page(result).encode(), secret=True)
+    return result
+
+
+def _is_loop(folder: Path) -> bool:
+    with suppress(StorageError):
+        return "cycles" in read_json(folder / FEEDBACK)
+    return False
+
+
+def _taking(split: Split, taken: csr_array) -> Split:
+    """A test item that a user has taken is no longer one to find."""
+    train = replace(split.train, matrix=split.train.matrix + taken, ratings=None, times=None)
+    if split.test is None:
+        return Split(train, None)
+    taken.resize(split.test.shape)
+    return Split(train, split.test - split.test * taken)

@@ -1,1 +1,0 @@
-"""What a training would cost, from its sizes and settings alone."""

@@ -1,0 +1,1 @@
+"""A training job and its run folder."""

@@ -1,0 +1,121 @@
+"""One training job, as the server sees it: a catalogue, settings, a ledger and no user's data."""
+
+from dataclasses import dataclass, replace
+from itertools import compress
+from typing import Any
+
+import numpy as np
+
+from veilrec.data.dataset import Catalogue
+from veilrec.models.base import Task, Trained
+from veilrec.models.registry import trainer_for
+from veilrec.privacy.journal import Journal
+from veilrec.privacy.ledger import Ledger
+from veilrec.privacy.private_sum import Collector, PrivateSum, Turnout
+from veilrec.protocol.rounds import ProtocolTerms
+from veilrec.training.mitigations import Gate, Rebalanced, group_sizes
+from veilrec.training.options import TrainingSettings
+from veilrec.training.selection import Selection
+
+_MIN_DEVICES, _MIN_SILOS = 10, 2
+_COUNTING_SHARE = 0.01
+
+
+def protocol_for(
+    settings: TrainingSettings, *, silos: bool, helper_keys: tuple[bytes, ...] = (), key_holder: bytes = b""
+) -> ProtocolTerms:
+    # A silo's total and a client's own noise dwarf one user's bound, and ciphertexts cannot be checked.
+    checkable = not silos and settings.noise_at == "aggregators" and settings.aggregation != "ckks"
+    return ProtocolTerms(
+        aggregation=settings.aggregation,
+        helper_keys=helper_keys,
+        key_holder=key_holder,
+        noise_at=settings.noise_at,
+        mechanism=settings.mechanism,
+        verify=checkable and settings.defense != "none",
+        silos=silos,
+        min_cohort=settings.min_cohort or (_MIN_SILOS if silos else _MIN_DEVICES),
+    )
+
+
+@dataclass(frozen=True)
+class Outcome:
+    trained: Trained
+    turnouts: list[Turnout]
+    clients: int
+    named: np.ndarray | None = None
+    """A mask of the items that the model is about, if a selection chose them."""
+
+    def cost(self) -> dict[str, Any]:
+        total = sum(self.turnouts, Turnout())
+        return {
+            "rounds": len(self.turnouts),
+            "clients": self.clients,
+            "reports": total.accepted,
+            "bytes_up_per_client": round(total.bytes_up / self.clients),
+            "bytes_down_per_client": round(total.bytes_down / self.clients),
+        }
+
+    def defence(self, catalogue: Catalogue, protocol: ProtocolTerms) -> dict[str, Any]:
+        return {
+            "verified_bounds": protocol.verify,
+            "rejected_reports": sum(turnout.rejected for turnout in self.turnouts),
+            "suspect_items": [catalogue.ids[item] for item in self.trained.suspects],
+            "rolled_back_rounds": list(self.trained.rollbacks),
+        }
+
+
+@dataclass(frozen=True)
+class Training:
+    catalogue: Catalogue
+    settings: TrainingSettings
+    protocol: ProtocolTerms
+    ledger: Ledger
+    task: str
+    """Names this job's rounds in every ledger, and seeds its public randomness."""
+    journal: Journal | None = None
+    selection: Selection | None = None
+    """None if all of the catalogue may be named."""
+
+    def run(self, collector: Collector) -> Outcome:
+        sums = whole = PrivateSum(
+            collector,
+            self.protocol,
+            self.ledger,
+            task=self.task,
+            journal=self.journal,
+            participation=self.settings.participation,
+        )
+        catalogue, named = self.catalogue, None
+        if self.settings.has_limits:
+            # A bad risk table is found before anything is spent.
+            Gate.of(catalogue, self.settings)
+        if selection := self.selection:
+            # The noise of a robust mean is not known, and no threshold can rest on it.
+            named, left = (selection.listed, 1.0) if self.settings.sees_updates else selection.run(sums)
+            catalogue, sums = _part(catalogue, named), sums.portion(left)
+            sums = sums if named.all() else sums.on_items(np.flatnonzero(named))
+        trained = self._mitigated(catalogue, sums)
+        return Outcome(trained, [turnout for _, turnout in whole.rounds], len(collector.sizes), named)
+
+    def _mitigated(self, catalogue: Catalogue, sums: PrivateSum) -> Trained:
+        """The trainer gets what counting the groups and the gate leave of the budget."""
+        settings, left = self.settings, 1.0
+        gate = Gate.of(catalogue, settings) if settings.has_limits else None
+        if settings.rebalance or settings.max_recgap is not None:
+            sizes = group_sizes(sums, settings, _COUNTING_SHARE)
+            left -= _COUNTING_SHARE
+        share = sums.portion(left - settings.gate_share if gate else left)
+        if settings.rebalance:
+            share = Rebalanced(share, settings, sizes)
+        rng = np.random.default_rng(int(self.task, 16))
+        task = Task(catalogue, share, rng, settings, defend=settings.defense != "none")
+        trained = trainer_for(settings)(task)
+        if isinstance(share, Rebalanced):
+            trained = replace(trained, choices=trained.choices | {"group_weights": share.weights})
+        return gate.judge(trained, sums.portion(settings.gate_share)) if gate else trained
+
+
+def _part(catalogue: Catalogue, keep: np.ndarray) -> Catalogue:
+    columns = {name: tuple(compress(values, keep)) for name, values in catalogue.attributes.items()}
+    return Catalogue(tuple(compress(catalogue.ids, keep)), columns)
