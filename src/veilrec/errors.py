@@ -1,6 +1,17 @@
 """Errors that a user can act on. The command prints each as one line, with no traceback."""
 
+import sys
+from importlib.util import find_spec
+
 from veilrec.screen import visible
+
+# The modules that each extra in pyproject.toml brings.
+EXTRAS = {
+    "torch": ("torch", "opacus"),
+    "ckks": ("tenseal",),
+    "ray": ("ray",),
+    "references": ("implicit", "sklearn"),
+}
 
 
 class VeilrecError(Exception):
@@ -36,3 +47,11 @@ class ReportError(VeilrecError):
 
 class UnreachableError(VeilrecError):
     """Another party gave no usable answer. Nothing is decided, and the request can be repeated."""
+
+
+def require_extra(extra: str, why: str) -> None:
+    """Refuses `why`, such as "--trainer gradient", unless `extra` is installed. Imports nothing."""
+    if not all(find_spec(module) for module in EXTRAS[extra]):
+        # Another environment's pip would not find veilrec installed, and would look for it in the index.
+        python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
+        raise SettingsError(f'{why} needs the {extra} extra: {python} -m pip install "veilrec[{extra}]"')
