@@ -39,9 +39,9 @@ from veilrec.flower.messages import SUM, Request
 from veilrec.models.factors import FactorModel
 from veilrec.models.validation import Vote
 from veilrec.privacy.accounting import Release
+from veilrec.privacy.rounds import Round
 from veilrec.protocol.folder import PartyFolder
 from veilrec.protocol.options import host_and_port
-from veilrec.protocol.rounds import Round
 
 VEILREC = [sys.executable, "-m", "veilrec", "deploy"]
 HEAD = 400

@@ -23,8 +23,8 @@ from veilrec.models.spectral.counts import ItemPairs
 from veilrec.privacy.accounting import Budget
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.private_sum import PrivateSum
+from veilrec.privacy.rounds import ProtocolTerms
 from veilrec.privacy.users import Users
-from veilrec.protocol.rounds import ProtocolTerms
 from veilrec.simulations.options import Settings
 from veilrec.simulations.simulation import Simulation
 

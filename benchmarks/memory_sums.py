@@ -7,8 +7,8 @@ from veilrec.privacy.accounting import Budget
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.private_sum import PrivateSum, Turnout
 from veilrec.privacy.query import Query
+from veilrec.privacy.rounds import ProtocolTerms, Round
 from veilrec.privacy.users import Users
-from veilrec.protocol.rounds import ProtocolTerms, Round
 
 
 class MemoryCollector:

@@ -11,7 +11,7 @@ import veilrec
 from veilrec.data.load import load
 from veilrec.privacy import query
 from veilrec.privacy.clipping import Clipped
-from veilrec.protocol.rounds import Round
+from veilrec.privacy.rounds import Round
 
 TRAINERS = {"spectral": {}, "mf by dp-sgd": {"trainer": "dp-sgd"}, "mult-vae": {"model": "mult-vae"}}
 NOISE = Round.noise

@@ -34,9 +34,9 @@ from veilrec.data.load import load
 from veilrec.flower.messages import SUM, read_reports
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.query import decode_query
+from veilrec.privacy.rounds import read_round
 from veilrec.protocol.folder import Events, PartyFolder
 from veilrec.protocol.options import host_and_port
-from veilrec.protocol.rounds import read_round
 from veilrec.storage import read_arrays, write_arrays
 from veilrec.training.run import Run
 

@@ -19,9 +19,9 @@ from veilrec.flower.messages import SUM, Request, read_reports
 from veilrec.flower.node import Connection, https_client
 from veilrec.models.spectral.counts import ItemCounts
 from veilrec.privacy.accounting import Budget, Release
+from veilrec.privacy.rounds import Round
 from veilrec.protocol.folder import PartyFolder
 from veilrec.protocol.options import JobOptions
-from veilrec.protocol.rounds import Round
 
 ROOT = Path(__file__).parents[2]
 PATIENT = JobOptions(wait=120, patience=120)

@@ -16,11 +16,11 @@ from veilrec.aggregators.rpc import SERVICES
 from veilrec.client.clients import Sealer
 from veilrec.crypto.randomness import Randomness
 from veilrec.errors import RefusedError, ReportError, StorageError
+from veilrec.privacy.rounds import Round
 from veilrec.protocol.federation import FEDERATION
 from veilrec.protocol.folder import PartyFolder
 from veilrec.protocol.keys import CARD, ENROLMENT, new_aggregator
 from veilrec.protocol.reports import check_round_key
-from veilrec.protocol.rounds import Round
 from veilrec.server.jobs import train
 from veilrec.server.rounds import DurableCollector
 

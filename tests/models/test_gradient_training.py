@@ -25,8 +25,8 @@ from veilrec.privacy.contribution import MAX_ENTRIES
 from veilrec.privacy.journal import Journal
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.private_sum import PrivateSum
+from veilrec.privacy.rounds import ProtocolTerms
 from veilrec.privacy.users import Users
-from veilrec.protocol.rounds import ProtocolTerms
 
 VAE = {"model": "mult-vae"}
 ADVERSARY = VAE | {"adversary_column": "group", "adversary_groups": ("A", "B")}

@@ -24,8 +24,8 @@ from veilrec.privacy.accounting import Budget, epsilon_of
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.private_sum import PrivateSum
 from veilrec.privacy.query import decode_query
+from veilrec.privacy.rounds import ProtocolTerms
 from veilrec.privacy.users import Users
-from veilrec.protocol.rounds import ProtocolTerms
 from veilrec.storage import pack_arrays, unpack_arrays
 
 

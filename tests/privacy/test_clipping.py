@@ -7,8 +7,8 @@ from scipy.sparse import csr_array
 
 from veilrec.privacy.clipping import Bounds, clip
 from veilrec.privacy.contribution import BLOCKS, Shape, Term
+from veilrec.privacy.rounds import PRECISION
 from veilrec.protocol.reports import factor_bytes, pack_factors, unpack_factors
-from veilrec.protocol.rounds import PRECISION
 
 caps = st.sampled_from([None, 0.125, 0.3, 1.0, 1e-9]) | st.floats(0, 1, exclude_min=True)
 numbers = st.floats(-2, 2) | st.floats()

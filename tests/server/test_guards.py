@@ -19,9 +19,9 @@ from veilrec.errors import BudgetError, RefusedError, ReportError
 from veilrec.privacy.accounting import Budget, Release
 from veilrec.privacy.journal import Journal
 from veilrec.privacy.query import decode_query
+from veilrec.privacy.rounds import Round, read_round
 from veilrec.privacy.users import Users
 from veilrec.protocol.reports import Report
-from veilrec.protocol.rounds import Round, read_round
 from veilrec.storage import pack_arrays
 
 EVERYONE = list(range(6))

@@ -14,8 +14,8 @@ from veilrec.errors import RefusedError, ReportError
 from veilrec.flower import ConfigRecord, Message, RecordDict, start_local_run
 from veilrec.flower.messages import SUM, Request, read_model, read_reports, read_roster, reports_record
 from veilrec.privacy.accounting import Release
+from veilrec.privacy.rounds import Round
 from veilrec.protocol.reports import Report
-from veilrec.protocol.rounds import Round
 from veilrec.server.app import Roster, add_reply
 
 QUERIES = {"terms": sketch(cap=0.5), "square": Pairs(90, 0.5)}

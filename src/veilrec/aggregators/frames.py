@@ -9,9 +9,9 @@ from pydantic import BeforeValidator, ConfigDict, ValidationError, validate_call
 
 from veilrec.errors import RefusedError, SettingsError
 from veilrec.privacy.journal import as_array
+from veilrec.privacy.rounds import Round, read_round
 from veilrec.protocol.federation import unpack_untrusted
 from veilrec.protocol.options import MAX_CLIENTS
-from veilrec.protocol.rounds import Round, read_round
 from veilrec.storage import pack_arrays
 
 Fields = dict[str, Any]

@@ -17,11 +17,11 @@ from veilrec.aggregators.party import Party, Service
 from veilrec.crypto import sealing
 from veilrec.crypto.shares import Share
 from veilrec.errors import ReportError
+from veilrec.privacy.rounds import Round
 from veilrec.protocol.federation import FEDERATION
 from veilrec.protocol.folder import PartyFolder
 from veilrec.protocol.keys import ClientId
 from veilrec.protocol.reports import Enrolment, check_envelope, envelope_context
-from veilrec.protocol.rounds import Round
 
 
 def challenge_key(verify_key: bytes, round_: Round, client: int) -> bytes:

@@ -12,10 +12,10 @@ from veilrec.aggregators.party import Party, Service
 from veilrec.crypto import ckks, sealing
 from veilrec.errors import RefusedError
 from veilrec.privacy.journal import as_array
+from veilrec.privacy.rounds import Round
 from veilrec.protocol.folder import PartyFolder
 from veilrec.protocol.keys import ClientId
 from veilrec.protocol.reports import Enrolment, check_envelope, envelope_context, sign_round_key
-from veilrec.protocol.rounds import Round
 
 _KEYS = "round-keys"
 

@@ -12,7 +12,7 @@ from veilrec.aggregators.key_holder import KeyHolder
 from veilrec.aggregators.tallies import CkksTally, PlainTally, SharesTally, Tally
 from veilrec.crypto.randomness import Randomness
 from veilrec.errors import RefusedError
-from veilrec.protocol.rounds import Round
+from veilrec.privacy.rounds import Round
 
 T = TypeVar("T", bound=Tally)
 

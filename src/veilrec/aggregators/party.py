@@ -14,9 +14,9 @@ from veilrec.errors import RefusedError
 from veilrec.privacy.journal import Journal
 from veilrec.privacy.ledger import Ledger, json_number
 from veilrec.privacy.private_sum import require_cohort
+from veilrec.privacy.rounds import ProtocolTerms, Round
 from veilrec.protocol.folder import PartyFolder
 from veilrec.protocol.reports import Enrolment
-from veilrec.protocol.rounds import ProtocolTerms, Round
 
 
 @dataclass

@@ -16,10 +16,10 @@ from veilrec.aggregators.tallies import CkksTally, PlainTally, SharesTally
 from veilrec.crypto.randomness import Randomness
 from veilrec.errors import RefusedError, ReportError, SettingsError, UnreachableError
 from veilrec.privacy.journal import as_array
+from veilrec.privacy.rounds import Round
 from veilrec.protocol.folder import PartyFolder
 from veilrec.protocol.options import JobOptions
 from veilrec.protocol.reports import ENVELOPE_ROOM
-from veilrec.protocol.rounds import Round
 
 _RETRY_SECONDS = 0.2
 

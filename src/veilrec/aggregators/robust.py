@@ -15,8 +15,8 @@ from veilrec.aggregators.tallies import PlainTally
 from veilrec.errors import SettingsError
 from veilrec.flower.strategies import krum_choice, trim_mean
 from veilrec.privacy.clipping import Clipped
+from veilrec.privacy.rounds import Round
 from veilrec.protocol.reports import Report
-from veilrec.protocol.rounds import Round
 
 _TASTES = 10
 _PEERS = 101

@@ -14,11 +14,11 @@ from veilrec.aggregators.frames import Method, answering, request
 from veilrec.aggregators.helper import HelperService
 from veilrec.aggregators.key_holder import KeyHolderService
 from veilrec.errors import BudgetError, RefusedError, ReportError, StorageError, UnreachableError
+from veilrec.privacy.rounds import Round
 from veilrec.protocol.folder import PartyFolder
 from veilrec.protocol.keys import TLS_NAME, Card
 from veilrec.protocol.options import MAX_CLIENTS, checked, listen
 from veilrec.protocol.reports import ENVELOPE_ROOM
-from veilrec.protocol.rounds import Round
 
 _SERVICE = "veilrec.v1.Aggregator"
 # Only these answers are verdicts. Every other failure says nothing about the request.

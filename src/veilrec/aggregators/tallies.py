@@ -9,8 +9,8 @@ import numpy as np
 from veilrec.aggregators.helper import HelperTally, challenge_key
 from veilrec.errors import RefusedError, ReportError
 from veilrec.privacy.clipping import Clipped
+from veilrec.privacy.rounds import Round
 from veilrec.protocol.reports import Report, factor_bytes, unpack_factors
-from veilrec.protocol.rounds import Round
 
 
 class Verifier(Protocol):

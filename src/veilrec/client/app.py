@@ -6,7 +6,7 @@ from veilrec.client.clients import Clients
 from veilrec.flower import ClientApp, Context, Message
 from veilrec.flower.messages import Request, reports_record, roster_record
 from veilrec.privacy.query import Query, decode_query
-from veilrec.protocol.rounds import read_round
+from veilrec.privacy.rounds import read_round
 
 
 def client_app(

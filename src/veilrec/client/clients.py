@@ -10,9 +10,9 @@ from veilrec.crypto.randomness import Randomness
 from veilrec.errors import RefusedError
 from veilrec.privacy.clipping import Clipped, clip
 from veilrec.privacy.query import Query, SiloTraining
+from veilrec.privacy.rounds import ProtocolTerms, Round
 from veilrec.privacy.users import Users
 from veilrec.protocol.reports import Report, check_round_key, envelope_context, pack_factors, sign_envelope
-from veilrec.protocol.rounds import ProtocolTerms, Round
 
 
 class Sealer:

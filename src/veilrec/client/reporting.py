@@ -20,10 +20,10 @@ from veilrec.errors import RefusedError
 from veilrec.privacy.clipping import Clipped
 from veilrec.privacy.contribution import Rows
 from veilrec.privacy.query import Query
+from veilrec.privacy.rounds import Round
 from veilrec.privacy.users import Users
 from veilrec.protocol.keys import client_sizes
 from veilrec.protocol.reports import Report, check_round_key, report_bytes
-from veilrec.protocol.rounds import Round
 
 # A user is allowed this many times the slowest stand-in, and a batch this share of the jitter besides.
 _MARGIN, _SLACK = 3, 0.25

@@ -22,12 +22,12 @@ from veilrec.models.base import Model
 from veilrec.models.registry import restore
 from veilrec.privacy.journal import Journal, as_array
 from veilrec.privacy.ledger import Ledger
+from veilrec.privacy.rounds import Round
 from veilrec.privacy.users import Users
 from veilrec.protocol.federation import unpack_untrusted
 from veilrec.protocol.folder import PartyFolder
 from veilrec.protocol.keys import Document
 from veilrec.protocol.reports import Report
-from veilrec.protocol.rounds import Round
 from veilrec.storage import read_arrays, write_arrays, write_json
 
 

@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from veilrec.privacy.ledger import Ledger, json_number
-from veilrec.protocol.rounds import ProtocolTerms
+from veilrec.privacy.rounds import ProtocolTerms
 
 OUTSIDE = "computed exactly from users' data by the simulation, and so outside the privacy guarantee"
 

@@ -16,7 +16,7 @@ from veilrec.privacy.contribution import Shape
 from veilrec.privacy.journal import Journal
 from veilrec.privacy.ledger import Charge, Ledger
 from veilrec.privacy.query import Query, SiloTraining
-from veilrec.protocol.rounds import PRECISION, ProtocolTerms, Round, read_round
+from veilrec.privacy.rounds import PRECISION, ProtocolTerms, Round, read_round
 
 # Coarser integers than this would distort the factors of a term.
 _LEAST_PRECISION = 1 << 14

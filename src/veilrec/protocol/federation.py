@@ -20,10 +20,10 @@ from veilrec.models.spectral.plan import LARGEST_RANK, ONE_ROUND_HEAD, ROUNDS
 from veilrec.privacy.accounting import Budget, epsilon_of
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.options import Aggregation
+from veilrec.privacy.rounds import ProtocolTerms, Round
 from veilrec.protocol.keys import Card, Document, Enrolled
 from veilrec.protocol.options import LONGEST_JITTER, MAX_ITEMS, MAX_MESSAGE_MB
 from veilrec.protocol.reports import report_bytes
-from veilrec.protocol.rounds import ProtocolTerms, Round
 from veilrec.storage import checksum, read_json, unpack_arrays
 
 FRAMING_BYTES = 1 << 20

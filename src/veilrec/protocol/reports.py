@@ -11,7 +11,7 @@ from veilrec.errors import ReportError
 from veilrec.jit import kernel
 from veilrec.privacy.clipping import Bounds, Clipped
 from veilrec.privacy.contribution import Rows, Shape
-from veilrec.protocol.rounds import Round
+from veilrec.privacy.rounds import Round
 
 # Below this share of nonzero entries, a sparse product beats a dense one.
 _SPARSE_BELOW = 0.1

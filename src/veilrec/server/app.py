@@ -15,9 +15,9 @@ from veilrec.flower.grid import exchange
 from veilrec.flower.messages import ROSTER, SUM, Request, read_reports, read_roster
 from veilrec.privacy.private_sum import Collector, Turnout, require_cohort
 from veilrec.privacy.query import Query
+from veilrec.privacy.rounds import Round
 from veilrec.progress import Progress
 from veilrec.protocol.reports import report_bytes
-from veilrec.protocol.rounds import Round
 
 # A node that hosts many clients is asked for a few at a time: enough to share a message's fixed cost, and
 # few enough for the reply to stay in the processor's cache.

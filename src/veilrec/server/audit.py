@@ -10,9 +10,9 @@ from veilrec.evaluation.private import private_audit
 from veilrec.evaluation.puppets import sock_puppets
 from veilrec.privacy.accounting import Budget
 from veilrec.privacy.private_sum import Collector, PrivateSum
+from veilrec.privacy.rounds import new_task
 from veilrec.protocol.folder import PartyFolder
 from veilrec.protocol.options import JobOptions
-from veilrec.protocol.rounds import new_task
 from veilrec.server.jobs import Server, job_budget, own_run, require_room
 from veilrec.server.options import AuditJob
 from veilrec.server.sizing import AUDIT_ROUNDS

@@ -17,6 +17,7 @@ from veilrec.errors import SettingsError
 from veilrec.flower.node import new_node_key
 from veilrec.privacy.accounting import Budget, default_delta
 from veilrec.privacy.options import PrivacyOptions
+from veilrec.privacy.rounds import ProtocolTerms
 from veilrec.protocol.federation import FEDERATION, Federation, protocol_keys, verify_key_label
 from veilrec.protocol.folder import PartyFolder
 from veilrec.protocol.keys import (
@@ -32,7 +33,6 @@ from veilrec.protocol.keys import (
     new_server,
 )
 from veilrec.protocol.options import MAX_CLIENTS, FederationOptions
-from veilrec.protocol.rounds import ProtocolTerms
 from veilrec.storage import checksum, write_atomically
 
 _FIRST_AGGREGATOR_PORT = 8701

@@ -16,9 +16,9 @@ from veilrec.privacy.journal import as_array
 from veilrec.privacy.ledger import json_number
 from veilrec.privacy.private_sum import Turnout
 from veilrec.privacy.query import Query
+from veilrec.privacy.rounds import Round
 from veilrec.protocol.folder import PartyFolder
 from veilrec.protocol.options import JobOptions
-from veilrec.protocol.rounds import Round
 from veilrec.server.app import REPLY_BYTES, Roster, add_reply, round_messages, turnout_of
 
 _RETRY_SECONDS = 0.5

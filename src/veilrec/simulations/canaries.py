@@ -19,9 +19,9 @@ from veilrec.privacy.clipping import Clipped
 from veilrec.privacy.contribution import Contribution, Shape, Term
 from veilrec.privacy.private_sum import Collector, Turnout
 from veilrec.privacy.query import Query
+from veilrec.privacy.rounds import Round
 from veilrec.privacy.users import Users
 from veilrec.progress import Progress
-from veilrec.protocol.rounds import Round
 from veilrec.simulations.options import CanarySettings
 from veilrec.simulations.training import SimulatedTraining
 

@@ -17,8 +17,8 @@ from veilrec.models.base import Popularity
 from veilrec.models.references.base import item_counts
 from veilrec.privacy.guarantee import OUTSIDE, catalogue_terms
 from veilrec.privacy.ledger import Ledger
+from veilrec.privacy.rounds import new_task
 from veilrec.progress import Progress
-from veilrec.protocol.rounds import new_task
 from veilrec.report.feedback import feedback_page
 from veilrec.simulations.audit import prepare
 from veilrec.simulations.options import FeedbackSettings

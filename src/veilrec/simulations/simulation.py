@@ -19,9 +19,9 @@ from veilrec.privacy.accounting import Budget
 from veilrec.privacy.guarantee import guarantee
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.private_sum import Collector, require_cohort
+from veilrec.privacy.rounds import ProtocolTerms
 from veilrec.privacy.users import Users
 from veilrec.progress import Progress
-from veilrec.protocol.rounds import ProtocolTerms
 from veilrec.server.app import Job, server_app
 from veilrec.simulations.hosting.direct import DirectCollector
 from veilrec.simulations.hosting.grid import Nodes, PoolGrid

@@ -15,9 +15,9 @@ from veilrec.models.references.base import item_counts
 from veilrec.privacy.accounting import Budget, default_delta
 from veilrec.privacy.guarantee import OUTSIDE, catalogue_terms
 from veilrec.privacy.ledger import Ledger
+from veilrec.privacy.rounds import new_task
 from veilrec.privacy.users import Users
 from veilrec.progress import Progress
-from veilrec.protocol.rounds import new_task
 from veilrec.simulations.options import Settings, SplitSettings
 from veilrec.simulations.simulation import Simulation, randomness_for
 from veilrec.training.draft import Identity

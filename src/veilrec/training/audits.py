@@ -15,7 +15,7 @@ from veilrec.evaluation.puppets import is_personal
 from veilrec.privacy.accounting import Budget, Release, epsilon_of
 from veilrec.privacy.guarantee import OUTSIDE, spending, trust
 from veilrec.privacy.ledger import json_number
-from veilrec.protocol.rounds import ProtocolTerms
+from veilrec.privacy.rounds import ProtocolTerms
 from veilrec.report.audit import audit_page
 from veilrec.storage import read_json, write_atomically, write_json
 from veilrec.training.folder import locked

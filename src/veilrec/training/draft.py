@@ -17,7 +17,7 @@ from veilrec.errors import StorageError
 from veilrec.privacy.accounting import Budget
 from veilrec.privacy.journal import Journal
 from veilrec.privacy.ledger import Ledger
-from veilrec.protocol.rounds import new_task
+from veilrec.privacy.rounds import new_task
 from veilrec.storage import pack_arrays, read_json, write_atomically, write_json
 from veilrec.training.folder import AUDIT_FILES, LOCK, NEXT, RUN_FILES, WORK, locked
 from veilrec.training.run import LEDGER, RESULT, SETTINGS, Run

@@ -12,7 +12,7 @@ from veilrec.models.registry import trainer_for
 from veilrec.privacy.journal import Journal
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.private_sum import Collector, PrivateSum, Turnout
-from veilrec.protocol.rounds import ProtocolTerms
+from veilrec.privacy.rounds import ProtocolTerms
 from veilrec.training.mitigations import Gate, Rebalanced, group_sizes
 from veilrec.training.options import TrainingSettings
 from veilrec.training.selection import Selection

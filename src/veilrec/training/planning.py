@@ -30,7 +30,7 @@ from veilrec.privacy.guarantee import trust
 from veilrec.privacy.ledger import Ledger, json_number
 from veilrec.privacy.private_sum import NoisySum, NoRounds, PrivateSum, Turnout, require_cohort
 from veilrec.privacy.query import Query
-from veilrec.protocol.rounds import ProtocolTerms
+from veilrec.privacy.rounds import ProtocolTerms
 from veilrec.report.page import table
 from veilrec.simulations.hosting.direct import download_bytes, upload_bytes
 from veilrec.simulations.options import Settings

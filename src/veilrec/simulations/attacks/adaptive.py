@@ -7,8 +7,8 @@ from veilrec.models.validation import Vote
 from veilrec.privacy.clipping import Clipped, clip
 from veilrec.privacy.contribution import BLOCKS, Contribution, Term
 from veilrec.privacy.query import Query, SiloTraining
+from veilrec.privacy.rounds import Round
 from veilrec.privacy.users import Users
-from veilrec.protocol.rounds import Round
 from veilrec.simulations.attacks.base import unwrapped
 from veilrec.simulations.attacks.promotion import FedRecAttack
 

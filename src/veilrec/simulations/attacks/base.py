@@ -11,7 +11,7 @@ from scipy.sparse import csr_array
 from veilrec.data.dataset import binary_matrix
 from veilrec.privacy.clipping import Clipped
 from veilrec.privacy.query import Query
-from veilrec.protocol.rounds import Round
+from veilrec.privacy.rounds import Round
 from veilrec.simulations.options import Goal
 from veilrec.training.mitigations import Weighted
 

@@ -8,8 +8,8 @@ import numpy as np
 from veilrec.client.clients import Clients, Update
 from veilrec.privacy.clipping import Clipped, clip
 from veilrec.privacy.query import Query, SiloTraining
+from veilrec.privacy.rounds import Round
 from veilrec.privacy.users import Users
-from veilrec.protocol.rounds import Round
 from veilrec.simulations.attacks.base import Attack
 from veilrec.simulations.simulation import Simulation
 

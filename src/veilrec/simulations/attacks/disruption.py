@@ -6,7 +6,7 @@ from scipy.sparse import csr_array
 from veilrec.privacy.clipping import Clipped, clip
 from veilrec.privacy.contribution import Term
 from veilrec.privacy.query import Query
-from veilrec.protocol.rounds import Round
+from veilrec.privacy.rounds import Round
 from veilrec.simulations.attacks.base import Attack
 
 _SCALE = 100

@@ -10,8 +10,8 @@ from scipy.sparse import csr_array
 from veilrec.privacy.clipping import Clipped, clip
 from veilrec.privacy.contribution import Contribution, Shape, Term
 from veilrec.privacy.query import Query, SiloTraining
+from veilrec.privacy.rounds import Round
 from veilrec.privacy.users import Users
-from veilrec.protocol.rounds import Round
 from veilrec.simulations.attacks.base import Attack
 
 _PROXIES = 256

@@ -14,9 +14,9 @@ from veilrec.crypto.signing import SIGNATURE_BYTES
 from veilrec.privacy.clipping import Clipped
 from veilrec.privacy.private_sum import Turnout, require_cohort
 from veilrec.privacy.query import Query, decode_query
+from veilrec.privacy.rounds import Round
 from veilrec.progress import Progress
 from veilrec.protocol.reports import ENVELOPE_ROOM, Report, report_bytes
-from veilrec.protocol.rounds import Round
 from veilrec.simulations.hosting.grid import Nodes, jobs_of
 from veilrec.simulations.hosting.population import SimulatedClients
 from veilrec.simulations.hosting.workers import Workers

@@ -13,8 +13,8 @@ from veilrec.data.load import load
 from veilrec.errors import SettingsError
 from veilrec.flower import Context, Grid, ServerApp
 from veilrec.options import parse
+from veilrec.privacy.rounds import ProtocolTerms
 from veilrec.progress import Progress
-from veilrec.protocol.rounds import ProtocolTerms
 from veilrec.simulations.experiment import experiment
 from veilrec.simulations.hosting.population import populate
 from veilrec.simulations.options import Settings

@@ -10,8 +10,8 @@ from veilrec.crypto.randomness import Randomness
 from veilrec.errors import SettingsError
 from veilrec.evaluation.fairness import column_named
 from veilrec.privacy.query import Query
+from veilrec.privacy.rounds import ProtocolTerms, Round
 from veilrec.privacy.users import Users
-from veilrec.protocol.rounds import ProtocolTerms, Round
 from veilrec.simulations.options import Settings
 
 # Fixed, so that batches, and with them seeded results, do not depend on the number of workers.
