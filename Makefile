@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 .PHONY: demo test lint install
 
-demo: install
+demo: .venv/base
 	$(BIN)/veilrec demo --out demo-run --overwrite
 
 test: lint
@@ -17,7 +17,12 @@ lint: install
 
 install: .venv/installed
 
+.venv/base: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	sh tools/install.sh $(BIN)/pip "" --editable
+	touch $@
+
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev,ray,references]"
-	touch $@
+	sh tools/install.sh $(BIN)/pip all,dev --editable
+	touch .venv/base $@

@@ -2,9 +2,12 @@
 FROM python:3.11-slim-bookworm AS build
 WORKDIR /source
 COPY pyproject.toml constraints.txt README.md LICENSE ./
+COPY tools/install.sh tools/
 COPY src src
+# The default model under shares needs neither extra: --build-arg EXTRAS= leaves both out.
+ARG EXTRAS=ckks,torch
 RUN python -m venv /opt/veilrec \
-    && /opt/veilrec/bin/pip install --no-cache-dir --constraint constraints.txt .
+    && PIP_NO_CACHE_DIR=1 sh tools/install.sh /opt/veilrec/bin/pip "$EXTRAS"
 
 FROM python:3.11-slim-bookworm AS party
 COPY --from=build /opt/veilrec /opt/veilrec

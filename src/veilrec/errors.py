@@ -8,7 +8,7 @@ from veilrec.screen import visible
 # The modules that each extra in pyproject.toml brings.
 EXTRAS = {
     "torch": ("torch", "opacus"),
-    "ckks": ("tenseal",),
+    "ckks": ("tenseal", "zstandard"),
     "ray": ("ray",),
     "references": ("implicit", "sklearn"),
 }

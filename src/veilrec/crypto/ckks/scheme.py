@@ -15,7 +15,7 @@ from veilrec.crypto.ckks.encoding import Encoding
 from veilrec.crypto.ckks.parameters import CHOICES, Parameters, largest_limit
 from veilrec.crypto.ckks.residues import Polynomials
 from veilrec.crypto.randomness import Stream
-from veilrec.errors import SettingsError
+from veilrec.errors import SettingsError, require_extra
 
 if TYPE_CHECKING:
     from veilrec.crypto.ckks.library import Library
@@ -106,6 +106,7 @@ def _key(parameters: Parameters) -> Polynomials:
 
 @lru_cache
 def _library(parameters: Parameters) -> "Library":
+    require_extra("ckks", "--aggregation ckks")
     from veilrec.crypto.ckks.library import Library  # only keys, encrypting and decrypting need TenSEAL
 
     return Library(parameters)
