@@ -1,4 +1,4 @@
-"""The figures of docs/audit.md and docs/recommendations.md, on MovieLens-1M at epsilon 4.
+"""The figures of docs/results/audit.md, on MovieLens-1M at epsilon 4.
 
 VEILREC_DATA=FOLDER python benchmarks/audit.py [lists] [private] [training] [explain] [speed] [feedback]
 

@@ -21,7 +21,7 @@ from veilrec.simulations.simulation import Simulation
 
 def data_folder():
     if not os.environ.get("VEILREC_DATA"):
-        sys.exit("Set VEILREC_DATA to the folder of data sets described in docs/data.md.")
+        sys.exit("Set VEILREC_DATA to the folder of data sets described in docs/reference/data.md.")
     return Path(os.environ["VEILREC_DATA"])
 
 

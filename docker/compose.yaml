@@ -1,4 +1,4 @@
-# A server, its helper or key holder, and three devices. See docs/deployment.md.
+# A server, its helper or key holder, and three devices. See docs/guide/deployment.md.
 name: veilrec
 
 x-party: &party

@@ -4,6 +4,7 @@
 """
 
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -17,12 +18,22 @@ import veilrec
 from veilrec.data.synthetic import generate
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```(sh|python)\n(.*?)^```", re.DOTALL | re.MULTILINE)
-RUNNABLE = [page for page in PAGES if BLOCK.search(page.read_text("utf-8")) and page.stem != "deployment"]
+RUNNABLE = [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))]
+FENCED = re.compile(r"^```.*?^```", re.DOTALL | re.MULTILINE)
 SMALL = "synthetic:users=500,items=120,rows=15000"
 # Shortens what takes minutes at its defaults.
 SHORTER = {"frontier": ["--updates", 4, "--average-lambda", 1, "--cvar-lambda", 1, "--genres", 3]}
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", FENCED.sub("", page.read_text("utf-8")), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +53,10 @@ def files(tmp_path_factory):
     }
     for name, table in tables.items():
         table.write_csv(folder / name)
+    # A local folder wins over the download of the same name.
+    (folder / "ml-1m").mkdir()
+    for name in ("ratings.csv", "items.csv", "users.csv"):
+        shutil.copy(folder / name, folder / "ml-1m")
     veilrec.train(folder / "train.csv", folder / "RUN", items=folder / "items.csv", test="none", rounds=2)
     shutil.copytree(ROOT / "examples", folder / "examples")
     for study in (folder / "examples").rglob("*.toml"):
@@ -49,7 +64,7 @@ def files(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", RUNNABLE, ids=name_of)
 def test_the_pages_examples_run(page, files, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "here"))
     for language, code in BLOCK.findall(page.read_text("utf-8")):
@@ -67,7 +82,21 @@ def test_the_pages_examples_run(page, files, tmp_path, monkeypatch):
             )
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=name_of)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    prose = FENCED.sub("", page.read_text("utf-8"))
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_pages_that_the_code_names_exist():
+    files = [path for folder in ("src", "benchmarks", "examples") for path in (ROOT / folder).rglob("*.py")]
+    named = {page for path in files for page in re.findall(r"docs/[\w/-]+\.md", path.read_text("utf-8"))}
+    assert named and [page for page in named if not (ROOT / page).exists()] == []
+
+
+def test_the_options_page_is_current():
+    script = runpy.run_path(str(ROOT / "tools/options_page.py"))
+    assert script["PAGE"].read_text("utf-8") == script["page"](), "run python tools/options_page.py"

@@ -1,4 +1,4 @@
-"""Models and attacks from a user's own file (docs/extending.md).
+"""Models and attacks from a user's own file (docs/reference/own-models.md).
 
 A file runs only when the user names it. Nothing in a run folder or a broadcast can name one.
 """

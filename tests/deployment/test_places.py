@@ -1,4 +1,4 @@
-"""One user's presence in a node's store changes nothing for the others (docs/proofs.md)."""
+"""One user's presence in a node's store changes nothing for the others (docs/reference/proofs.md)."""
 
 import math
 import shutil

@@ -23,7 +23,9 @@ TIMEOUT = 600
 @pytest.fixture(scope="module", params=["shares", "ckks"])
 def guide(request, tmp_path_factory):
     """Runs every bash block of the guide, on free ports, with a proxy set that nothing may use."""
-    script = "\n".join(re.findall(r"```bash\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.DOTALL))
+    script = "\n".join(
+        re.findall(r"```bash\n(.*?)```", (ROOT / "docs/guide/deployment.md").read_text(), re.DOTALL)
+    )
     changes = {"127.0.0.1:8700": free_address(), "127.0.0.1:8701": free_address()}
     ports = {address.rpartition(":")[2] for address in changes.values()}
     if request.param == "ckks":

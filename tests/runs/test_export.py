@@ -17,7 +17,7 @@ from veilrec.models.base import Popularity
 from veilrec.models.mult_vae import MultVae
 from veilrec.models.registry import MODELS
 
-PAGE = Path(__file__).parents[2] / "docs" / "export.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/formats.md"
 USERS, ITEMS = generate(613, 60, 9000).matrix.nonzero()
 ROWS = pl.DataFrame({"user": USERS, "item": ITEMS, "rating": 2 + USERS * ITEMS % 4})
 TABLE = pl.DataFrame({"item": range(60), "genres": ["a", "b", "c"] * 20})

@@ -1,4 +1,4 @@
-"""Two Ray nodes on loopback, started as docs/scale.md says."""
+"""Two Ray nodes on loopback, started as docs/reference/simulation.md says."""
 
 import json
 import os

@@ -146,7 +146,7 @@ class Store:
         """The row of `users` for which each of a host's client ids reports in this round.
 
         The server can sum any subset of the ids. Shuffled in secret and anew for each round, the others'
-        ids have one distribution with or without any user (docs/proofs.md).
+        ids have one distribution with or without any user (docs/reference/proofs.md).
         """
         return _shuffled(self.home.keys.users, self._current()[1], round_.digest)
 

@@ -1,4 +1,4 @@
-"""The integer loops of the proofs, in the notation of docs/proofs.md. Callers check every length.
+"""The integer loops of the proofs, in the notation of docs/reference/proofs.md. Callers check every length.
 
 A claim vector holds, for a matrix X of m rows and a blind w: the diagonal of X X^T, then X w, then w.w.
 """

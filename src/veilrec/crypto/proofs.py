@@ -1,4 +1,4 @@
-"""The Gram-matrix proof of a `Bounded` or `Square` statement on additive shares: docs/proofs.md.
+"""The Gram-matrix proof of a `Bounded` or `Square` statement on additive shares: docs/reference/proofs.md.
 
 The construction has had no independent review. All vectors here are flat int64 arrays:
 

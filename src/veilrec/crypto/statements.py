@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from veilrec.errors import SettingsError
 
-# Within these limits a client's float64 products are exact and no true squared norm wraps: docs/proofs.md.
+# Within these limits, float64 products are exact and no true squared norm wraps: docs/reference/proofs.md.
 LARGEST_LIMIT = 2**26
 LARGEST_SIZE = 2**26
 MOST_ROWS = 512

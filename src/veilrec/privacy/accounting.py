@@ -29,7 +29,7 @@ class Release(BaseModel):
     mechanism: Mechanism = "gaussian"
 
 
-# Delta set aside for what verified shares leak (docs/proofs.md): a share of it, or enough for a long run.
+# Delta for what verified shares leak (docs/reference/proofs.md): a share of it, or enough for a long run.
 # Silos' reports are never verified, and their sampled steps use that share instead.
 _LEAK_SHARE, _AMPLE_LEAK = 0.01, 5e-8
 # Shares of a budget that add up to 1 must not overshoot it through rounding.
@@ -111,8 +111,8 @@ def default_delta(users: int) -> float:
 def epsilon_of(releases: Iterable[Release], delta: float) -> float:
     """The epsilon of all `releases`, in order, even if each was chosen after seeing those before it.
 
-    They are priced as one Gaussian release, from the last to the first (docs/proofs.md). Sampled steps add
-    at most a hundredth to `delta`.
+    They are priced as one Gaussian release, from the last to the first (docs/reference/proofs.md).
+    Sampled steps add at most a hundredth to `delta`.
     """
     releases = list(releases)
     if any(release.noise_multiplier < _LEAST_NOISE for release in releases):

@@ -28,7 +28,7 @@ from veilrec.privacy.ledger import Charge
 from veilrec.privacy.options import Aggregation, NoisePlace
 
 PRECISION = 1 << 22
-# A discrete Gaussian is a rounded continuous one that has lost this much variance (docs/privacy.md).
+# A discrete Gaussian is a rounded continuous one with this much less variance (docs/reference/privacy.md).
 _ROUNDING_VARIANCE = 16
 
 

@@ -1,4 +1,4 @@
-"""What may be published of a run, in a format that any language can read (docs/export.md).
+"""What may be published of a run, in a format that any language can read (docs/reference/formats.md).
 
 Everything is chosen by name, so whatever a result gains later stays out until it is listed here.
 """

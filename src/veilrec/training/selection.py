@@ -1,4 +1,4 @@
-"""Chooses, privately, which items a run may name when no public table lists them (docs/privacy.md).
+"""Chooses, privately, which items a run may name when no public table lists them (docs/reference/privacy.md).
 
 This is the weighted Gaussian mechanism of Gopi et al., "Differentially Private Set Union" (2020), in
 several counts. After the first, users spend their norm on the items that are neither named nor hopeless.

@@ -1,4 +1,4 @@
-"""Exact sums of integer vectors under CKKS encryption, at 128-bit security: docs/proofs.md."""
+"""Exact sums of integer vectors under CKKS encryption, at 128-bit security: docs/reference/proofs.md."""
 
 from veilrec.crypto.ckks.parameters import LARGEST_NOISE, largest_limit
 from veilrec.crypto.ckks.scheme import Ckks

@@ -1,4 +1,4 @@
-"""The dp-sgd trainer, for both models (docs/gradient-training.md)."""
+"""The dp-sgd trainer, for both models (docs/reference/gradient-training.md)."""
 
 from dataclasses import replace
 

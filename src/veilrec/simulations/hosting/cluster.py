@@ -1,4 +1,4 @@
-"""Jobs on a Ray cluster that the user has started. veilrec never starts one (docs/scale.md)."""
+"""Jobs on a Ray cluster that the user started. veilrec never starts one (docs/reference/simulation.md)."""
 
 import logging
 import os

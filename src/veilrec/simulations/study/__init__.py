@@ -1,1 +1,1 @@
-"""Sweeps of settings over seeds, with their tables and figures (docs/studies.md)."""
+"""Sweeps of settings over seeds, with their tables and figures (docs/reference/studies.md)."""
