@@ -10,6 +10,7 @@ EXTRAS = {
     "torch": ("torch", "opacus"),
     "ckks": ("tenseal", "zstandard"),
     "ray": ("ray",),
+    "plots": ("matplotlib",),
     "references": ("implicit", "sklearn"),
 }
 
