@@ -43,9 +43,9 @@ class Method:
 METHODS = {
     method.name: method
     for method in (
-        Method("random", "simple:random"),
-        Method("popularity", "simple:popularity"),
-        Method("local-only", "simple:local_only", library="sklearn"),
+        Method("random", "base:random"),
+        Method("popularity", "base:popularity"),
+        Method("local-only", "base:local_only", library="sklearn"),
         Method("item-knn", "linear:item_knn", "neighbours", (5, 15, 50, 150, 500), "implicit"),
         Method("bpr", "factors:bpr", "epochs", (10, 20, 40, 80, 160), "implicit"),
         Method("als", "factors:als", "penalty", (100, 50, 25, 12, 6, 3, 1), "implicit"),
