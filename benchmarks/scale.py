@@ -80,7 +80,7 @@ class ReportTimer:
         self.simulation, self.sizes = simulation, simulation.sizes
 
     def collect(self, round_, query, cohort):
-        node, aggregation, asked = self.simulation.nodes[0], self.simulation.aggregation, cohort.tolist()
+        node, aggregation, asked = self.simulation.nodes[0], self.simulation.leader, cohort.tolist()
         key, reports = aggregation.round_key(round_), {}
 
         def make():

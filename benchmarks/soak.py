@@ -54,7 +54,7 @@ POINTS = {
         "with its own ledger charged": ("after", WRITE, "server/ledger.json", 2),
         "with the query stored": ("after", EVENT, "'round'", 2),
         "with the requests sent": ("after", "veilrec.flower.grid:Mailbox.push_messages", "", 2),
-        "with two reports summed": ("after", "veilrec.aggregators.tallies:Tally.add", "", 5),
+        "with reports summed": ("after", "veilrec.aggregators.tallies:Tally.add_batch", "", 2),
         "with the cohort not yet stored": ("before", WRITE, "server/rounds/", 4),
         "with the cohort stored": ("after", EVENT, "'closed'", 2),
         "with the sum released and not stored": ("after", EVENT, "'released'", 2),
@@ -63,9 +63,9 @@ POINTS = {
         "before the model is sent": ("after", EVENT, "'finished'", 1),
     },
     "helper": {
-        "on hearing of a round": ("before", SERVICES + "service:Service.check", "index=1", 1),
-        "with a report examined": ("after", SERVICES + "helper:HelperService.examine", "", 5),
-        "with a report vouched for": ("after", SERVICES + "helper:HelperService.vouch", "", 5),
+        "on hearing of a round": ("before", SERVICES + "base:Aggregator.check", "index=1", 1),
+        "with a report examined": ("after", SERVICES + "helper:ShareVerifier._answer", "", 5),
+        "with a report vouched for": ("after", SERVICES + "helper:HelperKeys.voucher", "", 8),
         "before its ledger is charged": ("before", WRITE, "helper/ledger.json", 2),
         "with its ledger charged": ("after", WRITE, "helper/ledger.json", 2),
         "with its answer stored": ("after", WRITE, "helper/rounds/", 2),
@@ -74,7 +74,7 @@ POINTS = {
     "key-holder": {
         "before the round's key is stored": ("before", WRITE, "round-keys", 2),
         "with the round's key stored": ("after", WRITE, "round-keys", 2),
-        "with reports encrypted": ("after", SERVICES + "key_holder:KeyHolderService.check_token", "", 5),
+        "with reports encrypted": ("after", SERVICES + "key_holder:EnvelopeVerifier.seed", "", 8),
         "with its ledger charged": ("after", WRITE, "key-holder/ledger.json", 2),
         "with the sum decrypted": ("before", WRITE, "-1.safetensors", 1),
         "with its answer stored": ("after", WRITE, "-1.safetensors", 1),
@@ -116,7 +116,7 @@ def faults():
         for party, after in (("device-1", 40_000), ("device-1", 100_000), ("server", 20_000)):
             yield Fault(f"{aggregation}: {party} cut off after {after} bytes", settings, cut=(party, after))
     local = {"aggregation": "plain", "noise_at": "device"}
-    for victim, name in (("server", "with two reports summed"), ("device-1", "with its report stored")):
+    for victim, name in (("server", "with reports summed"), ("device-1", "with its report stored")):
         yield Fault(f"local noise: {victim} killed {name}", local, victim, POINTS[victim][name])
 
 

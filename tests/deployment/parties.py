@@ -11,7 +11,7 @@ from pathlib import Path
 
 from cluster import found_federation
 
-from veilrec.aggregators.rpc import SERVICES, serving
+from veilrec.aggregators.rpc import serving
 from veilrec.client.node import Device
 from veilrec.data.load import load
 from veilrec.flower import Message, start_local_run
@@ -88,7 +88,7 @@ class Parties:
         with contextlib.ExitStack() as stack:
             for card in self.folder.glob("*/card.json"):
                 home = PartyFolder(card.parent)
-                stack.enter_context(serving(home, SERVICES[home.role](home).methods(), home.card.address))
+                stack.enter_context(serving(home, home.card.address))
             yield
 
     @contextlib.contextmanager

@@ -10,9 +10,8 @@ import pytest
 from cluster import free_address
 from parties import PATIENT, Parties
 
-from veilrec.aggregators.helper import HelperService
-from veilrec.aggregators.remote import RemoteEncrypted, RemoteShares
-from veilrec.aggregators.rpc import SERVICES
+from veilrec.aggregators.leader import CkksLeader, SharesLeader
+from veilrec.aggregators.rpc import aggregator_in
 from veilrec.client.clients import Sealer
 from veilrec.crypto.randomness import Randomness
 from veilrec.errors import RefusedError, ReportError, StorageError
@@ -42,7 +41,7 @@ def two_federations(folder, aggregation="shares", **second):
             shutil.copy(parties.folder / file, own)
         nodes = json.loads((folder / "first" / ENROLMENT).read_text())["nodes"]
         rewrite(own / ENROLMENT, lambda fields, nodes=nodes: fields | {"nodes": nodes})
-        made += [parties, SERVICES[PartyFolder(own).role](PartyFolder(own))]
+        made += [parties, aggregator_in(PartyFolder(own))]
     return made
 
 
@@ -50,28 +49,18 @@ def test_a_helper_answers_no_second_challenge_on_another_federations_report(tmp_
     """Both answers have the same blind, so their difference would show the history, at no charge."""
     first, helper, second, same_keys = two_federations(tmp_path)
     envelope = first.reports(first.round())[0].envelopes
-    assert helper.examine(first.round(), 0, envelope)
-    for round_ in (first.round(), second.round()):
-        with pytest.raises((RefusedError, ReportError)):
-            same_keys.examine(round_, 0, envelope)
+    assert helper.verify(first.round(), {0: envelope}, {}).answers
+    assert same_keys.verify(second.round(), {0: envelope}, {}) == ({}, {})
+    with pytest.raises(RefusedError):
+        same_keys.verify(first.round(), {0: envelope}, {})
 
 
 def test_a_voucher_buys_no_sum_under_another_federations_budget(tmp_path):
     first, helper, second, same_keys = two_federations(tmp_path, total_epsilon=math.inf)
-    tally = RemoteShares(first.home("server"), []).open(first.round())
-    vouchers = {}
-
-    class Verifier:
-        def examine(self, client, envelope):
-            self.envelope = envelope
-            return helper.examine(tally.round, client, envelope)
-
-        def accept(self, client, answers):
-            vouchers[client] = helper.vouch(tally.round, client, self.envelope, answers)
-
-    tally.helpers = [Verifier()]
+    tally = SharesLeader(Randomness.secure(), first.home("server").keys.verify, [helper]).open(first.round())
     tally.add(first.reports(tally.round), range(3))
-    assert helper.release(tally.round, vouchers)
+    (vouchers,) = tally.vouchers
+    assert helper.release(tally.round, vouchers).any()
     for round_ in (tally.round, second.round(release=tally.round.release)):
         with pytest.raises((RefusedError, ReportError)):
             same_keys.release(round_, vouchers)
@@ -89,13 +78,13 @@ def test_a_device_takes_no_round_key_that_was_signed_for_another_federation(tmp_
 
 def test_a_helper_answers_nothing_about_a_report_that_names_no_federation(tmp_path):
     parties = Parties(tmp_path / "federation")
-    helper, bound, old = HelperService(parties.home("helper")), parties.round(), parties.round()
+    helper, bound, old = aggregator_in(parties.home("helper")), parties.round(), parties.round()
     vars(old)["digest"] = old.unbound_digest
     sealer = Sealer(old, b"", Randomness.secure(), parties.home("device-1").keys.signing)
     envelope = sealer.vector(0, np.zeros(old.shape.size, np.int64)).envelopes
-    for round_ in (bound, parties.round(protocol=bound.protocol.model_copy(update={"federation": ""}))):
-        with pytest.raises((RefusedError, ReportError)):
-            helper.examine(round_, 0, envelope)
+    assert helper.verify(bound, {0: envelope}, {}) == ({}, {})
+    with pytest.raises(RefusedError):
+        helper.verify(parties.round(protocol=bound.protocol.model_copy(update={"federation": ""})), {}, {})
 
 
 def test_a_verify_key_or_an_enrolment_serves_one_federation(tmp_path):
@@ -110,7 +99,7 @@ def test_a_verify_key_or_an_enrolment_serves_one_federation(tmp_path):
     rewrite(own / FEDERATION, lambda fields: fields | {"verify_keys": sealed})
     (own / "pin.json").unlink()
     with pytest.raises(StorageError, match="made for other terms"):
-        HelperService(PartyFolder(own))
+        aggregator_in(PartyFolder(own))
 
 
 def test_a_file_cannot_claim_another_federations_fingerprint(tmp_path):
@@ -128,7 +117,7 @@ def test_a_file_cannot_claim_another_federations_fingerprint(tmp_path):
 @pytest.mark.parametrize("stage", ["answered", "closed", "released"])
 def test_a_round_that_an_upgrade_cut_off_is_finished_and_paid_once(tmp_path, monkeypatch, aggregation, stage):
     parties = Parties(tmp_path / "federation", aggregation=aggregation, rounds=0)
-    kind = RemoteShares if aggregation == "shares" else RemoteEncrypted
+    kind = SharesLeader if aggregation == "shares" else CkksLeader
     finish, gather = kind.finish, DurableCollector._gather
 
     def cut(*arguments):

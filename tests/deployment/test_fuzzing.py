@@ -11,9 +11,7 @@ from hypothesis import strategies as st
 from mutations import altered, spliced
 from parties import PATIENT, Parties
 
-from veilrec.aggregators import frames
-from veilrec.aggregators.remote import durable_aggregation
-from veilrec.aggregators.rpc import SERVICES
+from veilrec.aggregators import rpc
 from veilrec.api import device
 from veilrec.api.deploy import status
 from veilrec.client.node import Device
@@ -30,7 +28,7 @@ from veilrec.flower.wire import to_wire
 from veilrec.models.factors import FactorModel
 from veilrec.models.spectral.counts import ItemPairs
 from veilrec.models.validation import Vote
-from veilrec.server.jobs import Server
+from veilrec.server.jobs import Server, remote_leader
 from veilrec.storage import pack_arrays, unpack_arrays
 
 # isort: split
@@ -158,36 +156,39 @@ def calls(request, tmp_path_factory):
     """An aggregator that has not yet released its round, and a valid frame for each of its methods."""
     parties = Parties(tmp_path_factory.mktemp("calls") / "federation", aggregation=request.param)
     home, round_ = parties.home("helper" if request.param == "shares" else "key-holder"), parties.round()
-    methods, seen = SERVICES[home.role](home).methods(), {}
+    aggregator, seen = rpc.aggregator_in(home), {}
+    methods = rpc.SERVICES[type(aggregator).__name__].methods_by_name
 
-    def call(method, round_, **fields):
-        seen[method] = frames.request(round_, fields)
-        with restored(home.path) if method == "release" else contextlib.nullcontext():
-            return frames.answering(methods[method])(seen[method])
+    def call(name, *values):
+        seen[name] = methods[name], values
+        with restored(home.path) if name == "Release" else contextlib.nullcontext():
+            reply = rpc.answer(aggregator, methods[name], rpc.encode(methods[name].input_type, *values))
+        return rpc.decode(methods[name].output_type, reply)
 
-    aggregation = durable_aggregation(parties.home("server"), PATIENT)
-    aggregation.peers[0].call = call
-    call("check", round_)
-    tally = aggregation.open(round_)
-    tally.add(parties.reports(round_, aggregation.round_key(round_)), range(3))
-    aggregation.release(tally)
-    assert seen.keys() == methods.keys()
+    leader = remote_leader(parties.home("server"), PATIENT)
+    leader.peers[0]._call = call
+    call("Check", round_)
+    tally = leader.open(round_)
+    tally.add(parties.reports(round_, leader.round_key(round_)), range(3))
+    leader.release(tally)
+    assert set(seen) == set(methods)
     return home, seen
 
 
 @given(st.data())
 def test_a_spoilt_call_is_answered_or_refused_unpaid(calls, data):
     home, seen = calls
-    method = data.draw(st.sampled_from(sorted(seen)))
-    fields = unpack_arrays(seen[method])
-    other_round = spoilt_text(fields["round"]).map(lambda text: pack_arrays(fields | {"round": text}))
-    frame = data.draw(spoilt_arrays(seen[method]) | other_round)
+    method, (round_, *rest) = seen[data.draw(st.sampled_from(sorted(seen)))]
+    other_round = spoilt_text(round_.model_dump_json()).map(
+        lambda text: rpc.encode(method.input_type, text, *rest)
+    )
+    frame = data.draw(spliced(rpc.encode(method.input_type, round_, *rest)) | other_round)
     with restored(home.path) as before, home.running():
         try:
-            frames.answering(SERVICES[home.role](home).methods()[method])(frame)
+            rpc.answer(rpc.aggregator_in(home), method, frame)
         except (RefusedError, ReportError):
             # The key holder pays before it decrypts, and only then can tell that a sum is no ciphertext.
-            assert files(home.path) == before or (home.role, method) == ("key-holder", "release")
+            assert files(home.path) == before or method.full_name.endswith("KeyHolder.Release")
 
 
 @pytest.mark.parametrize("name", ["device-1", "helper", "server"])
@@ -208,6 +209,6 @@ def test_a_damaged_file_is_a_clear_error(parties, name, data):
                 cause = home.log.read("declined")[-1]["cause"].partition(":")[0]
                 assert cause in {*REFUSALS, "StorageError"}
         elif name == "helper":
-            SERVICES[home.role](home).admit(parties.round())
+            rpc.aggregator_in(home).verify(parties.round(), {}, {})
         else:
             Server(home, PATIENT)

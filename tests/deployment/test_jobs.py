@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from parties import PATIENT, Parties, until
 
-from veilrec.aggregators.party import digest
-from veilrec.aggregators.remote import RemoteEncrypted
+from veilrec.aggregators.base import digest
+from veilrec.aggregators.leader import CkksLeader
 from veilrec.api.deploy import status, status_text
 from veilrec.client.store import Store
 from veilrec.data.load import load
@@ -228,13 +228,13 @@ def test_a_job_that_could_run_out_of_rounds_is_refused_before_it_starts(tmp_path
 
 def test_a_revocation_during_a_ckks_round_reopens_it(tmp_path, monkeypatch):
     parties = Parties(tmp_path / "federation", aggregation="ckks", min_cohort=2)
-    home, close = parties.home("server"), RemoteEncrypted.close
+    home, close = parties.home("server"), CkksLeader.close
 
     def revoke_and_close(aggregation, tally):
         revoke(parties.folder, ["device-1"])
         return close(aggregation, tally)
 
-    monkeypatch.setattr(RemoteEncrypted, "close", revoke_and_close)
+    monkeypatch.setattr(CkksLeader, "close", revoke_and_close)
     server, round_ = Server(home, PATIENT), parties.round()
     with parties.aggregators(), parties.devices(), server.listening():
         _, turnout = server.run(lambda own: own.collect(round_, parties.query, np.arange(3)), Journal())
@@ -265,7 +265,7 @@ def test_an_audit_that_was_cut_short_resumes_and_is_paid_once(tmp_path, monkeypa
 
     with parties.aggregators(), parties.devices():
         trained = len(train(server, tmp_path / "run", PATIENT).ledger.charges)
-        for target in ("server.services.remote.RemoteShares.finish", "cli.deployment.audit.sock_puppets"):
+        for target in ("aggregators.leader.SharesLeader.finish", "server.audit.sock_puppets"):
             with monkeypatch.context() as patch, pytest.raises(UnreachableError, match="cut"):
                 patch.setattr(f"veilrec.{target}", cut)
                 audit(server, tmp_path / "run", job)

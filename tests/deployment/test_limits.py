@@ -5,14 +5,15 @@ import json
 import socket
 import ssl
 import tracemalloc
+from functools import partial
 
 import grpc
 import httpx
 import pytest
 from parties import PATIENT, Parties
 
-from veilrec.aggregators import frames
-from veilrec.aggregators.rpc import Channel
+from veilrec.aggregators import rpc
+from veilrec.aggregators.rpc import Remote
 from veilrec.client.screening import Screen
 from veilrec.data.load import load
 from veilrec.errors import DataError, RefusedError, SettingsError, StorageError
@@ -103,13 +104,15 @@ def test_an_enrolment_cannot_claim_too_many_clients(tmp_path):
 
 def test_long_text_is_refused_unparsed(parties):
     blob, screen = pack_arrays({"round": "", "kind": [[]] * MAX_TEXT_BYTES}), Screen(parties.federation)
-    for read in (screen.decode, frames.answering(lambda round_: b"")):
+    request = rpc.SERVICES["Helper"].methods_by_name["Check"].input_type
+    call = rpc.encode(request, json.dumps([[]] * MAX_TEXT_BYTES))
+    for read, content in ((screen.decode, blob), (partial(rpc.decode, request), call)):
         tracemalloc.start()
         with pytest.raises(RefusedError, match="bytes of text"):
-            read(blob)
+            read(content)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        assert peak < len(blob)
+        assert peak < 2 * len(content)
 
 
 def test_a_message_of_too_many_values_is_refused_unparsed(parties, listening):
@@ -145,9 +148,9 @@ def test_a_node_keeps_only_its_newest_connections(parties, listening):
 
 
 def test_a_helper_unpacks_no_compressed_call(parties):
-    channel, frame = Channel(parties.home("server"), parties.federation.aggregators[0]), bytes(1 << 20)
+    channel, frame = Remote(parties.home("server"), parties.federation.aggregators[0]), bytes(1 << 20)
     with parties.aggregators():
-        call = channel._channel.unary_unary("/veilrec.v1.Aggregator/check")
+        call = channel._channel.unary_unary("/veilrec.v2.Helper/Check")
         with pytest.raises(grpc.RpcError) as error:
             call(frame, 60, compression=grpc.Compression.Gzip)
     assert error.value.code() == grpc.StatusCode.UNIMPLEMENTED

@@ -2,23 +2,26 @@
 
 import dataclasses
 import math
+import subprocess
+import sys
+from pathlib import Path
 
 import grpc
 import numpy as np
 import pytest
 from parties import PATIENT, Parties
 
-from veilrec.aggregators.frames import by_client
-from veilrec.aggregators.remote import durable_aggregation
-from veilrec.aggregators.rpc import Channel
+from veilrec.aggregators import rpc
+from veilrec.aggregators.base import pack
+from veilrec.aggregators.rpc import Remote
 from veilrec.client.clients import Sealer
 from veilrec.crypto import signing
 from veilrec.crypto.randomness import Randomness
 from veilrec.errors import BudgetError, RefusedError, ReportError, SettingsError, UnreachableError
 from veilrec.privacy.accounting import Release
-from veilrec.privacy.journal import as_array
 from veilrec.protocol.keys import ENROLMENT, TLS_NAME
 from veilrec.server.founding import enrol, revoke
+from veilrec.server.jobs import remote_leader
 
 CLIENTS = range(9)
 
@@ -28,18 +31,18 @@ class Bench(Parties):
 
     def __init__(self, folder, **settings):
         super().__init__(folder / "federation", **settings)
-        self.aggregation = durable_aggregation(self.home("server"), PATIENT)
+        self.leader = remote_leader(self.home("server"), PATIENT)
 
     def answers(self, round_):
-        return self.reports(round_, self.aggregation.round_key(round_))
+        return self.reports(round_, self.leader.round_key(round_))
 
     def tally(self, round_, reports):
-        tally = self.aggregation.open(round_)
+        tally = self.leader.open(round_)
         tally.add(reports, CLIENTS)
         return tally
 
     def forged(self, round_, client, signing_key, value=0):
-        sealer = Sealer(round_, self.aggregation.round_key(round_), Randomness.secure(), signing_key)
+        sealer = Sealer(round_, self.leader.round_key(round_), Randomness.secure(), signing_key)
         return sealer.vector(client, np.full(round_.shape.size, value, np.int64))
 
 
@@ -76,7 +79,7 @@ def test_bad_reports_are_rejected_and_the_round_goes_on(tmp_path, aggregation):
         revoke(bench.folder, ["revoked"])
         tally = bench.tally(round_, [*good, *bad])
         assert (tally.accepted, tally.rejected) == ({0, 1, 2}, len(bad))
-        (total,) = round_.shape.unflatten(bench.aggregation.release(tally) / round_.limit)
+        (total,) = round_.shape.unflatten(bench.leader.release(tally) / round_.limit)
     histories = bench.data.matrix.toarray()
     assert total == pytest.approx((histories / np.linalg.norm(histories, axis=1)[:, None]).sum(0), abs=1e-5)
 
@@ -99,53 +102,64 @@ def test_a_round_is_released_once_and_never_one_short(bench):
     with bench.aggregators():
         reports = bench.answers(round_)
     with bench.aggregators():
-        short, fewer, everyone = (
-            bench.aggregation.close(bench.tally(round_, reports[:n])) for n in (2, 3, 4)
-        )
+        short, fewer, everyone = (bench.leader.close(bench.tally(round_, reports[:n])) for n in (2, 3, 4))
         with pytest.raises(RefusedError, match="needs reports from 3"):
-            bench.aggregation.finish(round_, short)
+            bench.leader.finish(round_, short)
     with bench.aggregators():
-        total = bench.aggregation.finish(round_, everyone)
+        total = bench.leader.finish(round_, everyone)
     with bench.aggregators():
-        assert np.array_equal(bench.aggregation.finish(round_, everyone), total)
+        assert np.array_equal(bench.leader.finish(round_, everyone), total)
         with pytest.raises(RefusedError, match="already released"):
-            bench.aggregation.finish(round_, fewer)
+            bench.leader.finish(round_, fewer)
     assert np.abs(total).max() < 30 * round_.limit
     assert not list(bench.folder.glob("*/rounds/round-keys*"))
 
 
 def test_an_aggregator_refuses_less_noise_and_other_terms(bench):
-    (peer,), protocol = bench.aggregation.peers, bench.federation.protocol
-    nobody = by_client({})
-    fields = (
-        {"vouchers": nobody} if protocol.helper_keys else {"tokens": nobody, "ciphertext": as_array(b"x")}
-    )
+    (peer,), protocol = bench.leader.peers, bench.federation.protocol
+    nobody = [{}] if protocol.helper_keys else [{}, b"x"]
     with bench.aggregators():
         for weak in (bench.round(share=1.1), bench.round(release=Release(name="x", noise_multiplier=0))):
             with pytest.raises(BudgetError):
-                peer.call("release", weak, **fields)
+                peer.release(weak, *nobody)
         with pytest.raises(RefusedError, match="agreed"):
-            peer.call(
-                "release", bench.round(protocol=protocol.model_copy(update={"min_cohort": 1})), **fields
-            )
+            peer.release(bench.round(protocol=protocol.model_copy(update={"min_cohort": 1})), *nobody)
         with pytest.raises(RefusedError, match="malformed"):
-            peer.call("release", bench.round(), nonsense=1)
+            peer._call("Verify", bench.round(), {-1: b""}, {})
 
 
-def test_a_helper_sums_only_what_it_has_verified_for_this_round(tmp_path):
+def test_a_batch_of_reports_takes_one_call_unless_it_is_too_long(bench, monkeypatch):
+    calls, answer = [], rpc.answer
+    with bench.aggregators():
+        reports = bench.answers(bench.round())
+        monkeypatch.setattr(rpc, "answer", lambda *call: calls.append(call[1].name) or answer(*call))
+        assert len(bench.tally(bench.round(), reports).accepted) == 3 and calls == ["Verify"]
+        monkeypatch.setattr(rpc, "_BATCH_BYTES", 1)
+        assert len(bench.tally(bench.round(), reports).accepted) == 3 and calls == ["Verify"] * 4
+
+
+def test_the_shipped_descriptor_is_that_of_the_proto(tmp_path):
+    source, made = Path(rpc.__file__).parent, tmp_path / "made.binpb"
+    protoc = [sys.executable, "-m", "grpc_tools.protoc", "-I.", f"--descriptor_set_out={made}"]
+    subprocess.run([*protoc, "aggregators.proto"], cwd=source, check=True)
+    assert made.read_bytes() == (source / "aggregators.binpb").read_bytes()
+
+
+def test_a_helper_sums_only_what_it_has_verified_for_this_round(tmp_path, monkeypatch):
     bench = Bench(tmp_path)
-    round_, (peer,) = bench.round(), bench.aggregation.peers
+    round_, (peer,) = bench.round(), bench.leader.peers
     with bench.aggregators():
         assert bench.tally(
             round_, [bench.forged(round_, 0, bench.home("device-1").keys.signing, 2**30)]
         ).rejected
-        vouchers = bench.tally(round_, bench.answers(round_)).helpers[0].vouchers
+        vouchers = bench.tally(round_, bench.answers(round_)).vouchers[0]
         for other, given in ((bench.round(index=1), vouchers), (round_, vouchers | {2: vouchers[1]})):
             with pytest.raises(ReportError, match="not been verified"):
-                peer.call("release", other, vouchers=by_client(given))
+                peer.release(other, given)
+        _, ends, joined = pack({0: vouchers[0], 1: vouchers[0], 2: vouchers[1]})
+        monkeypatch.setattr(rpc, "pack", lambda _: [np.array([0, 0, 1]), ends, joined])
         with pytest.raises(RefusedError, match="needs reports from 3"):
-            _, ends, joined = by_client({0: vouchers[0], 1: vouchers[0], 2: vouchers[1]})
-            peer.call("release", round_, vouchers=[np.array([0, 0, 1]), ends, joined])
+            peer.release(round_, {})
     assert not bench.home("helper").ledger.charges
 
 
@@ -154,7 +168,7 @@ def test_a_helpers_challenge_is_the_same_after_a_restart_and_unknown_to_devices(
     envelope, answers = bench.reports(bench.round())[0].envelopes, set()
     for _ in range(2):
         with bench.aggregators():
-            answers.add(bench.aggregation.open(bench.round()).helpers[0].examine(0, envelope))
+            answers.add(bench.leader.peers[0].verify(bench.round(), {0: envelope}, {}).answers[0])
     assert len(answers) == 1
     verify_key = bench.home("server").keys.verify.hex()
     assert not any(verify_key in path.read_text() for path in (bench.folder / "device-1").glob("*.json"))
@@ -162,7 +176,7 @@ def test_a_helpers_challenge_is_the_same_after_a_restart_and_unknown_to_devices(
 
 def test_a_failed_call_is_not_a_rejected_report(tmp_path):
     bench = Bench(tmp_path)
-    impatient = durable_aggregation(bench.home("server"), PATIENT.model_copy(update={"patience": 0}))
+    impatient = remote_leader(bench.home("server"), PATIENT.model_copy(update={"patience": 0}))
     tally = impatient.open(bench.round())
     with pytest.raises(UnreachableError, match="start the helper"):
         tally.add(bench.reports(bench.round()), CLIENTS)
@@ -173,15 +187,15 @@ def test_only_the_federations_server_reaches_a_helper_and_only_its_helper_answer
     ours, theirs = Bench(tmp_path / "ours"), Bench(tmp_path / "theirs")
     (card,), (their_card,) = ours.federation.aggregators, theirs.federation.aggregators
     with ours.aggregators():
-        Channel(ours.home("server"), card).check_health()
+        Remote(ours.home("server"), card).check_health()
         for stranger in (
-            Channel(theirs.home("server"), card),
-            Channel(ours.home("server"), their_card, card.address),
+            Remote(theirs.home("server"), card),
+            Remote(ours.home("server"), their_card, card.address),
         ):
             with pytest.raises(UnreachableError):
-                stranger.call("check", ours.round())
+                stranger.check(ours.round())
         with pytest.raises(UnreachableError, match="not this federation's helper"):
-            Channel(ours.home("server"), their_card, card.address).check_health()
+            Remote(ours.home("server"), their_card, card.address).check_health()
         with pytest.raises(SettingsError, match="address already in use"), ours.aggregators():
             pass
         options = [("grpc.ssl_target_name_override", TLS_NAME), ("grpc.enable_http_proxy", 0)]

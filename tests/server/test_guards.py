@@ -12,9 +12,11 @@ from hypothesis import strategies as st
 from scipy.sparse import csr_array
 from support import Pairs, Sketch, random_users, simulation, sketch
 
+from veilrec.aggregators.helper import Helper
 from veilrec.client.clients import Sealer
 from veilrec.crypto import sealing, signing
 from veilrec.crypto.randomness import Randomness
+from veilrec.crypto.shares import Sharing
 from veilrec.errors import BudgetError, RefusedError, ReportError
 from veilrec.privacy.accounting import Budget, Release
 from veilrec.privacy.journal import Journal
@@ -33,9 +35,9 @@ class Bench:
 
     def __init__(self, query=None, users=None, **settings):
         federation = simulation(users or random_users(6), **settings)
-        self.query, self.aggregation, (self.clients,) = (
+        self.query, self.leader, (self.clients,) = (
             query or sketch(),
-            federation.aggregation,
+            federation.leader,
             federation.nodes,
         )
         self.multiplier = Budget(federation.settings.epsilon, 1e-5).noise_multiplier(0.5)
@@ -54,12 +56,16 @@ class Bench:
 
     def reports(self, round_=None, asked=EVERYONE):
         round_ = round_ or self.round
-        return self.clients.reports(round_, self.query, self.aggregation.round_key(round_), asked)
+        return self.clients.reports(round_, self.query, self.leader.round_key(round_), asked)
 
     def tally(self, reports, round_=None):
-        tally = self.aggregation.open(round_ or self.round)
+        tally = self.leader.open(round_ or self.round)
         tally.add(reports, EVERYONE)
         return tally
+
+    def vouched(self, reports, round_=None):
+        """What the server hands a helper, to ask for its sum."""
+        return round_ or self.round, self.tally(reports, round_).vouchers[0]
 
     def forge(self, vector):
         return Sealer(self.round, b"", Randomness.secure(), None).vector(0, vector)
@@ -90,8 +96,8 @@ def test_bad_reports_are_counted_and_change_nothing(aggregation):
     tally = bench.tally([*good[1:], *bad])
     assert (tally.accepted, tally.rejected) == ({1, 2, 3, 4, 5}, 3)
     clean = Bench(epsilon=math.inf, aggregation="plain")
-    expected = clean.aggregation.release(clean.tally(clean.reports()[1:]))
-    assert np.array_equal(bench.aggregation.release(tally), expected)
+    expected = clean.leader.release(clean.tally(clean.reports()[1:]))
+    assert np.array_equal(bench.leader.release(tally), expected)
 
 
 def test_a_report_from_another_round_or_client_is_rejected():
@@ -139,54 +145,74 @@ def test_no_round_makes_an_honest_client_prove_something_false(cap, limit, squar
 
 def test_a_helper_answers_a_round_once_even_after_a_restart(tmp_path):
     bench = Bench()
-    (helper,), reports = bench.aggregation.helpers, bench.reports()
-    helper.party.journal = Journal(tmp_path)
-    everyone, fewer = (bench.tally(part).helpers[0] for part in (reports, reports[1:]))
+    (helper,), reports = bench.leader.peers, bench.reports()
+    helper.journal = Journal(tmp_path)
+    everyone, fewer = (bench.vouched(part) for part in (reports, reports[1:]))
     with ThreadPoolExecutor(4) as pool:
-        answers = list(pool.map(helper.release, [everyone] * 4))
-    helper.party.journal = Journal(tmp_path)
-    assert all(np.array_equal(answer, helper.release(everyone)) for answer in answers)
+        answers = list(pool.map(lambda _: helper.release(*everyone), range(4)))
+    helper.journal = Journal(tmp_path)
+    assert all(np.array_equal(answer, helper.release(*everyone)) for answer in answers)
     with pytest.raises(RefusedError, match="already released"):
-        helper.release(fewer)
+        helper.release(*fewer)
 
 
 def test_a_helper_that_has_moved_on_never_releases_an_old_round_again():
     bench = Bench()
     (helper,), rounds = (
-        bench.aggregation.helpers,
+        bench.leader.peers,
         [bench.plan(2 * bench.multiplier, index=n) for n in range(3)],
     )
-    first, second, third = (bench.tally(bench.reports(own), own).helpers[0] for own in rounds)
-    answers = [helper.release(part) for part in (first, third, second, third)]
-    assert np.array_equal(helper.release(second), answers[2])
+    first, second, third = (bench.vouched(bench.reports(own), own) for own in rounds)
+    answers = [helper.release(*part) for part in (first, third, second, third)]
+    assert np.array_equal(helper.release(*second), answers[2])
     with pytest.raises(RefusedError, match="answer is gone"):
-        helper.release(first)
+        helper.release(*first)
 
 
 def test_a_helper_keeps_its_own_budget_and_minimum():
     bench = Bench(min_cohort=6)
-    (helper,) = bench.aggregation.helpers
+    (helper,) = bench.leader.peers
     with pytest.raises(RefusedError, match="min-cohort"):
-        helper.release(bench.tally(bench.reports()[1:]).helpers[0])
+        helper.release(*bench.vouched(bench.reports()[1:]))
     for multiplier in (0, bench.multiplier / 2):
         weak = bench.plan(multiplier)
         with pytest.raises(BudgetError):
-            helper.release(bench.tally(bench.reports(weak), weak).helpers[0])
+            helper.release(*bench.vouched(bench.reports(weak), weak))
 
 
 def test_a_helper_checks_the_proof_itself():
     bench = Bench()
-    part = bench.aggregation.helpers[0].open(bench.round)
-    answer = part.examine(0, bench.reports()[0].envelopes)
-    with pytest.raises(ReportError):
-        part.accept(0, [bytes(len(answer))])
+    (helper,), envelopes = bench.leader.peers, {0: bench.reports()[0].envelopes}
+    answers, vouchers = helper.verify(bench.round, envelopes, {})
+    assert answers[0] and not vouchers
+    for made_up in (bytes(len(answers[0])), answers[0] * 2):
+        assert helper.verify(bench.round, envelopes, {0: made_up}) == (answers, {})
 
 
-def test_a_helper_takes_reports_from_enrolled_clients_only():
+@pytest.mark.parametrize("helpers", [1, 3])
+def test_a_helper_expands_a_good_seed_once_and_sums_only_the_cohort(monkeypatch, helpers):
+    bench, expanded = Bench(epsilon=math.inf, helpers=helpers), []
+    clean, from_seed = Bench(epsilon=math.inf, aggregation="plain"), Sharing.from_seed
+    monkeypatch.setattr(Sharing, "from_seed", lambda own, seed: expanded.append(seed) or from_seed(own, seed))
+    bench.tally([bench.forge(np.full(bench.round.shape.size, 2**30))])
+    tally = bench.tally(bench.reports())
+    assert np.array_equal(bench.leader.release(tally), clean.leader.release(clean.tally(clean.reports())))
+    # The forged seed is taken out again, and its client's good one put in.
+    assert len(expanded) == helpers * (7 + 2)
+
+
+def test_a_reply_cannot_speak_for_another_node_in_its_batch():
+    bench = Bench(aggregation="plain")
+    tally, reports = bench.leader.open(bench.round), bench.reports()
+    tally.add_batch([([reports[1]], [0]), ([], [1]), ([reports[2]], [2])])
+    assert (tally.accepted, tally.rejected) == ({2}, 1)
+
+
+def test_a_helper_takes_reports_from_enrolled_clients_only(monkeypatch):
     bench = Bench()
     (secret, public), (_, strangers) = signing.new_key_pair(), signing.new_key_pair()
     bench.clients.signing_key = secret
-    bench.aggregation.helpers[0].party.enrolment = {0: public, 1: strangers}
+    monkeypatch.setattr(Helper, "enrolment", {0: public, 1: strangers})
     assert bench.tally(bench.reports()).accepted == {0}
 
 
@@ -197,7 +223,7 @@ def test_clients_and_helpers_refuse_another_protocol(change):
     with pytest.raises(RefusedError, match="agreed"):
         bench.reports(swapped)
     with pytest.raises(RefusedError, match="agreed"):
-        bench.aggregation.open(swapped)
+        bench.leader.peers[0].verify(swapped, {}, {})
 
 
 def test_a_round_cannot_claim_a_hidden_sample():
@@ -213,19 +239,20 @@ def test_a_broadcast_can_name_installed_queries_only():
 
 def test_the_key_holder_decrypts_once_with_a_key_that_nobody_else_has():
     bench = Bench(aggregation="ckks")
-    holder, reports = bench.aggregation.key_holder, bench.reports()
+    holder, reports = bench.leader.peers[0], bench.reports()
     tally, fewer = bench.tally(reports), bench.tally(reports[1:])
-    secret = holder.party.journal.get("round-keys")["secret"].tobytes()
-    assert secret[-256:] not in pickle.dumps((tally, bench.clients, holder.round_key(bench.round)))
-    released = bench.aggregation.release(tally)
+    part = bench.leader.open_part(bench.round)
+    secret = holder.journal.get("round-keys")["secret"].tobytes()
+    assert secret[-256:] not in pickle.dumps((part, bench.clients, holder.round_key(bench.round)))
+    released = bench.leader.release(tally)
     assert released.dtype == np.int64
-    assert np.array_equal(bench.aggregation.release(tally), released)
+    assert np.array_equal(bench.leader.release(tally), released)
     with pytest.raises(RefusedError, match="already released"):
-        bench.aggregation.release(fewer)
+        bench.leader.release(fewer)
 
 
 def test_clients_encrypt_only_to_the_key_holders_key_for_this_round():
     bench, other = Bench(aggregation="ckks"), Bench(aggregation="ckks")
-    for key in (other.aggregation.round_key(other.round), bench.aggregation.round_key(bench.plan(index=1))):
+    for key in (other.leader.round_key(other.round), bench.leader.round_key(bench.plan(index=1))):
         with pytest.raises(ReportError):
             bench.clients.reports(bench.round, bench.query, key, EVERYONE)

@@ -16,7 +16,7 @@ from veilrec.flower.messages import SUM, Request, read_model, read_reports, read
 from veilrec.privacy.accounting import Release
 from veilrec.privacy.rounds import Round
 from veilrec.protocol.reports import Report
-from veilrec.server.app import Roster, add_reply
+from veilrec.server.app import Roster, add_replies
 
 QUERIES = {"terms": sketch(cap=0.5), "square": Pairs(90, 0.5)}
 FEDERATIONS = [
@@ -40,25 +40,25 @@ class Scene:
 
     def __init__(self, query, noise_multiplier=0, **settings):
         federation = simulation(random_users(3), epsilon=math.inf, **settings)
-        self.aggregation, release = (
-            federation.aggregation,
+        self.leader, release = (
+            federation.leader,
             Release(name="x", noise_multiplier=noise_multiplier),
         )
         self.round = Round(
             protocol=federation.protocol, task="a", index=0, release=release, shape=query.shape, cohort=3
         )
-        key = self.aggregation.round_key(self.round)
+        key = self.leader.round_key(self.round)
         self.reports = federation.nodes[0].reports(self.round, query, key, [0, 1, 2])
         self.others = federation.nodes[0].clipped(self.round, query, np.array([1, 2])).total()
 
     def tally(self, content):
         """With `content` as the reply of client 0, between two honest ones."""
         start_local_run()
-        tally = self.aggregation.open(self.round)
+        tally = self.leader.open(self.round)
         for client in (1, 0, 2):
             request = Message(Request("", b"", b"", [client]).record(), 0, SUM)
             reply = reports_record([self.reports[client]]) if client else content
-            add_reply(tally, request, Message(reply, reply_to=request))
+            add_replies(tally, [(request, Message(reply, reply_to=request))])
         return tally
 
 
@@ -89,7 +89,7 @@ def test_a_mutated_report_is_counted_once_and_a_rejected_one_changes_nothing(que
     parts[name] = mutated(parts[name], data)
     tally = scene.tally(reports_record([Report(0, **parts)]))
     assert (tally.accepted, tally.rejected) in [({1, 2}, 1), ({0, 1, 2}, 0)]
-    added = scene.aggregation.release(tally) - scene.others
+    added = scene.leader.release(tally) - scene.others
     if tally.rejected:
         assert not added.any()
     elif scene.round.protocol.verify:

@@ -1,27 +1,28 @@
 """A helper: the aggregator whose honesty keeps the guarantee when the server is dishonest.
 
 For each report that passes, it gives the server a voucher: the sealed seed under a MAC that only it can
-make. The server hands the vouchers back to ask for the sum.
+make. The server hands the vouchers back to ask for the sum, so a helper that restarts has lost nothing.
 """
 
-import functools
 import hmac
-from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
 
-from veilrec.aggregators.frames import ByClient, Bytes, Method
-from veilrec.aggregators.party import Party, Service
+from veilrec.aggregators.base import Aggregator, ByClient, Verdicts
 from veilrec.crypto import sealing
+from veilrec.crypto.randomness import Randomness
 from veilrec.crypto.shares import Share
 from veilrec.errors import ReportError
-from veilrec.privacy.rounds import Round
+from veilrec.privacy.ledger import Ledger
+from veilrec.privacy.rounds import ProtocolTerms, Round
 from veilrec.protocol.federation import FEDERATION
 from veilrec.protocol.folder import PartyFolder
-from veilrec.protocol.keys import ClientId
 from veilrec.protocol.reports import Enrolment, check_envelope, envelope_context
+
+_MAC_BYTES = 32
 
 
 def challenge_key(verify_key: bytes, round_: Round, client: int) -> bytes:
@@ -40,113 +41,104 @@ class HelperKeys:
         context = envelope_context(round_, client, self.index)
         return round_.sharing.from_seed(sealing.unseal(self.sealing_key, sealed, context))
 
+    def voucher(self, round_: Round, client: int, sealed: bytes) -> bytes:
+        key = hmac.digest(self.sealing_key, b"veilrec voucher", "sha256")
+        return hmac.digest(key, round_.context(client) + sealed, "sha256") + sealed
 
-class HelperTally:
-    """A helper's running sum for one round, or for a part of one."""
 
-    def __init__(self, round_: Round, keys: HelperKeys, enrolment: Enrolment | None) -> None:
-        self.round, self._keys, self._enrolment = round_, keys, enrolment
-        self.accepted: set[int] = set()
-        self.total: np.ndarray | int = 0
-        self._examined: tuple[int, Share, bytes] | None = None
+class ShareVerifier:
+    """Checks one round's reports. It sums each share that it opens, so that a seed is expanded only once."""
 
-    def examine(self, client: int, envelope: bytes) -> bytes:
-        """This helper's answer to the report's proof."""
-        if client in self.accepted:
-            raise ReportError("the client has already reported")
-        context = envelope_context(self.round, client, self._keys.index)
-        share = self._keys.share(
-            self.round, client, check_envelope(envelope, context, client, self._enrolment)
-        )
-        answer = self.round.sharing.answer(share, challenge_key(self._keys.verify_key, self.round, client))
-        self._examined = client, share, answer
-        return answer
+    def __init__(self, round_: Round, keys: HelperKeys) -> None:
+        self.round, self._keys = round_, keys
+        self._summed: dict[int, bytes] = {}
+        self._total: np.ndarray | int = 0
+        self._last_answers: dict[tuple[int, bytes], bytes] = {}
 
-    def accept(self, client: int, other_answers: Sequence[bytes]) -> None:
-        """Add the report just examined, if the other aggregators' answers complete its proof."""
-        if self._examined is None or self._examined[0] != client:
-            raise ReportError("the report has not been examined")
-        (_, share, answer), self._examined = self._examined, None
-        if not self.round.sharing.accepts([answer, *other_answers]):
-            raise ReportError("the report is outside its bound")
-        self.total += share.payload
-        self.accepted.add(client)
+    def verify(
+        self, round_: Round, envelopes: ByClient, answers: ByClient, enrolment: Enrolment | None = None
+    ) -> Verdicts:
+        verdicts, helpers = Verdicts({}, {}), len(round_.protocol.helper_keys)
+        known, self._last_answers = self._last_answers, {}
+        for client, envelope in envelopes.items():
+            with suppress(ReportError):
+                context = envelope_context(round_, client, self._keys.index)
+                sealed = check_envelope(envelope, context, client, enrolment)
+                own = known[client, sealed] if (client, sealed) in known else self._answer(client, sealed)
+                verdicts.answers[client], joined = own, answers.get(client, b"")
+                if len(joined) < helpers * len(own):
+                    self._last_answers[client, sealed] = own
+                elif round_.sharing.accepts([own, *split(joined, helpers)]):
+                    verdicts.vouchers[client] = self._keys.voucher(round_, client, sealed)
+        return verdicts
 
     def merge(self, other: Self) -> None:
-        self.accepted |= other.accepted
-        self.total += other.total
+        if self._summed.keys().isdisjoint(other._summed):
+            self._summed |= other._summed
+            self._total += other._total
 
-    def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_examined": None}
+    def total(self, seeds: ByClient) -> np.ndarray:
+        """The sum of exactly these clients' shares, whichever have been opened."""
+        total = np.zeros(self.round.shape.size, np.int64) + self._total
+        for client, sealed in self._summed.items() - seeds.items():
+            total -= self._keys.share(self.round, client, sealed).payload
+        for client, sealed in seeds.items() - self._summed.items():
+            total += self._keys.share(self.round, client, sealed).payload
+        return total
+
+    def _answer(self, client: int, sealed: bytes) -> bytes:
+        share = self._keys.share(self.round, client, sealed)
+        if client not in self._summed:
+            self._total += share.payload
+            self._summed[client] = sealed
+        return self.round.sharing.answer(share, challenge_key(self._keys.verify_key, self.round, client))
 
 
-@dataclass
-class Helper:
-    keys: HelperKeys
-    party: Party
+def split(joined: bytes, parts: int) -> list[bytes]:
+    return [joined[len(joined) * part // parts : len(joined) * (part + 1) // parts] for part in range(parts)]
 
-    def open(self, round_: Round) -> HelperTally:
-        self.party.check(round_)
-        return HelperTally(round_, self.keys, self.party.enrolment)
 
-    def release(self, tally: HelperTally) -> np.ndarray:
+class Helper(Aggregator):
+    def __init__(
+        self,
+        keys: HelperKeys,
+        protocol: ProtocolTerms,
+        ledger: Ledger,
+        randomness: Randomness,
+        folder: PartyFolder | None = None,
+    ) -> None:
+        super().__init__(protocol, ledger, randomness, folder)
+        self._keys = keys
+        self._verifier: ShareVerifier | None = None
+
+    @classmethod
+    def of(cls, folder: PartyFolder) -> Self:
+        federation, secret = folder.federation, folder.keys.sealing
+        index = federation.aggregators.index(folder.card)
+        keys = HelperKeys(index, secret, federation.verify_key(folder.path / FEDERATION, index, secret))
+        return cls(keys, federation.protocol, folder.ledger, Randomness.secure(), folder)
+
+    def verify(self, round_: Round, envelopes: ByClient, answers: ByClient) -> Verdicts:
+        return self.verifier(round_).verify(round_, envelopes, answers, self.enrolment)
+
+    def release(self, round_: Round, vouchers: ByClient) -> np.ndarray:
         """The helper's share of the sum, with the full noise."""
-        return self.party.release(tally.round, tally.accepted, lambda: np.asarray(tally.total))
+        verifier, seeds = self.verifier(round_), {c: own[_MAC_BYTES:] for c, own in vouchers.items()}
+        # A stored answer needs no vouchers, and those of version 0.1.0 no longer verify.
+        if self.journal.get(round_.key) is None and not all(
+            hmac.compare_digest(vouchers[client], self._keys.voucher(round_, client, sealed))
+            for client, sealed in seeds.items()
+        ):
+            raise ReportError("a report has not been verified for this round")
+        return self._release_once(round_, seeds, lambda noise: verifier.total(seeds) + noise)
 
+    def delegate(self, round_: Round) -> ShareVerifier:
+        """It can verify in another process, and is then merged into `verifier`."""
+        self._admit(round_)
+        return ShareVerifier(round_, self._keys)
 
-_MAC_BYTES = 32
-
-
-class HelperService(Service):
-    def __init__(self, home: PartyFolder) -> None:
-        super().__init__(home)
-        federation, secret = home.federation, home.keys.sealing
-        index = federation.aggregators.index(home.card)
-        verify_key = federation.verify_key(home.path / FEDERATION, index, secret)
-        self._keys = HelperKeys(index, secret, verify_key)
-        self._voucher_key = hmac.digest(secret, b"veilrec voucher", "sha256")
-        self._answer = functools.lru_cache(maxsize=1)(self._compute_answer)
-
-    def methods(self) -> dict[str, Method]:
-        return {call.__name__: call for call in (self.check, self.examine, self.vouch, self.release)}
-
-    def examine(self, round_: Round, client: ClientId, envelope: Bytes) -> bytes:
-        """The challenge follows from the round, the client and a pinned key, so it is always the same."""
-        return self._answer(round_, client, self._sealed(round_, client, envelope))
-
-    def vouch(self, round_: Round, client: ClientId, envelope: Bytes, answers: list[Bytes]) -> bytes:
-        sealed = self._sealed(round_, client, envelope)
-        answer = self._answer(round_, client, sealed)
-        if not round_.sharing.accepts([answer, *answers]):
-            raise ReportError("the report is outside its bound")
-        return self._mac(round_, client, sealed) + sealed
-
-    def release(self, round_: Round, vouchers: ByClient) -> bytes:
-        self.check(round_)
-        if (answer := self.party.answer(round_, vouchers)) is not None:
-            return self.released(round_, len(vouchers), answer)
-        seeds = {}
-        for client, voucher in vouchers.items():
-            seeds[client] = sealed = voucher[_MAC_BYTES:]
-            if not hmac.compare_digest(voucher[:_MAC_BYTES], self._mac(round_, client, sealed)):
-                raise ReportError("a report has not been verified for this round")
-
-        def total() -> np.ndarray:
-            payloads = np.zeros(round_.shape.size, np.int64)
-            for client, sealed in seeds.items():
-                payloads += self._keys.share(round_, client, sealed).payload
-            return payloads
-
-        return self.released(round_, len(seeds), self.party.release(round_, seeds, total))
-
-    def _sealed(self, round_: Round, client: int, envelope: bytes) -> bytes:
-        self.admit(round_)
-        context = envelope_context(round_, client, self._keys.index)
-        return check_envelope(envelope, context, client, self.party.enrolment)
-
-    def _compute_answer(self, round_: Round, client: int, sealed: bytes) -> bytes:
-        key = challenge_key(self._keys.verify_key, round_, client)
-        return round_.sharing.answer(self._keys.share(round_, client, sealed), key)
-
-    def _mac(self, round_: Round, client: int, sealed: bytes) -> bytes:
-        return hmac.digest(self._voucher_key, round_.context(client) + sealed, "sha256")
+    def verifier(self, round_: Round) -> ShareVerifier:
+        self._admit(round_)
+        if self._verifier is None or self._verifier.round.digest != round_.digest:
+            self._verifier = self.delegate(round_)
+        return self._verifier

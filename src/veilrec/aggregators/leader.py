@@ -1,74 +1,119 @@
-"""How the server opens and closes a round under each aggregation."""
+"""The leader: how the server opens and closes a round under each aggregation.
+
+Its peers, the helpers or the key holder, are objects in this process or `rpc.Remote` ones with their calls.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from veilrec.aggregators.helper import Helper, HelperTally
-from veilrec.aggregators.key_holder import KeyHolder
+from veilrec.aggregators.base import pack, unpack
 from veilrec.aggregators.tallies import CkksTally, PlainTally, SharesTally, Tally
 from veilrec.crypto.randomness import Randomness
-from veilrec.errors import RefusedError
-from veilrec.privacy.rounds import Round
+from veilrec.privacy.journal import as_array
+from veilrec.privacy.rounds import ProtocolTerms, Round
 
 T = TypeVar("T", bound=Tally)
+Closed = dict[str, Any]
+"""The cohort and the server's part of its sum: all that `finish` needs, and safe to store."""
 
 
-class Aggregation(ABC, Generic[T]):
+class Leader(ABC, Generic[T]):
+    peers: Sequence[Any] = ()
+
     def round_key(self, round_: Round) -> bytes:
         """What clients need, beside the round, to make a report."""
         return b""
 
-    @abstractmethod
     def open(self, round_: Round) -> T:
         """An empty tally."""
+        return self._tally(round_, self.peers)
+
+    def open_part(self, round_: Round) -> T:
+        """An empty tally that a simulation can fill in another process, and then `merge`."""
+        return self._tally(round_, [peer.delegate(round_) for peer in self.peers])
+
+    def merge(self, tally: T, part: T) -> None:
+        tally.merge(part)
 
     @abstractmethod
+    def close(self, tally: T) -> Closed: ...
+
+    def finish(self, round_: Round, closed: Closed) -> np.ndarray:
+        """The noisy sum, as a flat vector of integers. It is the same however often this is called."""
+        return closed["total"]
+
     def release(self, tally: T) -> np.ndarray:
-        """The noisy sum, as a flat vector of integers."""
+        return self.finish(tally.round, self.close(tally))
+
+    def counted(self, closed: Closed) -> set[int] | None:
+        """The clients of `closed`, if a revocation can still make `finish` reject it."""
+        return None
+
+    @abstractmethod
+    def _tally(self, round_: Round, verifiers: Sequence[Any]) -> T: ...
 
 
 @dataclass
-class Plain(Aggregation[PlainTally]):
+class PlainLeader(Leader[PlainTally]):
     randomness: Randomness
 
-    def open(self, round_: Round) -> PlainTally:
+    def _tally(self, round_: Round, verifiers: Sequence[Any]) -> PlainTally:
         return PlainTally(round_)
 
-    def release(self, tally: PlainTally) -> np.ndarray:
-        return tally.total + tally.round.aggregator_noise(self.randomness)
+    def close(self, tally: PlainTally) -> Closed:
+        return {"total": tally.total + tally.round.aggregator_noise(self.randomness)}
 
 
 @dataclass
-class Shares(Aggregation[SharesTally[HelperTally]]):
+class SharesLeader(Leader[SharesTally]):
     randomness: Randomness
     verify_key: bytes = field(repr=False)
-    helpers: Sequence[Helper]
+    peers: Sequence[Any] = ()
 
-    def open(self, round_: Round) -> SharesTally[HelperTally]:
-        return SharesTally(round_, self.verify_key, [helper.open(round_) for helper in self.helpers])
+    def _tally(self, round_: Round, verifiers: Sequence[Any]) -> SharesTally:
+        return SharesTally(round_, verifiers, self.verify_key)
 
-    def release(self, tally: SharesTally[HelperTally]) -> np.ndarray:
-        if any(part.accepted != tally.accepted for part in tally.helpers):
-            raise RefusedError("the aggregators disagree on which reports to sum")
-        total = tally.total + tally.round.aggregator_noise(self.randomness)
-        for helper, part in zip(self.helpers, tally.helpers, strict=True):
-            total += helper.release(part)
-        return total
+    def merge(self, tally: SharesTally, part: SharesTally) -> None:
+        tally.merge(part)
+        for helper, delegate in zip(self.peers, part.verifiers, strict=True):
+            helper.verifier(tally.round).merge(delegate)
+
+    def close(self, tally: SharesTally) -> Closed:
+        share = tally.total + tally.round.aggregator_noise(self.randomness)
+        return {"share": share, "vouchers": list(map(pack, tally.vouchers))}
+
+    def finish(self, round_: Round, closed: Closed) -> np.ndarray:
+        asked = zip(self.peers, closed["vouchers"], strict=True)
+        return sum((helper.release(round_, unpack(*own)) for helper, own in asked), closed["share"])
 
 
 @dataclass
-class Encrypted(Aggregation[CkksTally]):
-    key_holder: KeyHolder
+class CkksLeader(Leader[CkksTally]):
+    peers: Sequence[Any] = ()
 
     def round_key(self, round_: Round) -> bytes:
-        return self.key_holder.round_key(round_)
+        return self.peers[0].round_key(round_)
 
-    def open(self, round_: Round) -> CkksTally:
-        return CkksTally(round_, self.key_holder.token_reader(round_))
+    def _tally(self, round_: Round, verifiers: Sequence[Any]) -> CkksTally:
+        return CkksTally(round_, *verifiers)
 
-    def release(self, tally: CkksTally) -> np.ndarray:
-        return self.key_holder.release(tally.round, tally.tokens, tally.total.to_bytes())
+    def close(self, tally: CkksTally) -> Closed:
+        return {"tokens": pack(*tally.vouchers), "ciphertext": as_array(tally.total.to_bytes())}
+
+    def finish(self, round_: Round, closed: Closed) -> np.ndarray:
+        return self.peers[0].release(round_, unpack(*closed["tokens"]), closed["ciphertext"].tobytes())
+
+    def counted(self, closed: Closed) -> set[int]:
+        return set(unpack(*closed["tokens"]))
+
+
+def leader_for(
+    protocol: ProtocolTerms, randomness: Randomness, verify_key: bytes, peers: Sequence[Any]
+) -> Leader[Any]:
+    if protocol.aggregation == "shares":
+        return SharesLeader(randomness, verify_key, peers)
+    return CkksLeader(peers) if protocol.aggregation == "ckks" else PlainLeader(randomness)

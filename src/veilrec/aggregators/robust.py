@@ -3,14 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from scipy.ndimage import median_filter
 from scipy.sparse import csr_array
 from scipy.sparse.linalg import svds
 
-from veilrec.aggregators.leader import Aggregation
+from veilrec.aggregators.leader import Closed, Leader
 from veilrec.aggregators.tallies import PlainTally
 from veilrec.errors import SettingsError
 from veilrec.flower.strategies import krum_choice, trim_mean
@@ -104,7 +104,7 @@ class KeepingTally(PlainTally):
 
 
 @dataclass
-class Robust(Aggregation[KeepingTally]):
+class Robust(Leader[KeepingTally]):
     """A robust mean of the clients' updates per user, times the number of users.
 
     `tolerated` is the share of clients assumed dishonest. `sizes` holds the users of each client by id,
@@ -115,15 +115,15 @@ class Robust(Aggregation[KeepingTally]):
     tolerated: float
     sizes: np.ndarray
 
-    def open(self, round_: Round) -> KeepingTally:
+    def _tally(self, round_: Round, verifiers: Sequence[Any]) -> KeepingTally:
         return KeepingTally(round_)
 
-    def release(self, tally: KeepingTally) -> np.ndarray:
+    def close(self, tally: KeepingTally) -> Closed:
         clients, updates = tally.table()
         usual, known = round(self.sizes.mean()), len(self.sizes)
         sizes = np.array([self.sizes[client] if client < known else usual for client in clients], np.float32)
         updates /= sizes[:, None]
-        return np.rint(self._mean(updates).astype(float) * sizes.sum()).astype(np.int64)
+        return {"total": np.rint(self._mean(updates).astype(float) * sizes.sum()).astype(np.int64)}
 
     def _mean(self, updates: np.ndarray) -> np.ndarray:
         count = len(updates)
@@ -147,18 +147,18 @@ class ScreenedTally(PlainTally):
 
 
 @dataclass
-class Detector(Aggregation[PlainTally]):
+class Detector(Leader[PlainTally]):
     """Reads each profile off the first round, the item counts, and bars those that look like shilling."""
 
     barred: frozenset[int] = frozenset()
 
-    def open(self, round_: Round) -> PlainTally:
+    def _tally(self, round_: Round, verifiers: Sequence[Any]) -> PlainTally:
         return ScreenedTally(round_, self.barred) if round_.index else KeepingTally(round_)
 
-    def release(self, tally: PlainTally) -> np.ndarray:
+    def close(self, tally: PlainTally) -> Closed:
         if not isinstance(tally, KeepingTally):
-            return np.asarray(tally.total)
+            return {"total": np.asarray(tally.total)}
         clients, updates = tally.table()
         fake = shilling_profiles(updates != 0)
         self.barred = frozenset(np.compress(fake, clients).tolist())
-        return tally.total - updates[fake].astype(np.int64).sum(0)
+        return {"total": tally.total - updates[fake].astype(np.int64).sum(0)}

@@ -1,27 +1,18 @@
 """The server's running sum under each aggregation. Reports stream through, and none is kept."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
-from typing import Generic, Protocol, Self, TypeVar, cast
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from typing import Self
 
 import numpy as np
 
-from veilrec.aggregators.helper import HelperTally, challenge_key
+from veilrec.aggregators.base import Verifier
+from veilrec.aggregators.helper import challenge_key
 from veilrec.errors import RefusedError, ReportError
 from veilrec.privacy.clipping import Clipped
 from veilrec.privacy.rounds import Round
-from veilrec.protocol.reports import Report, factor_bytes, unpack_factors
-
-
-class Verifier(Protocol):
-    """A helper's part in checking a round's reports: its tally, or a stand-in for a remote one."""
-
-    def examine(self, client: int, envelope: bytes) -> bytes: ...
-
-    def accept(self, client: int, other_answers: Sequence[bytes]) -> None: ...
-
-
-V = TypeVar("V", bound=Verifier)
+from veilrec.protocol.reports import ENVELOPE_ROOM, Report, factor_bytes, unpack_factors
 
 
 class Tally(ABC):
@@ -33,12 +24,19 @@ class Tally(ABC):
         self.rejected = self.received_bytes = 0
 
     def add(self, reports: Sequence[Report], asked: Collection[int]) -> None:
-        expected = set(asked) - self.accepted
-        fresh = {report.client: report for report in reversed(reports) if report.client in expected}
-        before = len(self.accepted)
+        self.add_batch([(reports, asked)])
+
+    def add_batch(self, replies: Iterable[tuple[Sequence[Report], Collection[int]]]) -> None:
+        """Each reply's reports, with the clients that its node was asked for."""
+        fresh: dict[int, Report] = {}
+        received, before = 0, len(self.accepted)
+        for reports, asked in replies:
+            expected = set(asked) - self.accepted
+            fresh |= {report.client: report for report in reversed(reports) if report.client in expected}
+            received += len(reports)
+            self.received_bytes += sum(len(report.body) + len(report.envelopes) for report in reports)
         self._add_all(list(fresh.values()))
-        self.rejected += len(reports) - (len(self.accepted) - before)
-        self.received_bytes += sum(len(report.body) + len(report.envelopes) for report in reports)
+        self.rejected += received - (len(self.accepted) - before)
 
     def merge(self, other: Self) -> None:
         if self.accepted & other.accepted:
@@ -47,17 +45,9 @@ class Tally(ABC):
         self.rejected += other.rejected
         self.received_bytes += other.received_bytes
 
-    def _add_all(self, reports: list[Report]) -> None:
-        for report in reports:
-            try:
-                self._add(report)
-            except ReportError:
-                continue
-            self.accepted.add(report.client)
-
     @abstractmethod
-    def _add(self, report: Report) -> None:
-        """Add one report, or raise ReportError with the sum untouched."""
+    def _add_all(self, reports: list[Report]) -> None:
+        """Add those that are valid to the sum, and their clients to `accepted`."""
 
 
 class PlainTally(Tally):
@@ -81,7 +71,10 @@ class PlainTally(Tally):
         if factored := [report for report in reports if len(report.body) == length]:
             factors = unpack_factors([report.body for report in factored], self.round.bounds)
             self.add_factors([report.client for report in factored], factors)
-        super()._add_all([report for report in reports if len(report.body) != length])
+        for report in reports:
+            if len(report.body) != length:
+                with suppress(ReportError):
+                    self._add(report)
 
     def _add(self, report: Report) -> None:
         if len(report.body) != 8 * self.round.shape.size:
@@ -90,51 +83,81 @@ class PlainTally(Tally):
         if self.round.protocol.verify and not self.round.bounds.admits(vector):
             raise ReportError("the report is outside its bound")
         self.total += vector
+        self.accepted.add(report.client)
 
 
-class SharesTally(Tally, Generic[V]):
-    def __init__(self, round_: Round, verify_key: bytes, helpers: Sequence[V]) -> None:
+class VouchedTally(Tally):
+    """It counts a report once each of `verifiers` has vouched for it."""
+
+    def __init__(self, round_: Round, verifiers: Sequence[Verifier]) -> None:
         super().__init__(round_)
-        self.total: np.ndarray | int = 0
-        self.helpers, self._verify_key = helpers, verify_key
+        self.verifiers = verifiers
+        self.vouchers: list[dict[int, bytes]] = [{} for _ in verifiers]
 
     def merge(self, other: Self) -> None:
-        """Only a simulation splits a round, and its helpers' tallies are at hand."""
+        super().merge(other)
+        for mine, theirs in zip(self.vouchers, other.vouchers, strict=True):
+            mine.update(theirs)
+
+    def _envelopes(self, reports: Iterable[Report], party: int) -> dict[int, bytes]:
+        """One client's oversized envelope must not make a call that can never succeed."""
+        envelopes = {report.client: report.envelope(party, len(self.verifiers)) for report in reports}
+        return {client: own for client, own in envelopes.items() if len(own) <= ENVELOPE_ROOM}
+
+    def _accept(self, client: int, vouchers: Sequence[dict[int, bytes]]) -> None:
+        self.accepted.add(client)
+        for kept, given in zip(self.vouchers, vouchers, strict=True):
+            kept[client] = given[client]
+
+
+class SharesTally(VouchedTally):
+    def __init__(self, round_: Round, helpers: Sequence[Verifier], verify_key: bytes) -> None:
+        super().__init__(round_, helpers)
+        self.total: np.ndarray | int = 0
+        self._verify_key = verify_key
+
+    def merge(self, other: Self) -> None:
         super().merge(other)
         self.total += other.total
-        for mine, theirs in zip(self.helpers, other.helpers, strict=True):
-            cast(HelperTally, mine).merge(cast(HelperTally, theirs))
 
-    def _add(self, report: Report) -> None:
-        sharing, client = self.round.sharing, report.client
-        share = sharing.from_leader(report.body)
-        answers = [
-            helper.examine(client, report.envelope(index, len(self.helpers)))
-            for index, helper in enumerate(self.helpers)
-        ]
-        answers.append(sharing.answer(share, challenge_key(self._verify_key, self.round, client)))
-        if not sharing.accepts(answers):
-            raise ReportError("the report is outside its bound")
-        for index, helper in enumerate(self.helpers):
-            helper.accept(client, answers[:index] + answers[index + 1 :])
-        self.total += share.payload
+    def _add_all(self, reports: list[Report]) -> None:
+        sharing, shares, count = self.round.sharing, {}, len(self.verifiers)
+        for report in reports:
+            with suppress(ReportError):
+                shares[report.client] = sharing.from_leader(report.body)
+        readable = [report for report in reports if report.client in shares]
+        own = {
+            c: sharing.answer(s, challenge_key(self._verify_key, self.round, c)) for c, s in shares.items()
+        }
+        answers: list[dict[int, bytes]] = [*({} for _ in range(count)), own]
+        vouchers: list[dict[int, bytes]] = [{}] * count
+        # A helper vouches once it has all the others' answers. So the last is asked once, and the rest twice.
+        for party in [*range(count), *range(count - 1)]:
+            others = answers[:party] + answers[party + 1 :]
+            known = {client: b"".join(other.get(client, b"") for other in others) for client in shares}
+            envelopes = self._envelopes(readable, party)
+            answers[party], vouchers[party] = self.verifiers[party].verify(self.round, envelopes, known)
+        for client, share in shares.items():
+            with suppress(ReportError):
+                is_vouched = all(client in given for given in vouchers)
+                if is_vouched and sharing.accepts([given.get(client, b"") for given in answers]):
+                    self.total += share.payload
+                    self._accept(client, vouchers)
 
 
-class CkksTally(Tally):
-    """`check_token` raises ReportError for a client that the key holder would not count."""
-
-    def __init__(self, round_: Round, check_token: Callable[[int, bytes], object]) -> None:
-        super().__init__(round_)
-        self._check_token = check_token
-        self.tokens: dict[int, bytes] = {}
+class CkksTally(VouchedTally):
+    def __init__(self, round_: Round, key_holder: Verifier) -> None:
+        super().__init__(round_, [key_holder])
         self.total = round_.ckks.accumulator()
 
     def merge(self, other: Self) -> None:
         super().merge(other)
-        self.tokens |= other.tokens
         self.total.merge(other.total)
 
-    def _add(self, report: Report) -> None:
-        self._check_token(report.client, report.envelopes)
-        self.total.add(report.body)
-        self.tokens[report.client] = report.envelopes
+    def _add_all(self, reports: list[Report]) -> None:
+        vouchers = self.verifiers[0].verify(self.round, self._envelopes(reports, 0), {}).vouchers
+        for report in reports:
+            if report.client in vouchers:
+                with suppress(ReportError):
+                    self.total.add(report.body)
+                    self._accept(report.client, [vouchers])

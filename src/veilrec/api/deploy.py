@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from veilrec.aggregators.rpc import Channel
+from veilrec.aggregators.rpc import Remote
 from veilrec.client.store import CONTACT, Store
 from veilrec.data.attributes import read_attributes, read_risk
 from veilrec.data.dataset import Catalogue, canonical_order
@@ -127,4 +127,4 @@ def check_health(home: PartyFolder, address: str | None) -> None:
         with reaching(), https_client(checked(address or home.card.address), home.card.certificate) as client:
             client.get(HEALTH).raise_for_status()
     else:
-        Channel(home, home.card, address).check_health()
+        Remote(home, home.card, address).check_health()

@@ -6,7 +6,7 @@ import time
 from veilrec.client.app import client_app
 from veilrec.client.reporting import DeviceClients, dither
 from veilrec.client.store import CONTACT, Store
-from veilrec.errors import BudgetError, RefusedError, ReportError, UnreachableError
+from veilrec.errors import BudgetError, RefusedError, ReportError, UnreachableError, require_extra
 from veilrec.flower import Message, RecordDict, local_context
 from veilrec.flower.messages import MODEL, SUM, Request, read_model, refusal
 from veilrec.flower.node import Connection, https_client
@@ -38,6 +38,8 @@ class Device:
         home, federation = self.home, self.home.federation
         if self.store.is_withdrawn:
             raise RefusedError(f"{home.path} has withdrawn; `veilrec deploy rejoin` undoes that")
+        if federation.protocol.aggregation == "ckks":
+            require_extra("ckks", "a device in a ckks federation")
         address = checked(server or federation.server.address)
         client = https_client(address, federation.server.certificate, federation.max_message_bytes)
         connection = Connection(client, home.keys.node, (home.path / CONTACT).touch)

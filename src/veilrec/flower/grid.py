@@ -1,5 +1,6 @@
 """Grids that run outside Flower's own runtimes."""
 
+import itertools
 import math
 import threading
 import time
@@ -45,15 +46,26 @@ class LocalGrid(Grid):
 
 def exchange(grid: Grid, messages: Sequence[Message], timeout: float) -> Iterator[tuple[Message, Message]]:
     """Each message with its reply, as it arrives. Flower's own grids hold all replies, and poll slowly."""
+    return itertools.chain.from_iterable(batches(grid, messages, timeout))
+
+
+def batches(
+    grid: Grid, messages: Sequence[Message], timeout: float
+) -> Iterator[list[tuple[Message, Message]]]:
+    """A batch holds the replies that arrived while the one before was being dealt with."""
     waiting = dict(zip(grid.push_messages(messages), messages, strict=True))
     deadline = time.monotonic() + timeout
     while True:
         # Replies that came in time are all read, however long that takes.
         is_last, pending = time.monotonic() >= deadline, list(waiting)
-        for start in range(0, len(pending), _PULLED_AT_ONCE):
-            for reply in grid.pull_messages(pending[start : start + _PULLED_AT_ONCE]):
-                if request := waiting.pop(reply.metadata.reply_to_message_id, None):
-                    yield request, reply
+        arrived = (
+            (request, reply)
+            for start in range(0, len(pending), _PULLED_AT_ONCE)
+            for reply in grid.pull_messages(pending[start : start + _PULLED_AT_ONCE])
+            if (request := waiting.pop(reply.metadata.reply_to_message_id, None))
+        )
+        while batch := list(itertools.islice(arrived, _PULLED_AT_ONCE)):
+            yield batch
         if is_last or not waiting:
             return
         time.sleep(_POLL_SECONDS)

@@ -2,18 +2,17 @@
 
 import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from veilrec.aggregators.leader import Aggregation
+from veilrec.aggregators.leader import Leader
 from veilrec.aggregators.tallies import Tally
 from veilrec.errors import ReportError
-from veilrec.flower import Context, Grid, Message, RecordDict, ServerApp
+from veilrec.flower import Grid, Message, RecordDict, ServerApp, local_context
 from veilrec.flower.grid import exchange
 from veilrec.flower.messages import ROSTER, SUM, Request, read_reports, read_roster
-from veilrec.privacy.private_sum import Collector, Turnout, require_cohort
+from veilrec.privacy.private_sum import Turnout, require_cohort
 from veilrec.privacy.query import Query
 from veilrec.privacy.rounds import Round
 from veilrec.progress import Progress
@@ -22,7 +21,9 @@ from veilrec.protocol.reports import report_bytes
 # A node that hosts many clients is asked for a few at a time: enough to share a message's fixed cost, and
 # few enough for the reply to stay in the processor's cache.
 REPLY_BYTES = 16 << 20
+_SIMULATED_ROUND_SECONDS = 3600
 
+Result = typing.TypeVar("Result")
 Broadcast = tuple[str, bytes, bytes]
 """What every node gets: the round, the query and the round's key."""
 
@@ -35,19 +36,22 @@ class TallyingGrid(typing.Protocol):
         """Tallies that hold the replies to `messages` between them."""
 
 
-def add_reply(tally: Tally, request: Message, reply: Message) -> None:
+def add_replies(tally: Tally, replies: Iterable[tuple[Message, Message]]) -> None:
     """A node that fails has dropped out, which does no harm."""
-    if reply.has_error():
-        return
-    asked = Request.read(request.content).clients
-    try:
-        reports = read_reports(reply.content)
-    except ReportError:
-        reports = None
-    if reports is None or len(reports) > len(asked):
-        tally.rejected += len(asked)
-    else:
-        tally.add(reports, asked)
+    batch = []
+    for request, reply in replies:
+        if reply.has_error():
+            continue
+        asked = Request.read(request.content).clients
+        try:
+            reports = read_reports(reply.content)
+        except ReportError:
+            reports = None
+        if reports is None or len(reports) > len(asked):
+            tally.rejected += len(asked)
+        else:
+            batch.append((reports, asked))
+    tally.add_batch(batch)
 
 
 class Roster(NamedTuple):
@@ -110,46 +114,30 @@ def turnout_of(tally: Tally, broadcast: Broadcast, roster: Roster, asked: int) -
 
 
 class GridCollector:
-    """`timeout` is how many seconds a round waits for slow nodes."""
-
-    def __init__(self, grid: Grid, aggregation: Aggregation[Any], progress: Progress, timeout: float) -> None:
-        self._grid, self._aggregation, self._progress, self._timeout = grid, aggregation, progress, timeout
-        self._roster = ask_roster(grid, timeout)
+    def __init__(self, grid: Grid, leader: Leader[Any], progress: Progress) -> None:
+        self._grid, self._leader, self._progress = grid, leader, progress
+        self._roster = ask_roster(grid, _SIMULATED_ROUND_SECONDS)
         self.clients, self.nodes, self.sizes = self._roster
 
     def collect(self, round_: Round, query: Query, cohort: np.ndarray) -> tuple[np.ndarray, Turnout]:
-        broadcast = round_.model_dump_json(), query.encode(), self._aggregation.round_key(round_)
+        broadcast = round_.model_dump_json(), query.encode(), self._leader.round_key(round_)
         messages = round_messages(round_, broadcast, self._roster, cohort)
-        tally = self._aggregation.open(round_)
+        tally = self._leader.open(round_)
         if isinstance(self._grid, TallyingGrid):
-            for part in self._grid.tally(messages, lambda: self._aggregation.open(round_)):
-                tally.merge(part)
+            for part in self._grid.tally(messages, lambda: self._leader.open_part(round_)):
+                self._leader.merge(tally, part)
                 self._progress.show(round_.label, len(tally.accepted), len(cohort))
         else:
-            for request, reply in exchange(self._grid, messages, self._timeout):
-                add_reply(tally, request, reply)
+            for reply in exchange(self._grid, messages, _SIMULATED_ROUND_SECONDS):
+                add_replies(tally, [reply])
                 self._progress.show(round_.label, len(tally.accepted), len(cohort))
         require_cohort(round_.protocol, len(tally.accepted))
-        return self._aggregation.release(tally), turnout_of(tally, broadcast, self._roster, len(cohort))
+        return self._leader.release(tally), turnout_of(tally, broadcast, self._roster, len(cohort))
 
 
-@dataclass(frozen=True)
-class Job:
-    aggregation: Aggregation[Any]
-    work: Callable[[Collector], object]
-    progress: Progress = field(default_factory=Progress)
-    timeout: float = 3600
-    collector: Callable[[Grid], Collector] | None = None
-    """A deployment brings its own, which survives crashes."""
-
-
-def server_app(job_of: Callable[[Context], Job]) -> ServerApp:
-    app = ServerApp()
-
-    @app.main()
-    def main(grid: Grid, context: Context) -> None:
-        job = job_of(context)
-        own = job.collector and job.collector(grid)
-        job.work(own or GridCollector(grid, job.aggregation, job.progress, job.timeout))
-
-    return app
+def run_server_app(grid: Grid, main: Callable[[Grid], Result]) -> Result:
+    """Run `main` as a ServerApp, outside Flower's own runtimes."""
+    app, results = ServerApp(), []
+    app.main()(lambda grid, _: results.append(main(grid)))
+    app(grid, local_context())
+    return results[0]

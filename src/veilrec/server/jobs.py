@@ -6,14 +6,15 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from scipy.optimize import brentq
 
-from veilrec.aggregators.remote import durable_aggregation
+from veilrec.aggregators.leader import Leader, leader_for
+from veilrec.aggregators.rpc import Remote
 from veilrec.crypto.randomness import Randomness
 from veilrec.errors import BudgetError, RefusedError, SettingsError, StorageError, VeilrecError
-from veilrec.flower import Message, local_context
+from veilrec.flower import Message
 from veilrec.flower.grid import exchange
 from veilrec.flower.link import Link
 from veilrec.flower.messages import MODEL, model_record, reason_of
@@ -27,7 +28,7 @@ from veilrec.privacy.private_sum import Collector
 from veilrec.protocol.folder import PartyFolder
 from veilrec.protocol.keys import Node
 from veilrec.protocol.options import JobOptions, listen
-from veilrec.server.app import Job, Roster, server_app
+from veilrec.server.app import Roster, run_server_app
 from veilrec.server.rounds import DurableCollector
 from veilrec.server.sizing import run_rounds
 from veilrec.storage import pack_arrays
@@ -80,10 +81,19 @@ def require_room(home: PartyFolder, budget: Budget, task: str, rounds: int) -> N
     raise BudgetError(f"{spent}, which leaves room for --epsilon {fits:g}, and not {budget.epsilon:g}")
 
 
+def remote_leader(home: PartyFolder, options: JobOptions) -> Leader[Any]:
+    cards = home.federation.aggregators
+    addresses = options.aggregator or [card.address for card in cards]
+    if len(addresses) != len(cards):
+        raise SettingsError(f"this federation needs {len(cards)} --aggregator addresses, in its own order")
+    peers = [Remote(home, card, at, options.patience) for card, at in zip(cards, addresses, strict=True)]
+    return leader_for(home.federation.protocol, Randomness.secure(), home.keys.verify, peers)
+
+
 class Server:
     def __init__(self, home: PartyFolder, options: JobOptions) -> None:
         self._home, self._options = home, options
-        self._aggregation = durable_aggregation(home, options)
+        self._leader = remote_leader(home, options)
         self.link = Link(lambda: home.enrolment().active, home.federation.max_message_bytes)
         self._wait = options.wait
 
@@ -116,14 +126,10 @@ class Server:
             }
         )
         self._await_nodes()
-        results: list[Result] = []
-        job = Job(
-            self._aggregation,
-            lambda collector: results.append(work(collector)),
-            collector=lambda grid: DurableCollector(grid, home, self._aggregation, roster, self._options),
+        return run_server_app(
+            self.link.grid,
+            lambda grid: work(DurableCollector(grid, home, self._leader, roster, self._options)),
         )
-        server_app(lambda _: job)(self.link.grid, local_context())
-        return results[0]
 
     def deliver(self, model: Model, *, stay: bool = False) -> None:
         """Send the model to each node that is online. With `stay`, go on serving those that come later."""

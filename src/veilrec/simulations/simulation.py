@@ -9,12 +9,12 @@ from threadpoolctl import threadpool_limits
 
 from veilrec.aggregators.helper import Helper, HelperKeys
 from veilrec.aggregators.key_holder import KeyHolder
-from veilrec.aggregators.leader import Aggregation, Encrypted, Plain, Shares
-from veilrec.aggregators.party import Party
+from veilrec.aggregators.leader import Leader, leader_for
 from veilrec.aggregators.robust import Detector, Robust
 from veilrec.crypto import sealing, signing
 from veilrec.crypto.randomness import Randomness
-from veilrec.flower import Grid, local_context
+from veilrec.errors import require_extra
+from veilrec.flower import Grid
 from veilrec.privacy.accounting import Budget
 from veilrec.privacy.guarantee import guarantee
 from veilrec.privacy.ledger import Ledger
@@ -22,7 +22,7 @@ from veilrec.privacy.private_sum import Collector, require_cohort
 from veilrec.privacy.rounds import ProtocolTerms
 from veilrec.privacy.users import Users
 from veilrec.progress import Progress
-from veilrec.server.app import Job, server_app
+from veilrec.server.app import GridCollector, run_server_app
 from veilrec.simulations.hosting.direct import DirectCollector
 from veilrec.simulations.hosting.grid import Nodes, PoolGrid
 from veilrec.simulations.hosting.population import populate
@@ -45,13 +45,13 @@ class Simulation:
 
     def __init__(self, users: Users, settings: Settings, budget: Budget) -> None:
         self.settings, self.randomness = settings, randomness_for(settings)
-        self.protocol, self.aggregation = _aggregators(settings, budget, self.randomness)
+        self.protocol, self.leader = _aggregators(settings, budget, self.randomness)
         self.nodes = populate(users, settings, self.protocol, self.randomness.child("clients"))
         require_cohort(self.protocol, len(self.sizes))
         if settings.defense == "detector":
-            self.aggregation = Detector()
+            self.leader = Detector()
         elif settings.sees_updates:
-            self.aggregation = Robust(settings.defense, settings.tolerated, self.sizes)
+            self.leader = Robust(settings.defense, settings.tolerated, self.sizes)
 
     @property
     def sizes(self) -> np.ndarray:
@@ -72,10 +72,7 @@ class Simulation:
     def run_on(
         self, grid: Grid, work: Callable[[Collector], Result], progress: Progress | None = None
     ) -> Result:
-        results: list[Result] = []
-        job = Job(self.aggregation, lambda collector: results.append(work(collector)), progress or Progress())
-        server_app(lambda _: job)(grid, local_context())
-        return results[0]
+        return run_server_app(grid, lambda own: work(GridCollector(own, self.leader, progress or Progress())))
 
     def guarantee(self, ledger: Ledger) -> dict[str, Any]:
         return guarantee(ledger, self.protocol, seeded=self.settings.seed is not None)
@@ -91,18 +88,20 @@ def _noise_sources(settings: Settings, randomness: Randomness) -> list[Randomnes
 
 def _aggregators(
     settings: Settings, budget: Budget, randomness: Randomness
-) -> tuple[ProtocolTerms, Aggregation[Any]]:
+) -> tuple[ProtocolTerms, Leader[Any]]:
     silos, (first, *others) = settings.has_silos, _noise_sources(settings, randomness)
-    if settings.aggregation == "plain":
-        return protocol_for(settings, silos=silos), Plain(first)
     if settings.aggregation == "ckks":
+        if settings.sums == "protocol":
+            require_extra("ckks", "--aggregation ckks")
         secret, public = signing.new_key_pair()
         protocol = protocol_for(settings, silos=silos, key_holder=public)
-        return protocol, Encrypted(KeyHolder(secret, Party(protocol, Ledger(budget), first)))
+        return protocol, leader_for(
+            protocol, first, b"", [KeyHolder(secret, protocol, Ledger(budget), first)]
+        )
     pairs, verify_key = [sealing.new_key_pair() for _ in others], first.child("verify").key()
     protocol = protocol_for(settings, silos=silos, helper_keys=tuple(public for _, public in pairs))
     helpers = [
-        Helper(HelperKeys(index, secret, verify_key), Party(protocol, Ledger(budget), others[index]))
+        Helper(HelperKeys(index, secret, verify_key), protocol, Ledger(budget), others[index])
         for index, (secret, _) in enumerate(pairs)
     ]
-    return protocol, Shares(first, verify_key, helpers)
+    return protocol, leader_for(protocol, first, verify_key, helpers)

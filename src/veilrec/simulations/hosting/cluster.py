@@ -6,13 +6,12 @@ import pickle
 import socket
 from collections.abc import Callable
 from concurrent.futures import Future
-from importlib.util import find_spec
 from typing import Any
 from urllib.parse import urlsplit
 
 import cloudpickle
 
-from veilrec.errors import SettingsError, VeilrecError
+from veilrec.errors import SettingsError, VeilrecError, require_extra
 from veilrec.simulations.hosting.workers import ONE_THREAD, WorkerDied, WorkerSetup
 
 _RETRIES = 3
@@ -71,8 +70,7 @@ def _reachable_host(address: str) -> str:
 
 
 def _import_ray(host: str) -> Any:
-    if find_spec("ray") is None:
-        raise SettingsError("--ray needs Ray; run: pip install 'veilrec[ray]'")
+    require_extra("ray", "--ray")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if host in _LOOPBACK:
         # Ray would swap loopback for this machine's address, which it finds with a socket toward 8.8.8.8.

@@ -11,7 +11,7 @@ from veilrec.client.app import client_app
 from veilrec.client.clients import Clients
 from veilrec.flower import Message, local_context, name_message
 from veilrec.flower.grid import LocalGrid
-from veilrec.server.app import add_reply
+from veilrec.server.app import add_replies
 from veilrec.simulations.hosting.workers import Workers
 
 Nodes = Sequence[Clients]
@@ -67,6 +67,6 @@ def _replies(messages: Sequence[Message], nodes: Nodes) -> Iterator[Message]:
 
 
 def _tally(messages: Sequence[Message], tally: Tally, nodes: Nodes) -> Tally:
-    for request, reply in zip(messages, _replies(messages, nodes), strict=True):
-        add_reply(tally, request, reply)
+    for reply in zip(messages, _replies(messages, nodes), strict=True):
+        add_replies(tally, [reply])
     return tally
