@@ -135,7 +135,7 @@ def stranger(parties):
 def test_a_stranger_can_neither_send_endless_headers_nor_stay(parties, listening, monkeypatch):
     with stranger(parties) as connection, pytest.raises((ConnectionError, ssl.SSLError)):
         connection.sendall(b"GET /health HTTP/1.1\r\nhost: " + b"x" * (32 << 20))
-    monkeypatch.setattr("veilrec.flower.gate._STRANGER_SECONDS", 0.01)
+    monkeypatch.setattr("veilrec.flower.link._STRANGER_SECONDS", 0.01)
     with contextlib.suppress(ConnectionError, ssl.SSLError), stranger(parties) as connection:
         assert connection.recv(1) == b""
 

@@ -13,7 +13,8 @@ from veilrec.api.deploy import check_health
 from veilrec.errors import SettingsError, UnreachableError
 from veilrec.flower import Message, RecordDict
 from veilrec.flower.messages import MODEL, model_record, read_model
-from veilrec.flower.node import Connection, https_client, new_node_key
+from veilrec.flower.node import Connection, https_client
+from veilrec.flower.wire import new_node_key
 from veilrec.protocol.options import host_and_port
 from veilrec.server.founding import enrol, revoke
 from veilrec.server.jobs import Server

@@ -7,34 +7,30 @@ import contextlib
 import random
 import ssl
 import threading
-from base64 import b64encode
 from collections.abc import Callable, Iterator
-from datetime import UTC, datetime
 
 import httpx
-from flwr.common.constant import HEARTBEAT_MIN_INTERVAL, TIMESTAMP_HEADER
 from flwr.proto import fleet_pb2 as fleet
 from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
-from flwr.proto.node_pb2 import Node
-from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER, FLEET_HTTP_SIGNATURE_HEADER
-from flwr.supercore.primitives import asymmetric
-from flwr.supercore.protobuf.constants import PROTOBUF_MEDIA_TYPE
 from google.protobuf.message import DecodeError
 
 from veilrec.errors import UnreachableError
 from veilrec.flower import Message
-from veilrec.flower.wire import FLEET, HOLD_SECONDS, check_values, from_wire, to_wire
+from veilrec.flower.wire import (
+    FLEET,
+    HEARTBEAT_SECONDS,
+    HOLD_SECONDS,
+    MEDIA_TYPE,
+    NodeKey,
+    from_wire,
+    parse,
+    to_wire,
+)
 
 _STATUSES = {
     401: "the server does not accept this device: it is revoked or not enrolled, or its clock is wrong",
     413: "the server refuses a reply of this size",
 }
-
-
-def new_node_key() -> tuple[bytes, bytes]:
-    """(private, public), as Flower's node authentication wants them."""
-    private, public = asymmetric.generate_key_pairs()
-    return asymmetric.private_key_to_bytes(private), asymmetric.public_key_to_bytes(public)
 
 
 def https_client(address: str, certificate: str, max_message_bytes: int = 0) -> httpx.Client:
@@ -80,20 +76,14 @@ class Connection:
 
     def __init__(self, client: httpx.Client, node_key: bytes, on_contact: Callable[[], object]) -> None:
         self._client, self._on_contact = client, on_contact
-        self._private_key = asymmetric.bytes_to_private_key(node_key)
-        self._public_key = asymmetric.public_key_to_bytes(self._private_key.public_key())
-        self._node = Node()
+        self._key, self._node = NodeKey(node_key), fleet.PullMessagesRequest().node
 
     @contextlib.contextmanager
     def online(self) -> Iterator[None]:
-        request = fleet.ActivateNodeRequest(
-            public_key=self._public_key, heartbeat_interval=HEARTBEAT_MIN_INTERVAL
-        )
+        request = fleet.ActivateNodeRequest(public_key=self._key.public, heartbeat_interval=HEARTBEAT_SECONDS)
         with reaching():
-            answer = fleet.ActivateNodeResponse.FromString(
-                self._post("activate-node", request.SerializeToString())
-            )
-        self._node = Node(node_id=answer.node_id)
+            answer = self._post("activate-node", request.SerializeToString())
+            self._node.node_id = fleet.ActivateNodeResponse.FromString(answer).node_id
         self._on_contact()
         stopped = threading.Event()
         threading.Thread(target=self._beat, args=[stopped], daemon=True).start()
@@ -105,8 +95,7 @@ class Connection:
     def receive(self) -> Message | None:
         with reaching():
             body = self._post("pull-messages", fleet.PullMessagesRequest(node=self._node).SerializeToString())
-            check_values(body, fleet.PullMessagesResponse.DESCRIPTOR)
-            pulled = fleet.PullMessagesResponse.FromString(body).messages_list
+            pulled = parse(fleet.PullMessagesResponse, body).messages_list
             return from_wire(pulled[0]) if pulled else None
 
     def send(self, reply: Message) -> None:
@@ -116,20 +105,13 @@ class Connection:
 
     def _beat(self, stopped: threading.Event) -> None:
         """At secret intervals, since work on a history can delay a heartbeat."""
-        request = SendNodeHeartbeatRequest(node=self._node, heartbeat_interval=HEARTBEAT_MIN_INTERVAL)
-        while not stopped.wait(random.SystemRandom().uniform(0.4, 0.8) * HEARTBEAT_MIN_INTERVAL):
+        request = SendNodeHeartbeatRequest(node=self._node, heartbeat_interval=HEARTBEAT_SECONDS)
+        while not stopped.wait(random.SystemRandom().uniform(0.4, 0.8) * HEARTBEAT_SECONDS):
             with contextlib.suppress(UnreachableError), reaching():
                 self._post("send-node-heartbeat", request.SerializeToString())
                 self._on_contact()
 
     def _post(self, call: str, body: bytes) -> bytes:
-        stamp = datetime.now(UTC).isoformat()
-        signature = asymmetric.sign_message(self._private_key, stamp.encode())
-        headers = {
-            "content-type": PROTOBUF_MEDIA_TYPE,
-            TIMESTAMP_HEADER: stamp,
-            FLEET_HTTP_PUBLIC_KEY_HEADER: b64encode(self._public_key).decode(),
-            FLEET_HTTP_SIGNATURE_HEADER: b64encode(signature).decode(),
-        }
+        headers = {"content-type": MEDIA_TYPE, **self._key.headers()}
         response = self._client.post(FLEET + call, content=body, headers=headers)
         return response.raise_for_status().content

@@ -14,7 +14,7 @@ from veilrec.crypto.randomness import Randomness
 from veilrec.crypto.sealing import KEY_BYTES
 from veilrec.data.dataset import Catalogue
 from veilrec.errors import SettingsError
-from veilrec.flower.node import new_node_key
+from veilrec.flower.wire import new_node_key
 from veilrec.privacy.accounting import Budget, default_delta
 from veilrec.privacy.options import PrivacyOptions
 from veilrec.privacy.rounds import ProtocolTerms
