@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from veilrec.crypto.ckks import Ckks, largest_limit, scheme
-from veilrec.crypto.ckks.encoding import Encoding
-from veilrec.crypto.ckks.parameters import CHOICES, NOISE_ROOM
+from veilrec.crypto.ckks.encoding import CHOICES, NOISE_ROOM, Encoding
 from veilrec.crypto.ckks.residues import Polynomials
 from veilrec.crypto.randomness import Stream
 from veilrec.errors import ReportError, SettingsError, StorageError

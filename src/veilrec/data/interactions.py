@@ -1,4 +1,4 @@
-"""From a table of rows, or a sparse matrix, to a Dataset."""
+"""From a table of rows, or a sparse matrix, to a Dataset: which rows are kept, and which are likes."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,13 +7,13 @@ import numpy as np
 import polars as pl
 from scipy.sparse import csr_array
 
-from veilrec.data import filters, values
-from veilrec.data.dataset import Catalogue, Dataset, Description, binary_matrix, canonical_order
+from veilrec.data import values
+from veilrec.data.dataset import Catalogue, Dataset, Description, binary_matrix, canonical_order, kept_lengths
 from veilrec.data.limits import check_size
-from veilrec.data.names import ZEROS, simplify
+from veilrec.data.names import LABELS, ZEROS, simplify
 from veilrec.data.options import DataOptions
 from veilrec.data.table import Roles, Table
-from veilrec.errors import DataError
+from veilrec.errors import DataError, SettingsError
 
 # The id given to the one person whose list has no user column.
 SOLE_USER = "me"
@@ -81,7 +81,7 @@ def from_table(table: Table, roles: Roles, options: DataOptions, kept: np.ndarra
             failed = merged[role] <= 0
             dataset = dataset.unlike(failed[liked], f"{columns[role]} is 0 or less")
             liked &= ~failed
-    return filters.by_sign(dataset, options, table.zeros or ZEROS.get(simplify(columns.get("rating", ""))))
+    return _by_sign(dataset, options, table.zeros or ZEROS.get(simplify(columns.get("rating", ""))))
 
 
 def _numbered(table: Table, column: int, kind: str) -> tuple[tuple[str, ...], np.ndarray]:
@@ -120,4 +120,74 @@ def from_matrix(source: Any, options: DataOptions) -> Dataset:
         description=description,
         listed=np.ones(items, bool),
     )
-    return filters.by_sign(dataset, options, "seen")
+    return _by_sign(dataset, options, "seen")
+
+
+def kept_rows(table: Table, options: DataOptions, *, strict: bool) -> np.ndarray | None:
+    """A mask of the rows with one of each column's wanted values. If `strict`, a miss is taken for a typo."""
+    masks: dict[int, pl.Series] = {}
+    for rule in options.keep or ():
+        name, equals, value = map(str.strip, rule.partition("="))
+        if not equals:
+            raise SettingsError(f"cannot read --keep {rule!r}; write COLUMN=VALUE, such as event=purchase")
+        numbered = not table.header and name.isdigit() and int(name) <= len(table.columns)
+        if not (strict or numbered or table.named(name) is not None):
+            continue
+        column = table.chosen(name)
+        matches = table.text(column).str.to_lowercase() == value.lower()
+        if strict and not matches.any():
+            found = ", ".join(repr(own[:30]) for own in table.text(column).unique(maintain_order=True)[:8])
+            raise DataError(
+                f"no row of {table.source} has {value!r} in {table.label(column)}; it has {found}"
+            )
+        if matches.any() or not numbered:
+            masks[column] = matches | masks.get(column, False)
+    return np.all([mask.to_numpy() for mask in masks.values()], axis=0) if masks else None
+
+
+def _by_sign(dataset: Dataset, options: DataOptions, usual_zeros: str | None) -> Dataset:
+    """Ratings below 0 and a label's zeros are not likes, unless --min-rating draws the line instead.
+
+    `usual_zeros` is what a 0 means in a layout that we know.
+    """
+    if dataset.ratings is None or options.min_rating is not None:
+        return dataset
+    ratings, meaning = dataset.ratings, options.zeros or usual_zeros
+    zeros = int((ratings == 0).sum())
+    if not meaning and zeros and set(np.unique(ratings[ratings > 0])) != {1}:
+        raise DataError(
+            f"{dataset.description.source} has a rating of 0 in {zeros:,} rows; give --zeros "
+            "liked if 0 means that no rating was given, or --zeros seen if it means that it was not liked"
+        )
+    if meaning == "liked":
+        return dataset.unlike(ratings < 0, "rated below 0")
+    return dataset.unlike(ratings <= 0, "rated 0 or below")
+
+
+def rated_at_least(dataset: Dataset, options: DataOptions) -> Dataset:
+    """Lower and missing ratings are not likes. Data with no ratings at all is left as it is."""
+    if options.min_rating is None or dataset.ratings is None:
+        return dataset
+    ratings, threshold = dataset.ratings, options.min_rating
+    # A run's line between stars says nothing of a label, or of a matrix of ones.
+    column = simplify(dataset.description.columns.get("rating", "label"))
+    if options.inherits("min_rating") and column in LABELS and np.isin(ratings, (0, 1)).all():
+        threshold = 1
+    unrated, low = np.isnan(ratings), ratings < np.float32(threshold)
+    if options.zeros:
+        low[ratings == 0] = options.zeros == "seen"
+    return dataset.unlike(unrated, "no rating").unlike(low[~unrated], f"rated below {threshold:g}")
+
+
+def k_core(dataset: Dataset, k: int) -> Dataset:
+    """The largest part in which every user and every item has at least k interactions."""
+    matrix = dataset.matrix
+    keep = np.ones(matrix.nnz, bool)
+    while True:
+        users = kept_lengths(matrix, keep) >= k
+        items = np.bincount(matrix.indices[keep], minlength=matrix.shape[1]) >= k
+        remaining = keep & np.repeat(users, np.diff(matrix.indptr)) & items[matrix.indices]
+        if np.array_equal(remaining, keep):
+            description = dataset.description.dropping(f"outside the {k}-core", int((~keep).sum()))
+            return replace(dataset, description=description).keep_users(users).keep_items(items)
+        keep = remaining

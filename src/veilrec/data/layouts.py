@@ -1,7 +1,7 @@
 """Public data sets as they are published: which file is which, and what their columns mean."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import cast
 
 import polars as pl
@@ -44,24 +44,18 @@ UNREAD = {
 }
 
 
-@dataclass(frozen=True)
-class Folder:
-    interactions: Location
-    users: Location | None = None
-    items: Location | None = None
-
-
-def recognise(folder: Location) -> Folder:
+def recognise(folder: Location) -> tuple[Location, Location | None, Location | None]:
+    """The folder's interactions, user table and item table."""
     files = {plain_name(entry): entry for entry in contents(folder).values() if entry.is_file()}
     stems = [name.removesuffix(".inter") for name in files if name.endswith(".inter")]
     recbole = [(f"{stem}.inter", f"{stem}.user", f"{stem}.item") for stem in stems if len(stems) == 1]
     for interactions, users, *items in (*FOLDERS, *recbole):
         if interactions in files:
             item_table = next((files[name] for name in items if name in files), None)
-            return Folder(files[interactions], files.get(users), item_table)
+            return files[interactions], files.get(users), item_table
     tables = [name for name in files if name.endswith(TABLE_SUFFIXES) and not name.startswith("readme")]
     if len(tables) == 1:
-        return Folder(files[tables[0]])
+        return files[tables[0]], None, None
     raise DataError(
         f"{folder} is not a MovieLens or other known folder, and has no ratings.csv; name the file to read"
     )

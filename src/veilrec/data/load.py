@@ -11,11 +11,11 @@ import numpy as np
 import polars as pl
 from scipy.sparse import csr_array, issparse
 
-from veilrec.data import download, filters
+from veilrec.data import download
 from veilrec.data.attributes import DEFAULTS, read_attributes
 from veilrec.data.dataset import Catalogue, Dataset, Description, binary_matrix, canonical_order
 from veilrec.data.files import locate
-from veilrec.data.interactions import SOLE_USER, from_matrix, from_table
+from veilrec.data.interactions import SOLE_USER, from_matrix, from_table, k_core, kept_rows, rated_at_least
 from veilrec.data.layouts import recognise
 from veilrec.data.limits import check_size
 from veilrec.data.lists import exploded, holds_lists, in_order
@@ -42,7 +42,7 @@ def load(source: Any, options: DataOptions = DEFAULTS) -> Dataset:
     name = dataset.description.source
     if options.min_rating is not None and dataset.ratings is None:
         raise DataError(f"--min-rating needs ratings, and {name} has none; name them with --rating-column")
-    dataset = filters.rated_at_least(dataset, options)
+    dataset = rated_at_least(dataset, options)
     dataset = dataset.keep_users(np.diff(dataset.matrix.indptr) > 0)
     if item_table := options.items or item_table:
         dataset = _with_items(dataset, item_table, options)
@@ -50,7 +50,7 @@ def load(source: Any, options: DataOptions = DEFAULTS) -> Dataset:
         raise DataError("--listed-only needs a table of the items; give one with --items")
     dataset = dataset.keep_items(dataset.known_items())
     if options.k_core > 1:
-        dataset = filters.k_core(dataset, options.k_core)
+        dataset = k_core(dataset, options.k_core)
     if not dataset.matrix.nnz:
         raise DataError(f"no interactions to use in {dataset.description}")
     return _with_users(dataset, options.users or user_table, options)
@@ -70,7 +70,7 @@ def load_histories(source: Any, catalogue: Catalogue, options: DataOptions = DEF
     source, user_table, _ = _resolve(source)
     dataset = _read(source, options, catalogue, strict=not options.inherits("keep"))
     check_same_ids(dataset.description.source, dataset.catalogue.ids, catalogue.ids)
-    dataset = filters.rated_at_least(dataset, options)
+    dataset = rated_at_least(dataset, options)
     seen = dataset.matrix if dataset.unliked is None else dataset.matrix + dataset.unliked
     given = compress(dataset.catalogue.ids, np.bincount(seen.indices, minlength=seen.shape[1]))
     unmatched = tuple(item for item in given if item not in catalogue.positions)
@@ -87,7 +87,7 @@ def load_rows(source: Any, options: DataOptions, catalogue: Catalogue | None = N
 
     Given a catalogue, a list of its items with no user column is one user's.
     """
-    dataset = filters.rated_at_least(_read(_resolve(source)[0], options, catalogue, strict=False), options)
+    dataset = rated_at_least(_read(_resolve(source)[0], options, catalogue, strict=False), options)
     return dataset.keep_users(np.diff(dataset.matrix.indptr) > 0).keep_items(dataset.used_items())
 
 
@@ -117,10 +117,7 @@ def _resolve(source: Any) -> tuple[Any, Any, Any]:
     if isinstance(source, NamedFrame) or not isinstance(source, PATH_TYPES):
         return source, None, None
     path = locate(source)
-    if not path.is_dir():
-        return path, None, None
-    folder = recognise(path)
-    return folder.interactions, folder.users, folder.items
+    return recognise(path) if path.is_dir() else (path, None, None)
 
 
 def _synthetic(name: str) -> Dataset:
@@ -160,7 +157,7 @@ def _read(
     check_guess(table, roles, options, training=training and not listed)
     if listed:
         table = exploded(table, roles)
-    kept = filters.kept_rows(table, options, strict=strict)
+    kept = kept_rows(table, options, strict=strict)
     # SASRec's pairs have no times but their order, which in other such files means nothing.
     if listed or (not table.header and len(table.columns) == 2 and options.split != "random"):
         table, roles = in_order(table, roles)

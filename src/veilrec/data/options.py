@@ -106,12 +106,7 @@ class DataOptions(TableOptions):
     @property
     def columns(self) -> dict[str, str]:
         """The columns that were chosen, by role."""
-        chosen = {
-            "user": self.user_column,
-            "item": self.item_column,
-            "rating": self.rating_column,
-            "time": self.time_column,
-        }
+        chosen = {role: getattr(self, f"{role}_column") for role in ("user", "item", "rating", "time")}
         return {role: name for role, name in chosen.items() if name is not None}
 
 

@@ -49,15 +49,9 @@ def read_table(
 
 @contextmanager
 def _library_errors(source: str, *others: type[Exception]) -> Iterator[None]:
-    errors: tuple[type[BaseException], ...] = (
-        pl.exceptions.PolarsError,
-        pl.exceptions.PanicException,
-        OSError,
-        *others,
-    )
     try:
         yield
-    except errors as error:
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError, *others) as error:
         raise DataError(f"cannot read {source}: {str(error).splitlines()[0]}") from error
 
 

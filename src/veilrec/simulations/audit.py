@@ -11,8 +11,8 @@ from scipy.sparse import csr_array
 from veilrec.client.features import with_item_table
 from veilrec.client.options import ListOptions
 from veilrec.client.ranking import Ranker, RerankedAudit
-from veilrec.data import filters
 from veilrec.data.dataset import Catalogue, Dataset, binary_matrix
+from veilrec.data.interactions import k_core
 from veilrec.data.load import load, load_histories
 from veilrec.data.spelling import check_one_spelling
 from veilrec.data.split import Split, with_test
@@ -110,7 +110,7 @@ def _own_split(run: Run, data: Dataset) -> Split | None:
     if settings.listed_only:
         data = data.keep_items(np.array([item in run.catalogue.positions for item in data.catalogue.ids]))
     if settings.k_core > 1:
-        data = filters.k_core(data, settings.k_core)
+        data = k_core(data, settings.k_core)
     split = split_of(data, settings, run.result["data"]["split_seed"])
     return split if split_digest(split) == run.result["data"]["split_sha256"] else None
 

@@ -16,7 +16,7 @@ import zstandard
 from tenseal import sealapi
 from tenseal.sealapi import util
 
-from veilrec.crypto.ckks.parameters import Parameters
+from veilrec.crypto.ckks.encoding import Parameters
 from veilrec.errors import StorageError
 
 _HEADER = struct.Struct("<HBBBBHQ")  # magic, header size, major, minor, compression, reserved, total size

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from veilrec.crypto.ckks.encoding import Encoding
-from veilrec.crypto.ckks.parameters import CHOICES, Parameters, largest_limit
+from veilrec.crypto.ckks.encoding import CHOICES, Encoding, Parameters, largest_limit
 from veilrec.crypto.ckks.residues import Polynomials
 from veilrec.crypto.randomness import Stream
 from veilrec.errors import SettingsError, require_extra
