@@ -14,9 +14,10 @@ from common import data_folder
 
 from veilrec.data.load import load
 from veilrec.data.split import hold_out
+from veilrec.evaluation.accuracy import accuracy_of
 from veilrec.simulations.attacks.running import ATTACKS, exposure, plan_attack, under_attack
 from veilrec.simulations.options import AttackSettings
-from veilrec.simulations.training import SimulatedTraining, accuracy_of
+from veilrec.simulations.training import SimulatedTraining
 
 SECURE = {
     "none, 5%": {"defense": "none"},

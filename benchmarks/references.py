@@ -17,8 +17,8 @@ from veilrec.data.load import load
 from veilrec.data.options import DataOptions
 from veilrec.data.split import Split
 from veilrec.evaluation.accuracy import accuracy, hits
+from veilrec.evaluation.references import tune
 from veilrec.models.references.methods import method_named
-from veilrec.simulations.references import tune
 
 PUBLISHED = {"item-knn": 0.2389, "bpr": 0.2407, "slim": 0.2782, "ease": 0.2865, "mult-vae": 0.2523}
 SEED = 0

@@ -8,7 +8,7 @@ from veilrec.errors import VeilrecError
 if TYPE_CHECKING:
     from veilrec.api.lists import factors, load, recommend, similar
     from veilrec.api.measuring import attack, audit, compare, feedback, frontier, privacy_audit, study
-    from veilrec.api.training import export, plan, train
+    from veilrec.api.training import demo, export, plan, train
     from veilrec.training.run import Run
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "attack",
     "audit",
     "compare",
+    "demo",
     "export",
     "factors",
     "feedback",
@@ -31,17 +32,19 @@ __all__ = [
 ]
 
 # Imported on first use, so that the command starts quickly and a device loads only what it runs.
-_HOMES = {
+_MODULES = {
     "training.run": ("Run",),
-    "api.training": ("export", "plan", "train"),
+    "api.training": ("demo", "export", "plan", "train"),
     "api.lists": ("factors", "load", "recommend", "similar"),
     "api.measuring": ("attack", "audit", "compare", "feedback", "frontier", "privacy_audit", "study"),
 }
 
 
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
+# Hidden from type checkers, which would otherwise accept any name.
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _MODULES.items():
+            if name in names:
+                return resolve_name(f"veilrec.{module}:{name}")
         raise AttributeError(f"module 'veilrec' has no attribute {name!r}")
-    home = next(home for home, names in _HOMES.items() if name in names)
-    globals()[name] = value = resolve_name(f"veilrec.{home}:{name}")
-    return value

@@ -14,7 +14,7 @@ import veilrec
 from veilrec.client.explanation import reasons
 from veilrec.client.ranking import Ranker
 from veilrec.errors import RefusedError, SettingsError
-from veilrec.evaluation.accuracy import summarize
+from veilrec.evaluation.accuracy import evaluate, summarize
 from veilrec.evaluation.figures import values
 from veilrec.evaluation.private import private_audit
 from veilrec.models.gradient.erasure import erased
@@ -22,7 +22,6 @@ from veilrec.models.gradient.trainer import train
 from veilrec.privacy.users import Users
 from veilrec.simulations.audit import exact_figures, prepare
 from veilrec.simulations.options import ComparisonOptions
-from veilrec.simulations.training import evaluate
 
 VAE = {"model": "mult-vae", "rank": 8, "rounds": 1}
 ADVERSARY = VAE | {"adversary_column": "group", "adversary_groups": ("A", "B")}

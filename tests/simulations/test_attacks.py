@@ -10,9 +10,9 @@ from veilrec.cli.parameters import LIMIT_NOT_MET
 from veilrec.data.load import load
 from veilrec.data.split import hold_out
 from veilrec.errors import SettingsError
+from veilrec.evaluation.accuracy import evaluate
 from veilrec.simulations.attacks.running import ATTACKS, exposure, plan_attack, under_attack
 from veilrec.simulations.options import AttackSettings
-from veilrec.simulations.training import evaluate
 
 DATA = "synthetic:users=2000,items=400,rows=80000"
 BUILT_IN = [

@@ -14,10 +14,10 @@ from veilrec.data.options import DataOptions
 from veilrec.data.split import Split, hold_out
 from veilrec.data.synthetic import generate
 from veilrec.errors import DataError, SettingsError, StorageError
+from veilrec.evaluation import references
+from veilrec.evaluation.references import reference
 from veilrec.models.references import methods
 from veilrec.models.references.methods import METHODS
-from veilrec.simulations import references
-from veilrec.simulations.references import reference
 
 CENTRAL = [name for name, method in METHODS.items() if method.setting]
 SMALL = "synthetic:users=60,items=40"

@@ -1,1 +1,1 @@
-"""The Python API, one module a call. The commands are thin wrappers around these."""
+"""The Python API. Each command is a thin wrapper around one of these calls."""

@@ -2,15 +2,17 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import polars as pl
 
+from veilrec.api import keywords
 from veilrec.client.features import with_item_table
-from veilrec.client.lists import list_frame, with_attributes
+from veilrec.client.lists import list_frame, with_attributes, write_frame
 from veilrec.client.options import ListOptions, RecommendOptions
 from veilrec.client.overview import main_factors, similar_items
 from veilrec.client.ranking import Ranker
@@ -21,12 +23,18 @@ from veilrec.errors import DataError, RefusedError, SettingsError
 from veilrec.evaluation.health import risk_for
 from veilrec.options import parse
 from veilrec.progress import Progress
+from veilrec.training.folder import check_new_file, inputs_of
 from veilrec.training.run import Run
 from veilrec.training.summary import held_back
 
+_LIST_COLUMNS = ["user", "rank", "item", "score", "title", "because", "because_items", "moved"]
+
 
 def load(run: Run | str | Path) -> Run:
-    """Open a run folder."""
+    """Open a run folder or an export.
+
+    >>> print(veilrec.load("run"))
+    """
     return run if isinstance(run, Run) else Run.open(run)
 
 
@@ -35,19 +43,26 @@ def recommend(
     history: Any = None,
     *,
     attribute: Sequence[str] = (),
+    out: str | Path | None = None,
+    overwrite: bool = False,
     quiet: bool = True,
-    **options: Any,
+    **options: Unpack[keywords.Recommend],
 ) -> pl.DataFrame:
     """Each user's best unseen items, as the columns `user`, `rank`, `item` and `score`.
 
-    `history` is a file, a data frame, a sparse matrix, or one user's list, array or Series of item ids or
-    titles. It is read as the run's data was, so an item rated below the run's `min_rating` is seen but not
-    liked. Items that the model lacks bring a warning, or a `DataError` if it lacks them all.
+    Args:
+        history: A file, a data frame, a sparse matrix, or one user's list, array or Series of item ids or
+            titles. It is read as the run's data was, so an item rated below the run's `min_rating` is seen
+            but not liked. Items that the model lacks bring a warning, or a `DataError` if it lacks them all.
+        attribute: NAME=VALUE for every user, for an adversarial Mult-VAE. The table `users` gives each one's.
+        out: A .csv or .parquet file for the lists. One that holds anything else needs `overwrite`.
+        options: The options of `veilrec recommend`. Nothing is sent anywhere.
 
-    `options` are those of `veilrec recommend`, such as `top=10`. Nothing is sent or stored. An adversarial
-    Mult-VAE reads each user's own attribute, from the table `users` or from `attribute=["gender=F"]`.
+    >>> veilrec.recommend("run", ["12", "40"], top=5, explain=True)
     """
     parsed, opened = parse(RecommendOptions, options), load(run)
+    if out:
+        check_new_file(Path(out), inputs_of(parsed, history), overwrite=overwrite, own=_has_lists(Path(out)))
     parsed = parsed.as_trained(opened.result.get("settings", {}))
     if history is None and not parsed.opt_out:
         raise SettingsError("give a history with --history, or --opt-out for a list that uses none")
@@ -68,7 +83,20 @@ def recommend(
             progress.say("--items changes no item of the model; its new items are shown only with --discover")
         for caveat in _caveats(lists, histories, ranker, parsed):
             progress.say(caveat)
+    if out:
+        write_frame(lists, Path(out))
     return lists
+
+
+def _has_lists(path: Path) -> bool:
+    names = []
+    if path.is_file() and path.suffix.lower() == ".parquet":
+        with suppress(pl.exceptions.PolarsError):
+            names = list(pl.read_parquet_schema(path.read_bytes()))
+    elif path.is_file():
+        with path.open(encoding="utf-8", errors="replace") as file:
+            names = file.readline(200).rstrip("\n").split(",")
+    return names[:4] == _LIST_COLUMNS[:4] and set(names) <= set(_LIST_COLUMNS)
 
 
 def _report_misses(histories: Dataset, run: Run, *, warn: bool) -> None:
@@ -101,16 +129,32 @@ def _caveats(lists: pl.DataFrame, histories: Dataset, ranker: Ranker, options: L
         yield f"{missing:,} places are empty, as no unseen item that is allowed could fill them"
 
 
-def similar(run: Run | str | Path, item: object, *, top: int = 10, **options: Any) -> pl.DataFrame:
-    """The items most like `item`. A table given as `items` adds features, and items newer than the model."""
+def similar(
+    run: Run | str | Path, item: object, *, top: int = 10, **options: Unpack[keywords.ItemTable]
+) -> pl.DataFrame:
+    """The `top` items most like the one whose id is `item`.
+
+    Args:
+        options: A table given as `items` adds features, and items newer than the model.
+
+    >>> veilrec.similar("run", "12", top=5)
+    """
     _require_positive(top=top)
     opened = load(run)
     catalogue = with_item_table(opened.catalogue, parse(DataOptions, options), new_items=True)
     return similar_items(opened.model, catalogue, str(item), top)
 
 
-def factors(run: Run | str | Path, *, count: int = 5, top: int = 5, **options: Any) -> pl.DataFrame:
-    """The model's `count` strongest factors, each with the `top` items at both of its ends."""
+def factors(
+    run: Run | str | Path, *, count: int = 5, top: int = 5, **options: Unpack[keywords.ItemTable]
+) -> pl.DataFrame:
+    """The model's `count` strongest factors, each with the `top` items at both of its ends.
+
+    Args:
+        options: A table given as `items` adds titles.
+
+    >>> veilrec.factors("run", count=3)
+    """
     _require_positive(count=count, top=top)
     opened = load(run)
     catalogue = with_item_table(opened.catalogue, parse(DataOptions, options), new_items=False)

@@ -1,35 +1,57 @@
 """Calls that make and publish a model."""
 
+import tempfile
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Unpack, cast
 
+import polars as pl
+
+from veilrec.api import keywords, results
+from veilrec.api.lists import load, recommend
 from veilrec.errors import SettingsError
-from veilrec.options import parse
+from veilrec.options import Options, parse
 from veilrec.progress import Progress
+from veilrec.simulations.audit import audit_split
 from veilrec.simulations.experiment import experiment
-from veilrec.simulations.options import Settings
+from veilrec.simulations.options import AuditSettings, Settings
 from veilrec.training.export import write_export
 from veilrec.training.options import PLANNED, Population
 from veilrec.training.planning import forecast
 from veilrec.training.run import Run
+
+Config = str | Path | Mapping[str, Any] | None
+"""A TOML file or a dict of settings. Keywords win over it. A plugin's own options can go here."""
+
+_DEMO_DATA = "synthetic:users=3000,items=400,rows=120000"
+
+
+def configured(kind: type[Options], settings: Mapping[str, Any], config: Config) -> Options:
+    if isinstance(config, Mapping):
+        return parse(kind, {**config, **settings})
+    return parse(kind, settings, config)
 
 
 def train(
     data: Any,
     out: str | Path | None = None,
     *,
-    config: str | Path | None = None,
+    config: Config = None,
     overwrite: bool = False,
     quiet: bool = False,
-    **settings: Any,
+    **settings: Unpack[keywords.Train],
 ) -> Run:
-    """Train a model in a simulated federation, with each user as a client.
+    """Train a model in a simulated federation, with each user as a client. Printing the run gives a summary.
 
-    `data` is a file, a folder, a known name, a data frame or a sparse matrix. `settings` are the options of
-    `veilrec train`, such as `epsilon=4`, and win over the TOML file `config`. With `out`, the run is stored
-    there, and an unfinished one is resumed. Printing the run gives a summary.
+    Args:
+        data: A file, a folder, a known name such as "ml-1m", a data frame or a sparse matrix.
+        out: The run's folder. An unfinished run there is resumed; a finished one needs `overwrite`.
+        config: A TOML file or a dict of settings, which may hold a plugin's own. Keywords win over it.
+        settings: The options of `veilrec train`. `epsilon` is each user's budget, and `seed` voids it.
+
+    >>> veilrec.train("synthetic", epsilon=4).result["privacy"]["epsilon"]
     """
-    parsed, folder = parse(Settings, settings, config), None if out is None else Path(out)
+    parsed, folder = configured(Settings, settings, config), None if out is None else Path(out)
     with (
         Progress(quiet) as progress,
         experiment(data, folder, parsed, progress, overwrite=overwrite) as begun,
@@ -37,13 +59,24 @@ def train(
         return begun.finish(begun.run(progress))
 
 
-def plan(users: int, items: int, *, history_length: float = 50, **settings: Any) -> dict[str, Any]:
-    """The noise, rounds and bytes per client that training would need. It reads no data.
+def plan(
+    users: int,
+    items: int,
+    *,
+    history_length: float = 50,
+    config: Config = None,
+    **settings: Unpack[keywords.Plan],
+) -> dict[str, Any]:
+    """The noise, rounds and bytes per client that training would need. `["estimate"]` says what is assumed.
 
-    `settings` are those of `veilrec plan`, such as `epsilon=4`. `["estimate"]` says what is assumed.
+    Args:
+        users, items, history_length: The people, the catalogue and a typical history. No data is read.
+        config, settings: The options of `veilrec plan`, given as for `train`.
+
+    >>> veilrec.plan(50_000, 3_000, epsilon=2)
     """
     population = parse(Population, {"users": users, "items": items, "history_length": history_length})
-    parsed = parse(Settings, settings)
+    parsed = configured(Settings, settings, config)
     if unused := sorted(parsed.model_fields_set - PLANNED):
         raise SettingsError(f"a plan takes no account of {unused[0]}; leave it out")
     return forecast(population, parsed)
@@ -57,13 +90,42 @@ def export(
     not_private: bool = False,
     overwrite: bool = False,
 ) -> Run:
-    """Write the part of a run that its guarantee covers to the folder `out`, which may be published.
+    """Write the part of a run that its guarantee covers, which may be published.
 
-    `load`, `recommend`, `similar` and `factors` accept that folder. A run that is not private is refused,
-    unless `not_private` asks for an export that says so. `public_catalogue` declares that the items are
-    public, for a run that took them from its data. `overwrite` replaces files that no export wrote.
+    Args:
+        out: The folder, which `load`, `recommend`, `similar` and `factors` accept.
+        public_catalogue: Declare that the items are public, for a run that took them from its data.
+        not_private: Export a run that is not private, with a warning. Otherwise it is refused.
+        overwrite: Replace files that no export wrote.
+
+    >>> veilrec.export("run", "published")
     """
-    opened = run.refreshed() if isinstance(run, Run) else Run.open(run)
+    opened = run.refreshed() if isinstance(run, Run) else load(run)
     return write_export(
         opened, Path(out), public_catalogue=public_catalogue, not_private=not_private, overwrite=overwrite
     )
+
+
+class Demo(NamedTuple):
+    run: Run
+    audit: results.Audit
+    history: list[str]
+    lists: pl.DataFrame
+
+
+def demo(out: str | Path | None = None, *, overwrite: bool = False, quiet: bool = False) -> Demo:
+    """Train on synthetic data, audit the model, and recommend to a new user.
+
+    Args:
+        out: The run's folder. Default: a new temporary one.
+
+    >>> veilrec.demo().lists
+    """
+    folder = Path(out or tempfile.mkdtemp(prefix="veilrec-demo-"))
+    with Progress(quiet) as progress:
+        # The audit needs the test items, and a stored run holds none.
+        with experiment(_DEMO_DATA, folder, Settings(), progress, overwrite=overwrite) as begun:
+            run = begun.finish(begun.run(progress))
+        audit = audit_split(run, begun.split, AuditSettings(), progress, scored="run")
+    liked = [run.catalogue.ids[item] for item in run.model.popularity.argsort()[::-1][5:8]]
+    return Demo(run, cast(results.Audit, audit), liked, recommend(run, liked, top=5, explain=True))

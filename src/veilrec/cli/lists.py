@@ -7,12 +7,17 @@ from typing import Annotated, Any
 import typer
 
 import veilrec
-from veilrec.cli.parameters import OverwriteOut, Quiet, RunFolder, check_list_file, with_options
+from veilrec.cli.parameters import OverwriteOut, Quiet, RunFolder, with_options
 from veilrec.client.options import RecommendOptions
 from veilrec.data.options import ITEM_TABLE_SETTINGS, DataOptions
 
 
-@with_options(RecommendOptions, without=("k_core", "split", "holdout", "listed_only"))
+@with_options(
+    RecommendOptions,
+    without=("k_core", "split", "holdout", "listed_only"),
+    overwrite=OverwriteOut,
+    quiet=Quiet,
+)
 def recommend(
     run: RunFolder,
     history: Annotated[Path | None, typer.Option(help="Interactions of one user or many.")] = None,
@@ -22,21 +27,14 @@ def recommend(
     attribute: Annotated[
         list[str] | None, typer.Option(help="NAME=VALUE, such as gender=F, for an adversarial Mult-VAE.")
     ] = None,
-    overwrite: OverwriteOut = False,
-    quiet: Quiet = False,
     **options: Any,
 ) -> None:
     """Make each user's list from a run's model and their history."""
-    from veilrec.client.lists import csv_text, write_frame
-
+    lists = veilrec.recommend(run, history, attribute=attribute or (), out=out, **options)
     if out:
-        check_list_file(out, [history, *options.values()], overwrite=overwrite)
-    lists = veilrec.recommend(run, history, attribute=attribute or (), quiet=quiet, **options)
-    if out:
-        write_frame(lists, out)
         print(f"Wrote {len(lists):,} recommendations to {out}")
     else:
-        sys.stdout.write(csv_text(lists))
+        _print_csv(lists)
 
 
 @with_options(DataOptions, without=DataOptions.model_fields.keys() - ITEM_TABLE_SETTINGS)
@@ -47,9 +45,7 @@ def similar(
     **options: Any,
 ) -> None:
     """List the items most like one item, as CSV."""
-    from veilrec.client.lists import csv_text
-
-    sys.stdout.write(csv_text(veilrec.similar(run, item, top=top, **options)))
+    _print_csv(veilrec.similar(run, item, top=top, **options))
 
 
 @with_options(DataOptions, without=DataOptions.model_fields.keys() - ITEM_TABLE_SETTINGS)
@@ -60,6 +56,10 @@ def factors(
     **options: Any,
 ) -> None:
     """Show what a model has learned: the items at both ends of its strongest factors, as CSV."""
+    _print_csv(veilrec.factors(run, count=count, top=top, **options))
+
+
+def _print_csv(frame: Any) -> None:
     from veilrec.client.lists import csv_text
 
-    sys.stdout.write(csv_text(veilrec.factors(run, count=count, top=top, **options)))
+    sys.stdout.write(csv_text(frame))

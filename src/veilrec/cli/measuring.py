@@ -16,23 +16,17 @@ from veilrec.cli.parameters import (
     OverwriteOut,
     Quiet,
     RunFolder,
-    check_new_file,
-    given,
     show_run,
     with_options,
 )
 from veilrec.errors import SettingsError, VeilrecError
+from veilrec.simulations import options
 from veilrec.simulations.health.options import FrontierOptions
-from veilrec.simulations.options import (
-    AttackSettings,
-    AuditSettings,
-    CanarySettings,
-    FeedbackSettings,
-    SplitSettings,
+
+
+@with_options(
+    options.AuditSettings, without=("k_core", "split", "holdout", "listed_only"), config=Config, quiet=Quiet
 )
-
-
-@with_options(AuditSettings, without=("k_core", "split", "holdout", "listed_only"))
 def audit(
     run: RunFolder,
     history: Annotated[str, typer.Option(help="The users' interactions, as the model would see them.")],
@@ -40,9 +34,7 @@ def audit(
         Path | None,
         typer.Option(help="Their test rows. Default: those that training held out."),
     ] = None,
-    config: Config = None,
-    quiet: Quiet = False,
-    **options: Any,
+    **settings: Any,
 ) -> None:
     """Measure whom a run's model serves badly or exposes to harm, and write a report."""
     from veilrec.report.audit import verdict
@@ -50,7 +42,7 @@ def audit(
     from veilrec.training.run import AUDITS
 
     opened = veilrec.load(run)
-    found = veilrec.audit(opened, history, test, config=config, quiet=quiet, **options)
+    found = veilrec.audit(opened, history, test, **settings)
     print(verdict(opened.result, found), *(f"  Note: {note}" for note in found["notes"]), sep="\n")
     file = audit_file(run, found)
     print(f"Wrote {file} and {run / AUDITS[file.name]}")
@@ -58,7 +50,7 @@ def audit(
         raise typer.Exit(LIMIT_NOT_MET)
 
 
-@with_options(SplitSettings)
+@with_options(options.SplitSettings, out=JsonOut, overwrite=OverwriteOut, quiet=Quiet)
 def compare(
     data: Data,
     reference: Annotated[
@@ -73,9 +65,6 @@ def compare(
         str | None, typer.Option(metavar="FILE", help="A file of test rows. Default: hold some rows out.")
     ] = None,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Split as train does with this seed.")] = None,
-    out: JsonOut = None,
-    overwrite: OverwriteOut = False,
-    quiet: Quiet = False,
     **settings: Any,
 ) -> None:
     """Score central, non-private recommenders, to see what privacy costs.
@@ -83,14 +72,8 @@ def compare(
     For example: veilrec compare ratings.csv --reference popularity --reference ease
     """
     from veilrec.report.references import comparison_text
-    from veilrec.storage import write_json
 
-    if out:
-        check_new_file(out, [data, test, *settings.values()], overwrite=overwrite)
-    result = veilrec.compare(data, reference or (), test=test, seed=seed, quiet=quiet, **settings)
-    print(comparison_text(result), flush=True)
-    if out:
-        write_json(out, result, secret=True)
+    print(comparison_text(veilrec.compare(data, reference or (), test=test, seed=seed, **settings)))
 
 
 def study(
@@ -129,26 +112,21 @@ def study(
 
 
 @with_options(
-    CanarySettings, without=("test", "split", "holdout", "silos", "silo_skew", "silo_column", "dropout")
+    options.CanarySettings,
+    without=("test", "split", "holdout", "silos", "silo_skew", "silo_column", "dropout"),
+    out=JsonOut,
+    config=Config,
+    overwrite=OverwriteOut,
+    quiet=Quiet,
 )
-def privacy_audit(
-    data: Data,
-    out: JsonOut = None,
-    config: Config = None,
-    overwrite: OverwriteOut = False,
-    quiet: Quiet = False,
-    **settings: Any,
-) -> None:
+def privacy_audit(data: Data, **settings: Any) -> None:
     """Test the claimed epsilon: plant users in a training, and try to tell which took part.
 
     For example: veilrec privacy-audit synthetic --sums direct
     """
     from veilrec.privacy.guarantee import sentence
-    from veilrec.storage import write_json
 
-    if out:
-        check_new_file(out, [data, *given(config, settings)], overwrite=overwrite)
-    found = veilrec.privacy_audit(data, config=config, quiet=quiet, **settings)
+    found = veilrec.privacy_audit(data, **settings)
     print(f"Claimed:  {sentence(found['claimed'])}")
     print(
         f"Measured: epsilon is at least {found['epsilon_lower_bound']:.2f}, "
@@ -157,36 +135,27 @@ def privacy_audit(
     )
     if found["best_possible_bound"] <= float(found["claimed"]["epsilon"]):
         print("That is below the claim, so this audit could not have refuted it.")
-    if out:
-        write_json(out, found, secret=True)
     if found["refuted"]:
         raise VeilrecError("the measured bound is above the claim: this set-up leaks more than it says")
 
 
-@with_options(AttackSettings)
-def attack(
-    data: Data,
-    out: Out,
-    config: Config = None,
-    overwrite: Overwrite = False,
-    quiet: Quiet = False,
-    **settings: Any,
-) -> None:
+@with_options(options.AttackSettings, config=Config, overwrite=Overwrite, quiet=Quiet)
+def attack(data: Data, out: Out, **settings: Any) -> None:
     """Train with simulated attackers, and compare clean, attacked and defended runs.
 
     For example: veilrec attack synthetic --attack promote --out attacked
     """
-    show_run(veilrec.attack(data, out, config=config, overwrite=overwrite, quiet=quiet, **settings))
+    show_run(veilrec.attack(data, out, **settings))
 
 
-@with_options(FeedbackSettings, without=("max_cvar", "max_recgap", "gate_share"))
+@with_options(
+    options.FeedbackSettings, without=("max_cvar", "max_recgap", "gate_share"), config=Config, quiet=Quiet
+)
 def feedback(
     data: Data,
     out: Annotated[
         Path, typer.Option(metavar="FOLDER", help="The folder for feedback.json and report.html.")
     ],
-    config: Config = None,
-    quiet: Quiet = False,
     **settings: Any,
 ) -> None:
     """Retrain again and again on users who take every recommendation, and follow bias and risk.
@@ -195,33 +164,23 @@ def feedback(
     """
     from veilrec.report.feedback import feedback_text
 
-    print(feedback_text(veilrec.feedback(data, out, config=config, quiet=quiet, **settings)))
+    print(feedback_text(veilrec.feedback(data, out, **settings)))
     print(f"Stored in {out}")
 
 
-@with_options(FrontierOptions, without=("split", "holdout", "users"))
+@with_options(
+    FrontierOptions, without=("split", "holdout", "users"), config=Config, overwrite=OverwriteOut, quiet=Quiet
+)
 def frontier(
     data: Data = "synthetic",
     out: Annotated[Path, typer.Option(metavar="FOLDER", help="Where the plots go.")] = Path("frontier"),
-    config: Config = None,
-    overwrite: OverwriteOut = False,
-    quiet: Quiet = False,
     **settings: Any,
 ) -> None:
     """Plot what recommenders give up in ratings to lower the risk of the worst-off users (CVaR).
 
     It trains small agents in a simulated world, each with its own weight, lambda, on risk.
     """
-    from veilrec.report.frontier import frontier_svg, frontier_text, user_types_svg
-    from veilrec.storage import write_atomically, write_json
+    from veilrec.report.frontier import PLOTS, frontier_text
 
-    numbers, plots = "frontier.json", {"frontier.svg": frontier_svg, "user-types.svg": user_types_svg}
-    for name in (numbers, *plots) if out.exists() else ():
-        check_new_file(out / name, [data, *given(config, settings)], overwrite=overwrite)
-    result = veilrec.frontier(data, config=config, quiet=quiet, **settings)
-    out.mkdir(mode=0o700, parents=True, exist_ok=True)
-    write_json(out / numbers, result, secret=True)
-    for name, draw in plots.items():
-        write_atomically(out / name, draw(result), secret=True)
-    print(frontier_text(result))
-    print(f"Wrote {', '.join((numbers, *plots))} to {out}")
+    print(frontier_text(veilrec.frontier(data, out, **settings)))
+    print(f"Wrote frontier.json, {', '.join(PLOTS)} to {out}")

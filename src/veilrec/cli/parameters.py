@@ -1,10 +1,9 @@
-"""Command options made from settings classes, and what commands share about their output."""
+"""Command options made from settings classes, and those that commands share."""
 
 import functools
 import inspect
 import types
-from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -12,7 +11,8 @@ import typer
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from veilrec.errors import StorageError
+if TYPE_CHECKING:
+    from veilrec.training.run import Run
 
 Data = Annotated[
     str,
@@ -36,14 +36,23 @@ LIMIT_NOT_MET = 3
 """The exit status when a model breaks a limit on CVaR or RecGap."""
 
 Command = Callable[..., None]
+_KEYWORD = inspect.Parameter.KEYWORD_ONLY
 
 
-def with_options(kind: type[BaseModel], *, without: Collection[str] = ()) -> Callable[[Command], Command]:
-    """Give a command's `**settings` one option for each field of `kind`. It gets only those that were set."""
+def with_options(
+    kind: type[BaseModel], *, without: Collection[str] = (), **flags: Any
+) -> Callable[[Command], Command]:
+    """Give a command's `**settings` one option for each field of `kind`. It gets only those that were set.
+
+    `flags` are more options, such as `quiet=Quiet`, that the command passes on in the same way.
+    """
 
     def decorate(command: Command) -> Command:
         own = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
         taken = {parameter.name for parameter in own}
+        for name, annotation in flags.items():
+            default = False if get_args(annotation)[0] is bool else None
+            own.append(inspect.Parameter(name, _KEYWORD, default=default, annotation=annotation))
         added = [
             _option(name, kind.model_fields[name], (owner.__doc__ or "Options").splitlines()[0])
             for owner in kind.__mro__
@@ -83,13 +92,7 @@ def _option(name: str, field: FieldInfo, panel: str) -> inspect.Parameter:
     if is_repeated:
         kind = types.GenericAlias(list, kind)
     annotation = Annotated[kind | None, option]
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-
-
-if TYPE_CHECKING:
-    from veilrec.training.run import Run
-
-_LIST_COLUMNS = ["user", "rank", "item", "score", "title", "because", "because_items", "moved"]
+    return inspect.Parameter(name, _KEYWORD, default=None, annotation=annotation)
 
 
 def show_run(run: "Run") -> None:
@@ -100,34 +103,3 @@ def show_run(run: "Run") -> None:
     print(f"Stored in {run.path}")
     if held_back(run.result):
         raise typer.Exit(LIMIT_NOT_MET)
-
-
-def check_new_file(path: Path, inputs: Iterable[object], *, overwrite: bool, own: bool = False) -> None:
-    """For before the work, which a bad --out would otherwise waste."""
-    from veilrec.training.folder import check_output
-
-    check_output(path, inputs, overwrite=overwrite, own=own)
-    if not path.parent.is_dir():
-        raise StorageError(f"cannot write {path}: there is no folder {path.parent}")
-
-
-def check_list_file(path: Path, inputs: Iterable[object], *, overwrite: bool) -> None:
-    """As `check_new_file`, but earlier lists, which their columns show, are replaced unasked."""
-    import polars as pl
-
-    names = []
-    if path.is_file() and path.suffix.lower() == ".parquet":
-        with suppress(pl.exceptions.PolarsError):
-            names = list(pl.read_parquet_schema(path.read_bytes()))
-    elif path.is_file():
-        with path.open(encoding="utf-8", errors="replace") as file:
-            names = file.readline(200).rstrip("\n").split(",")
-    own = names[:4] == _LIST_COLUMNS[:4] and set(names) <= set(_LIST_COLUMNS)
-    check_new_file(path, inputs, overwrite=overwrite, own=own)
-
-
-def given(config: Path | None, settings: dict[str, Any]) -> list[object]:
-    """A command's settings file and all its settings, some of which name inputs."""
-    from veilrec.options import read_toml
-
-    return [config, *(read_toml(config) if config else {}).values(), *settings.values()]

@@ -1,7 +1,6 @@
 """Commands that make and publish a model."""
 
 import json
-import tempfile
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,8 +21,6 @@ from veilrec.cli.parameters import (
 from veilrec.simulations.options import Settings
 from veilrec.training.options import PLANNED
 
-_DATA = "synthetic:users=3000,items=400,rows=120000"
-
 
 def demo(
     out: Annotated[
@@ -33,27 +30,16 @@ def demo(
     quiet: Quiet = False,
 ) -> None:
     """Try it in seconds, offline: train on synthetic data, recommend, and write a report."""
-    from veilrec.progress import Progress
     from veilrec.report.audit import verdict
-    from veilrec.simulations.audit import audit_split
-    from veilrec.simulations.experiment import experiment
-    from veilrec.simulations.options import AuditSettings, Settings
     from veilrec.training.run import REPORT
 
-    out = out or Path(tempfile.mkdtemp(prefix="veilrec-demo-"))
-    with Progress(quiet) as progress:
-        # The audit needs the test items, and a stored run holds none.
-        with experiment(_DATA, out, Settings(), progress, overwrite=overwrite) as begun:
-            run = begun.finish(begun.run(progress))
-        audit = audit_split(run, begun.split, AuditSettings(), progress, scored="run")
+    run, audit, liked, lists = veilrec.demo(out, overwrite=overwrite, quiet=quiet)
     print(run)
-    liked = [run.catalogue.ids[item] for item in run.model.popularity.argsort()[::-1][5:8]]
     print(f"For a new user who has items {', '.join(liked)}:")
-    lists = veilrec.recommend(run, liked, top=5, explain=True)
     for rank, title, because in lists.select("rank", "title", "because").rows():
         print(f"  {rank}. {title} ({because})")
     print(verdict(run.result, audit))
-    print(f"Stored in {out}. Open {out / REPORT}")
+    print(f"Stored in {run.path}. Open {Path(str(run.path), REPORT)}")
 
 
 @with_options(Settings, without=Settings.model_fields.keys() - PLANNED)
@@ -71,20 +57,13 @@ def plan(
     print(json.dumps(planned, indent=1) if as_json else forecast_text(planned))
 
 
-@with_options(Settings)
-def train(
-    data: Data,
-    out: Out,
-    config: Config = None,
-    overwrite: Overwrite = False,
-    quiet: Quiet = False,
-    **settings: Any,
-) -> None:
+@with_options(Settings, config=Config, overwrite=Overwrite, quiet=Quiet)
+def train(data: Data, out: Out, **settings: Any) -> None:
     """Train a private model in a simulated federation, with each user as a client.
 
     For example: veilrec train ratings.csv --epsilon 4 --out run
     """
-    show_run(veilrec.train(data, out, config=config, overwrite=overwrite, quiet=quiet, **settings))
+    show_run(veilrec.train(data, out, **settings))
 
 
 def export(

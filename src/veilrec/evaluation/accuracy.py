@@ -1,7 +1,15 @@
 """Ranking accuracy over the whole catalogue, one value a user."""
 
+from typing import Any
+
 import numpy as np
 from scipy.sparse import csr_array
+
+from veilrec.data.split import Split
+from veilrec.models.base import Model, Popularity
+from veilrec.models.references.base import item_counts
+from veilrec.privacy.guarantee import OUTSIDE
+from veilrec.privacy.users import Users
 
 
 def hits(lists: np.ndarray, held_out: csr_array) -> np.ndarray:
@@ -48,3 +56,26 @@ def summarize(lists: np.ndarray, held_out: csr_array, items: int, cutoff: int = 
         "test_users": tested,
         "test_rows": int(held_out.nnz),
     }
+
+
+def has_test_rows(split: Split) -> bool:
+    return split.test is not None and split.test.nnz > 0
+
+
+def accuracy_of(model: Model, split: Split) -> dict[str, float]:
+    """Accuracy and coverage at 10. Empty if there are no test rows."""
+    if not has_test_rows(split):
+        return {}
+    data = split.train
+    lists = model.top(Users.from_dataset(data))[0]
+    return summarize(lists, split.test, len(data.catalogue))
+
+
+def evaluate(model: Model, split: Split, named: np.ndarray | None = None) -> dict[str, Any]:
+    """A result's `metrics`: `accuracy_of` a model of the `named` items, beside exact popularity's."""
+    if not has_test_rows(split):
+        return {}
+    own = accuracy_of(model, split.on_items(named))
+    own["coverage@10"] *= 1 if named is None else float(named.mean())
+    popularity = accuracy_of(Popularity.of(item_counts(split.train)), split)
+    return {**own, "popularity": popularity, "guarantee": OUTSIDE}

@@ -1,5 +1,6 @@
 """A number with its 95% interval, and trees of those as JSON."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -58,3 +59,15 @@ def with_intervals(tree: Any, bounds: Any) -> Any:
     if isinstance(tree, dict):
         return {key: with_intervals(branch, (bounds or {}).get(key)) for key, branch in tree.items()}
     return Figure(tree, *bounds) if bounds else tree
+
+
+Merits = tuple[float, float]
+
+
+def unbeaten(points: Iterable[Merits]) -> list[Merits]:
+    """The distinct points that no other beats on one merit and matches on the other, in rising order."""
+    kept: list[Merits] = []
+    for point in sorted(points, reverse=True):
+        if not kept or point[1] > kept[-1][1]:
+            kept.append(point)
+    return kept[::-1]

@@ -1,6 +1,7 @@
 """The guarantee in words and numbers: epsilon never stands without its unit and its trust."""
 
 import math
+from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
@@ -65,7 +66,7 @@ def guarantee(ledger: Ledger, protocol: ProtocolTerms, *, seeded: bool) -> dict[
     }
 
 
-def sentence(privacy: dict[str, Any]) -> str:
+def sentence(privacy: Mapping[str, Any]) -> str:
     """A `guarantee` in one line."""
     if math.isinf(float(privacy["epsilon"])):
         return "NOT PRIVATE: epsilon is infinite"

@@ -1,5 +1,6 @@
 """An audit in plain words, and its page, which doubles as the model card."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -25,7 +26,7 @@ class Verdict:
         return visible("\n".join([self.headline, *lines]))
 
 
-def verdict(result: dict[str, Any], audit: dict[str, Any]) -> Verdict:
+def verdict(result: Mapping[str, Any], audit: Mapping[str, Any]) -> Verdict:
     """It passes judgement only against limits that the operator set."""
     shown, checks = with_intervals(audit, audit["intervals"]), audit["limits"]["checks"]
     ndcg = f"ndcg@{audit['top']}"
@@ -59,7 +60,7 @@ def _stated(figure: Figure | float | None) -> str:
     return f"{number(figure)} ({interval(figure)})" if isinstance(figure, Figure) else number(figure)
 
 
-def _relation(audit: dict[str, Any]) -> str | None:
+def _relation(audit: Mapping[str, Any]) -> str | None:
     """Only a difference beyond chance, on rows that the model has not seen, shows that it is better."""
     if not audit.get("personal", True):
         return "gives everyone the same ranking, so it is"
@@ -75,7 +76,7 @@ def _relation(audit: dict[str, Any]) -> str | None:
 
 
 def _accuracy(
-    audit: dict[str, Any], own: Figure | float | None, popular: Figure | float | None, ndcg: str
+    audit: Mapping[str, Any], own: Figure | float | None, popular: Figure | float | None, ndcg: str
 ) -> str:
     if own is None or popular is None:
         return "Too few users have held-out items to tell."
@@ -86,7 +87,7 @@ def _accuracy(
     return f"{stated} Allowing for chance, the difference is {gain[0]:+.3f} to {gain[1]:+.3f}."
 
 
-def _fairness(audit: dict[str, Any], gap: Figure | float | None, ndcg: str) -> str:
+def _fairness(audit: Mapping[str, Any], gap: Figure | float | None, ndcg: str) -> str:
     fairness = audit["fairness"]
     if not fairness["attribute"]:
         return "Not measured. Name a user attribute with --users and --group."
@@ -117,7 +118,7 @@ def _health(health: dict[str, Any], alpha: float) -> str:
     )
 
 
-def _variety(audit: dict[str, Any]) -> str:
+def _variety(audit: Mapping[str, Any]) -> str:
     catalogue, delta = audit["catalogue"], audit["popularity"]["deltas"]["mean"]
     bound = "At least " if audit["intervals"] else ""
     coverage = number(catalogue["coverage"], ".1%")
@@ -128,7 +129,7 @@ def _variety(audit: dict[str, Any]) -> str:
     return f"{text} The typical list is {abs(delta):.0f}% {side} popular than its user's history."
 
 
-def _privacy(audit: dict[str, Any]) -> str:
+def _privacy(audit: Mapping[str, Any]) -> str:
     total = f"For everything released from this run, {sentence(audit['privacy'])}."
     if not audit["spent"]:
         return f"{total} This audit's own figures are exact, and outside that guarantee."
@@ -136,7 +137,7 @@ def _privacy(audit: dict[str, Any]) -> str:
     return f"{total} That includes this audit, at epsilon {own:g}. Ranges are 95% intervals."
 
 
-def audit_page(result: dict[str, Any], audit: dict[str, Any]) -> str:
+def audit_page(result: Mapping[str, Any], audit: Mapping[str, Any]) -> str:
     """From the contents of `result.json` and `audit.json`.
 
     Of the result's exact figures it shows only an attack's, so that a private audit's page can be published.

@@ -1,12 +1,13 @@
 """The feedback loop's figures over its cycles, as text and as a page."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from veilrec.privacy.guarantee import sentence
 from veilrec.report.page import metric_name, number, render, table
 
 
-def series(result: dict[str, Any]) -> dict[str, list[float]]:
+def series(result: Mapping[str, Any]) -> dict[str, list[float]]:
     """The figures that are known in every cycle."""
     ndcg, alpha = f"ndcg@{result['top']}", result["settings"]["alpha"]
     rows = [
@@ -24,14 +25,14 @@ def series(result: dict[str, Any]) -> dict[str, list[float]]:
     return {name: own for name in rows[0] if None not in (own := [row[name] for row in rows])}
 
 
-def feedback_text(result: dict[str, Any]) -> str:
+def feedback_text(result: Mapping[str, Any]) -> str:
     heading = ["Cycle", *(str(cycle + 1) for cycle in range(len(result["cycles"])))]
     lines = table([heading, *([name, *map(number, own)] for name, own in series(result).items())])
     lines.append("These figures are exact, and outside the guarantee.")
     return "\n".join([*lines, f"Privacy of all cycles' models together: {sentence(result['privacy'])}"])
 
 
-def feedback_page(result: dict[str, Any]) -> str:
+def feedback_page(result: Mapping[str, Any]) -> str:
     return render(
         "feedback.html.j2", result=result, series=series(result), privacy=sentence(result["privacy"])
     )

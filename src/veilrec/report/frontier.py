@@ -2,6 +2,7 @@
 
 import math
 import textwrap
+from collections.abc import Mapping
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -21,7 +22,7 @@ _PANELS_ACROSS = 5
 _LABEL_SPACING = 0.02
 
 
-def frontier_text(result: dict[str, Any]) -> str:
+def frontier_text(result: Mapping[str, Any]) -> str:
     columns = {"reward": "reward", "mean_risk": "mean risk", "var": "VaR", "cvar": "CVaR"}
     rows = [
         [_NAMES[point["agent"]], f"{point['lambda']:g}", *(number(point[key]) for key in columns)]
@@ -33,7 +34,7 @@ def frontier_text(result: dict[str, Any]) -> str:
     return "\n".join([*lines, *_caveats(result)])
 
 
-def frontier_svg(result: dict[str, Any]) -> bytes:
+def frontier_svg(result: Mapping[str, Any]) -> bytes:
     with styled():
         figure = Figure((7.5, 5.5), layout="constrained")
         axes = figure.subplots()
@@ -49,7 +50,7 @@ def frontier_svg(result: dict[str, Any]) -> bytes:
         return _svg(figure, result)
 
 
-def user_types_svg(result: dict[str, Any]) -> bytes:
+def user_types_svg(result: Mapping[str, Any]) -> bytes:
     """A panel for each favourite genre: what its users give up as everyone's CVaR comes down."""
     types = result["environment"]["types"]
     genres = sorted(result["agents"][0]["by_type"], key=lambda genre: -types[genre]["item_risk"])
@@ -72,7 +73,7 @@ def user_types_svg(result: dict[str, Any]) -> bytes:
         return _svg(figure, result)
 
 
-def _by_kind(result: dict[str, Any]) -> dict[str, list[dict[str, Any]]]:
+def _by_kind(result: Mapping[str, Any]) -> dict[str, list[dict[str, Any]]]:
     return {kind: [point for point in result["agents"] if point["agent"] == kind] for kind in _NAMES}
 
 
@@ -89,11 +90,11 @@ def _label(axes: Axes, points: list[dict[str, Any]], kind: str) -> None:
         axes.annotate(", ".join(weights), place, offset, **style)
 
 
-def _cvar_title(result: dict[str, Any]) -> str:
+def _cvar_title(result: Mapping[str, Any]) -> str:
     return f"CVaR at {result['settings']['alpha']:g}"
 
 
-def _finding(result: dict[str, Any]) -> str:
+def _finding(result: Mapping[str, Any]) -> str:
     found = result["at_equal_reward"]
     if found is None:
         return "The two frontiers cannot be compared at equal reward; try more lambdas."
@@ -105,7 +106,7 @@ def _finding(result: dict[str, Any]) -> str:
     )
 
 
-def _caveats(result: dict[str, Any]) -> list[str]:
+def _caveats(result: Mapping[str, Any]) -> list[str]:
     privacy = result["privacy"]
     return [
         f"Privacy of all the agents together: {sentence(privacy)}."
@@ -116,7 +117,10 @@ def _caveats(result: dict[str, Any]) -> list[str]:
     ]
 
 
-def _svg(figure: Figure, result: dict[str, Any]) -> bytes:
+def _svg(figure: Figure, result: Mapping[str, Any]) -> bytes:
     footer = textwrap.fill(" ".join(_caveats(result)), round(16 * figure.get_figwidth()))
     figure.supxlabel(footer, fontsize=7.5, color=MUTED)
     return saved(figure)
+
+
+PLOTS = {"frontier.svg": frontier_svg, "user-types.svg": user_types_svg}

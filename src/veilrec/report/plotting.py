@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -49,15 +49,3 @@ def saved(figure: Figure, kind: str = "svg") -> bytes:
         label.set_text(visible(label.get_text()))
     figure.savefig(content, format=kind, metadata=_UNDATED[kind], bbox_inches="tight")
     return content.getvalue()
-
-
-Merits = tuple[float, float]
-
-
-def unbeaten(points: Iterable[Merits]) -> list[Merits]:
-    """The distinct points that no other beats on one merit and matches on the other, in rising order."""
-    kept: list[Merits] = []
-    for point in sorted(points, reverse=True):
-        if not kept or point[1] > kept[-1][1]:
-            kept.append(point)
-    return kept[::-1]

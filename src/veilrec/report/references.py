@@ -1,5 +1,6 @@
 """A comparison of references, as text."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from veilrec.report.page import metric_name, number, table
@@ -7,7 +8,7 @@ from veilrec.report.page import metric_name, number, table
 _SHOWN = ("ndcg@10", "recall@10", "coverage@10")
 
 
-def comparison_text(result: dict[str, Any]) -> str:
+def comparison_text(result: Mapping[str, Any]) -> str:
     rows = [["", *map(metric_name, _SHOWN), "Seconds", "Chosen"]]
     for name, found in result["references"].items():
         figures = (number(found["metrics"][key], ".4f") for key in _SHOWN)

@@ -4,7 +4,6 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -195,17 +194,14 @@ def _train(home: PartyFolder, server: Server, out: Path, epsilon: float | None) 
         catalogue, protocol = federation.catalogue, federation.protocol
         training = Training(catalogue, settings, protocol, begun.ledger, begun.task, begun.journal)
         outcome = server.run(training.run, begun.journal or Journal())
-        result = {
-            "veilrec": version("veilrec"),
-            "settings": stored,
-            "federation": {"fingerprint": home.fingerprint, "task": begun.task, **spending(home.ledger)},
-            "choices": outcome.trained.choices,
-            "notes": list(outcome.trained.notes),
-            "metrics": {},
-            "privacy": guarantee(begun.ledger, protocol, seeded=False),
-            "defence": outcome.defence(catalogue, protocol),
-            "cost": outcome.cost() | {"seconds": round(time.perf_counter() - started, 2)},
-        }
-        run = begun.finish(Run(outcome.trained.model, catalogue, begun.ledger, result))
+        run = begun.finish(
+            outcome,
+            catalogue,
+            protocol,
+            started,
+            settings=stored,
+            privacy=guarantee(begun.ledger, protocol, seeded=False),
+            federation={"fingerprint": home.fingerprint, "task": begun.task, **spending(home.ledger)},
+        )
     home.log("finished", task=begun.task, epsilon=json_number(home.ledger.spent))
     return run

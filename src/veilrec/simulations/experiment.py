@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +14,14 @@ from veilrec.data.dataset import Dataset
 from veilrec.data.load import load
 from veilrec.data.split import Split
 from veilrec.errors import StorageError
+from veilrec.evaluation.accuracy import evaluate
 from veilrec.evaluation.health import risk_for
 from veilrec.models.registry import trainer_name
 from veilrec.privacy.guarantee import OUTSIDE
 from veilrec.progress import Progress
 from veilrec.simulations.options import Settings
 from veilrec.simulations.simulation import randomness_for
-from veilrec.simulations.training import SimulatedTraining, evaluate, split_of
+from veilrec.simulations.training import SimulatedTraining, split_of
 from veilrec.training.draft import Identity, UnfinishedRun, check_destination, digest, draft
 from veilrec.training.job import Outcome
 from veilrec.training.run import Run
@@ -43,20 +43,16 @@ class Experiment(SimulatedTraining):
         data, trained = self.split.train, outcome.trained
         catalogue = self.split.on_items(outcome.named).train.catalogue
         unnamed = {"unnamed_items": len(data.catalogue) - len(catalogue)}
-        result: dict[str, Any] = {
-            "veilrec": version("veilrec"),
+        parts = {
             "settings": self.simulation.settings.stored(),
             "data": data.description.to_dict()
             | unnamed
             | {"synthetic": data.synthetic, "guarantee": OUTSIDE, **self.rows},
-            "choices": trained.choices,
-            "notes": [*trained.notes, *self._labels()],
+            "notes": list(self._labels()),
             "metrics": evaluate(trained.model, self.split, outcome.named),
             "privacy": self.guarantee() | ({"private": False, "void": void} if void else {}),
-            "defence": outcome.defence(catalogue, self.simulation.protocol),
-            "cost": outcome.cost() | {"seconds": round(time.perf_counter() - self.started, 2)},
         }
-        return self.draft.finish(Run(trained.model, catalogue, self.draft.ledger, result | more))
+        return self.draft.finish(outcome, catalogue, self.simulation.protocol, self.started, **parts, **more)
 
     def _labels(self) -> Iterator[str]:
         settings = self.simulation.settings

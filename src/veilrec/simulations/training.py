@@ -4,16 +4,11 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from veilrec.data.dataset import Dataset
 from veilrec.data.split import Split, hold_out, with_test
 from veilrec.errors import SettingsError
-from veilrec.evaluation.accuracy import summarize
-from veilrec.models.base import Model, Popularity
-from veilrec.models.references.base import item_counts
 from veilrec.privacy.accounting import Budget, default_delta
-from veilrec.privacy.guarantee import OUTSIDE, catalogue_terms
+from veilrec.privacy.guarantee import catalogue_terms
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.rounds import new_task
 from veilrec.privacy.users import Users
@@ -85,29 +80,6 @@ def split_of(dataset: Dataset, settings: SplitSettings, seed: int) -> Split:
     return with_test(dataset, settings.test, settings)
 
 
-def has_test_rows(split: Split) -> bool:
-    return split.test is not None and split.test.nnz > 0
-
-
 def users_for(split: Split, settings: Settings) -> Users:
     """Only the RecGap gate reads test rows, after training. Without them it would count hits as misses."""
     return Users.from_dataset(split.train, None if settings.max_recgap is None else split.test)
-
-
-def accuracy_of(model: Model, split: Split) -> dict[str, float]:
-    """Accuracy and coverage at 10. Empty if there are no test rows."""
-    if not has_test_rows(split):
-        return {}
-    data = split.train
-    lists = model.top(Users.from_dataset(data))[0]
-    return summarize(lists, split.test, len(data.catalogue))
-
-
-def evaluate(model: Model, split: Split, named: np.ndarray | None = None) -> dict[str, Any]:
-    """A result's `metrics`: `accuracy_of` a model of the `named` items, beside exact popularity's."""
-    if not has_test_rows(split):
-        return {}
-    own = accuracy_of(model, split.on_items(named))
-    own["coverage@10"] *= 1 if named is None else float(named.mean())
-    popularity = accuracy_of(Popularity.of(item_counts(split.train)), split)
-    return {**own, "popularity": popularity, "guarantee": OUTSIDE}

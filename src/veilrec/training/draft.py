@@ -3,9 +3,11 @@
 import hashlib
 import json
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,13 +15,15 @@ from pydantic import BaseModel, ValidationError
 
 from veilrec import plugins
 from veilrec.crypto.randomness import Randomness
+from veilrec.data.dataset import Catalogue
 from veilrec.errors import StorageError
 from veilrec.privacy.accounting import Budget
 from veilrec.privacy.journal import Journal
 from veilrec.privacy.ledger import Ledger
-from veilrec.privacy.rounds import new_task
+from veilrec.privacy.rounds import ProtocolTerms, new_task
 from veilrec.storage import pack_arrays, read_json, write_atomically, write_json
 from veilrec.training.folder import AUDIT_FILES, LOCK, NEXT, RUN_FILES, WORK, locked
+from veilrec.training.job import Outcome
 from veilrec.training.run import LEDGER, RESULT, SETTINGS, Run
 
 _IDENTITY = f"{WORK}/identity.json"
@@ -98,21 +102,36 @@ class UnfinishedRun:
     ledger: Ledger
     journal: Journal | None = None
     path: Path | None = None
-    home: Path | None = None
+    folder: Path | None = None
+    """Where the run ends up. It is made in `path`, which differs while it replaces another."""
 
-    def finish(self, run: Run) -> Run:
-        if self.path is None or self.home is None:
+    def finish(
+        self, outcome: Outcome, catalogue: Catalogue, protocol: ProtocolTerms, started: float, **parts: Any
+    ) -> Run:
+        """Assemble the result and store the run. `parts` are its `settings`, its `privacy` and any others."""
+        trained = outcome.trained
+        result: Any = {
+            "veilrec": version("veilrec"),
+            "metrics": {},
+            **parts,
+            "choices": trained.choices,
+            "notes": [*trained.notes, *parts.get("notes", ())],
+            "defence": outcome.defence(catalogue, protocol),
+            "cost": outcome.cost() | {"seconds": round(time.perf_counter() - started, 2)},
+        }
+        run = Run(trained.model, catalogue, self.ledger, result)
+        if self.path is None or self.folder is None:
             return run
         run.write(self.path)
-        if self.path != self.home:
+        if self.path != self.folder:
             for name in (RESULT, *AUDIT_FILES):
-                (self.home / name).unlink(missing_ok=True)
+                (self.folder / name).unlink(missing_ok=True)
             for name in RUN_FILES:
-                write_atomically(self.home / name, (self.path / name).read_bytes(), secret=True)
+                write_atomically(self.folder / name, (self.path / name).read_bytes(), secret=True)
             _clear(self.path)
             _remove_if_empty(self.path)
-        _clear_work(self.home)
-        return Run.open(self.home)
+        _clear_work(self.folder)
+        return Run.open(self.folder)
 
 
 @contextmanager

@@ -52,7 +52,7 @@ def write_export(run: Run, out: Path, *, public_catalogue: bool, not_private: bo
     state, catalogue = _named(run.model.state(), (), tensors), run.catalogue
     items = {"format": 1, "ids": catalogue.ids, "attributes": catalogue.attributes}
     files = {MODEL: safetensors.numpy.save(tensors), CATALOGUE: json.dumps(items).encode()}
-    about = {
+    about: Any = {
         "guarantee": sentence(privacy),
         "privacy": privacy,
         "settings": {name: run.result["settings"].get(name) for name in _SETTINGS},
@@ -76,7 +76,7 @@ def write_export(run: Run, out: Path, *, public_catalogue: bool, not_private: bo
 
 
 def read_export(path: Path) -> Run:
-    about = read_json(path / EXPORT)
+    about: Any = read_json(path / EXPORT)
     try:
         check_files(path, about["files"], EXPORT)
         summary(about)
@@ -86,7 +86,7 @@ def read_export(path: Path) -> Run:
         raise StorageError(f"{path / EXPORT} is damaged: a part is missing or wrong ({error})") from error
 
 
-def _privacy(result: dict[str, Any], *, declared: bool) -> dict[str, Any]:
+def _privacy(result: Mapping[str, Any], *, declared: bool) -> dict[str, Any]:
     """A result that does not say where its item ids come from may have taken them from the data."""
     privacy = {name: result["privacy"][name] for name in _PRIVACY if name in result["privacy"]}
     settings = result["settings"]

@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from pydantic import BaseModel
 
 from veilrec import plugins
 from veilrec.errors import StorageError
@@ -46,6 +47,18 @@ def locked(folder: Path, *, wait: bool) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def inputs_of(settings: BaseModel, *others: object) -> list[object]:
+    """All that a call was given, some of which names files."""
+    return [*others, *(getattr(settings, name) for name in settings.model_fields_set)]
+
+
+def check_new_file(path: Path, inputs: Iterable[object], *, overwrite: bool, own: bool = False) -> None:
+    """For before the work, which a bad --out would otherwise waste."""
+    check_output(path, inputs, overwrite=overwrite, own=own)
+    if not path.parent.is_dir():
+        raise StorageError(f"cannot write {path}: there is no folder {path.parent}")
 
 
 def check_output(path: Path, inputs: Iterable[object] = (), *, overwrite: bool, own: bool = False) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NotRequired, TypedDict
 
 from veilrec.data.dataset import Catalogue
 from veilrec.errors import StorageError
@@ -22,6 +22,43 @@ EXACT_AUDIT = "exact-audit.json"
 AUDITS = {AUDIT: REPORT, EXACT_AUDIT: "exact-report.html"}
 
 
+class Guarantee(TypedDict):
+    """`epsilon` is the text "inf" if no noise was added. `void` says why a run is not `private`."""
+
+    epsilon: float | Any
+    delta: float
+    releases: list[dict[str, Any]]
+    unit: str
+    adjacency: str
+    trust: str
+    catalogue: str
+    public: str
+    noise_source: Literal["secure", "seeded", "none"]
+    private: bool
+    void: NotRequired[str]
+
+
+class RunResult(TypedDict, total=False):
+    """`guarantee`, `held_back` and `model` are an export's. It has no figures from users' data."""
+
+    veilrec: str
+    settings: dict[str, Any]
+    data: dict[str, Any]
+    federation: dict[str, Any]
+    choices: dict[str, Any]
+    notes: list[str]
+    metrics: dict[str, Any]
+    privacy: Guarantee
+    defence: dict[str, Any]
+    cost: dict[str, float]
+    attack: dict[str, Any]
+    audits: list[dict[str, Any]]
+    files: dict[str, str]
+    guarantee: str
+    held_back: str | None
+    model: dict[str, Any]
+
+
 @dataclass(frozen=True, eq=False)
 class Run:
     """`result` is what `result.json` or `export.json` holds. `path` is None for a run that was not stored."""
@@ -29,7 +66,7 @@ class Run:
     model: Model = field(repr=False)
     catalogue: Catalogue = field(repr=False)
     ledger: Ledger = field(repr=False)
-    result: dict[str, Any] = field(repr=False)
+    result: RunResult = field(repr=False)
     path: Path | None = None
 
     def __str__(self) -> str:
@@ -51,7 +88,7 @@ class Run:
             if (path / SETTINGS).is_file():
                 raise StorageError(f"the run in {path} is unfinished; repeat its command to resume it")
             raise StorageError(f"{path} is not a run folder: it has no {RESULT}")
-        result = read_json(path / RESULT)
+        result: Any = read_json(path / RESULT)
         try:
             # This reads every part that a command shows.
             summary(result)
@@ -80,7 +117,7 @@ class Run:
         write_arrays(path / MODEL, self.model.state())
         self.catalogue.write(path / CATALOGUE)
         checksums = {name: checksum(path / name) for name in (MODEL, CATALOGUE)}
-        write_json(path / RESULT, self.result | {"files": checksums}, secret=True)
+        write_json(path / RESULT, {**self.result, "files": checksums}, secret=True)
 
 
 def check_files(path: Path, checksums: dict[str, str], listed_in: str) -> None:

@@ -1,5 +1,6 @@
 """A result in a few lines of text."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from rich.filesize import decimal
@@ -11,7 +12,7 @@ _COLUMNS = {"ndcg@10": "NDCG@10", "recall@10": "recall@10", "coverage@10": "cove
 _ENOUGH_USERS = 30
 
 
-def held_back(result: dict[str, Any]) -> str | None:
+def held_back(result: Mapping[str, Any]) -> str | None:
     """Why the gate held the trained model back, if it did."""
     if "held_back" in result:
         return result["held_back"]
@@ -19,7 +20,7 @@ def held_back(result: dict[str, Any]) -> str | None:
     return "; ".join(check["sentence"] for check in checks if check["status"] != "met") or None
 
 
-def summary(result: dict[str, Any]) -> str:
+def summary(result: Mapping[str, Any]) -> str:
     privacy, lines = f"Privacy: {sentence(result['privacy'])}", _gate(result)
     if "model" in result:
         return "\n".join([*lines, f"Exported model: {result['model']['kind']}", privacy])
@@ -47,7 +48,7 @@ def summary(result: dict[str, Any]) -> str:
     return "\n".join([*lines, *(f"Note: {note}" for note in result["notes"])])
 
 
-def _gate(result: dict[str, Any]) -> list[str]:
+def _gate(result: Mapping[str, Any]) -> list[str]:
     if reason := held_back(result):
         return [f"HELD BACK: {reason}. The run stores private item counts in place of the model."]
     if not (gate := result.get("choices", {}).get("gate")):
@@ -55,7 +56,7 @@ def _gate(result: dict[str, Any]) -> list[str]:
     return [f"Gate passed: {'; '.join(check['sentence'] for check in gate['checks'])}."]
 
 
-def _accuracy(result: dict[str, Any]) -> list[str]:
+def _accuracy(result: Mapping[str, Any]) -> list[str]:
     settings, metrics = result["settings"], result["metrics"]
     model = "private popularity" if held_back(result) else f"{settings['model']} ({settings['trainer']})"
     rows, columns = {model: metrics}, _COLUMNS

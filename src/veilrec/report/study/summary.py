@@ -7,9 +7,8 @@ from functools import cached_property
 from typing import Any
 
 from veilrec.errors import SettingsError
-from veilrec.evaluation.figures import Figure
+from veilrec.evaluation.figures import Figure, Merits, unbeaten
 from veilrec.report.page import MISSING, number
-from veilrec.report.plotting import Merits, unbeaten
 
 PLOTTED_PROVIDERS = 2
 

@@ -9,6 +9,7 @@ import numpy as np
 from veilrec.data.dataset import Dataset
 from veilrec.data.split import Split
 from veilrec.errors import SettingsError
+from veilrec.evaluation.accuracy import accuracy_of
 from veilrec.evaluation.measures import Top
 from veilrec.models.references.base import item_counts
 from veilrec.privacy.guarantee import OUTSIDE
@@ -19,7 +20,7 @@ from veilrec.simulations.attacks.clients import infiltrate
 from veilrec.simulations.audit import exact_figures
 from veilrec.simulations.experiment import experiment
 from veilrec.simulations.options import AttackSettings, Goal, Settings
-from veilrec.simulations.training import SimulatedTraining, accuracy_of
+from veilrec.simulations.training import SimulatedTraining
 from veilrec.training.job import Outcome
 from veilrec.training.run import Run
 

@@ -10,13 +10,13 @@ import numpy as np
 from veilrec.data.attributes import read_risk
 from veilrec.data.dataset import Dataset
 from veilrec.data.load import load
+from veilrec.evaluation.figures import unbeaten
 from veilrec.evaluation.health import cvar, value_at_risk
 from veilrec.privacy.guarantee import OUTSIDE
 from veilrec.privacy.ledger import Ledger, json_number
 from veilrec.privacy.private_sum import Collector, PrivateSum
 from veilrec.privacy.users import Users
 from veilrec.progress import Progress
-from veilrec.report.plotting import unbeaten
 from veilrec.simulations.health.agents import Agent, Kind, Schedule, central_gradients, train
 from veilrec.simulations.health.environment import STEPS, Environment
 from veilrec.simulations.health.options import FederationOptions, FrontierOptions

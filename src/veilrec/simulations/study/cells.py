@@ -12,18 +12,19 @@ import numpy as np
 from veilrec.data.split import Split, hold_out
 from veilrec.data.synthetic import generate
 from veilrec.errors import DataError, SettingsError, VeilrecError
+from veilrec.evaluation.accuracy import has_test_rows
 from veilrec.evaluation.exact import exact_audit, with_exact_popularity
 from veilrec.evaluation.figures import values
+from veilrec.evaluation.references import VALIDATION_SHARE, tune
 from veilrec.models.base import Model, Popularity
 from veilrec.models.references.methods import method_named
 from veilrec.models.registry import trainer_for
 from veilrec.privacy.private_sum import NoRounds
 from veilrec.simulations.attacks.running import exposure, plan_attack, under_attack
 from veilrec.simulations.audit import prepare
-from veilrec.simulations.references import VALIDATION_SHARE, tune
 from veilrec.simulations.study.design import NONE, CellSettings, Point
 from veilrec.simulations.study.sources import FILES, Splits
-from veilrec.simulations.training import SimulatedTraining, has_test_rows, split_seed
+from veilrec.simulations.training import SimulatedTraining, split_seed
 from veilrec.training.summary import held_back
 
 Record = dict[str, Any]

@@ -9,16 +9,14 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from veilrec.data.dataset import Dataset
-from veilrec.data.load import load
 from veilrec.data.options import DataOptions
 from veilrec.data.split import Split, hold_out
 from veilrec.errors import DataError, VeilrecError
+from veilrec.evaluation.accuracy import accuracy_of, evaluate, has_test_rows
 from veilrec.models.base import Model
 from veilrec.models.references.methods import METHODS, Method, method_named
 from veilrec.privacy.guarantee import OUTSIDE
 from veilrec.progress import Progress
-from veilrec.simulations.options import SplitSettings
-from veilrec.simulations.training import accuracy_of, evaluate, has_test_rows, split_of, split_seed
 
 NOT_PRIVATE = (
     "NOT PRIVATE: random and local-only use nobody else's data, and the rest are trained on everyone's, "
@@ -64,28 +62,28 @@ def tune(method: Method, validation: Split, seed: int) -> tuple[float, Model]:
     return chosen
 
 
-def comparison(
-    data: Any, names: Sequence[str], settings: SplitSettings, progress: Progress
-) -> dict[str, Any]:
-    """The named references on one split. With no names, all that can run, and why the others cannot."""
-    methods = [method_named(name) for name in dict.fromkeys(names or METHODS)]
-    dataset = load(data, settings)
-    split = split_of(dataset, settings, split_seed(settings))
+def methods_named(names: Sequence[str]) -> list[Method]:
+    return [method_named(name) for name in dict.fromkeys(names)]
+
+
+def comparison(split: Split, asked: Sequence[Method], seed: int, progress: Progress) -> dict[str, Any]:
+    """The `asked` references on one split. With none, all that can run, and why the others cannot."""
     _require_test(split)
     progress.say(f"Read {split.train.description}")
-    for method in methods if names else ():
+    for method in asked:
         method.check(split.train)
+    methods = asked or methods_named([*METHODS])
     rows: dict[str, dict[str, Any]] = {}
     skipped: dict[str, str] = {}
     for method in methods:
         progress.show(f"Fitting {method.name}", len(rows) + len(skipped), len(methods))
         try:
-            rows[method.name] = reference(method.name, split, settings.seed or 0)
+            rows[method.name] = reference(method.name, split, seed)
         except VeilrecError as error:
-            if names:
+            if asked:
                 raise
             skipped[method.name] = str(error)
-    described = split.train.description.to_dict() | {"synthetic": dataset.synthetic}
+    described = split.train.description.to_dict() | {"synthetic": split.train.synthetic}
     return {"data": described, "references": rows, "skipped": skipped, "privacy": NOT_PRIVATE}
 
 

@@ -1,0 +1,163 @@
+"""The keywords of each call, for editors and type checkers. Written by tools/keywords.py; do not edit."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypedDict
+
+Table = Any
+"""A path or a data frame."""
+
+
+class ItemTable(TypedDict, total=False):
+    decimal: Literal["point", "comma"] | None
+    encoding: str | None
+    item_column: str | None
+    items: Table
+
+
+class Data(ItemTable, total=False):
+    date_format: str | None
+    holdout: float  # 0.2
+    k_core: int  # 0
+    keep: list[str] | tuple[str, ...] | None
+    line_per_user: bool  # False
+    listed_only: bool  # False
+    min_rating: float | None
+    rating_column: str | None
+    split: Literal["random", "time"]  # random
+    time_column: str | None
+    user_column: str | None
+    users: Table
+    zeros: Literal["liked", "seen"] | None
+
+
+class Lists(TypedDict, total=False):
+    calibrate: float  # 0.0
+    demote: list[str] | tuple[str, ...] | None
+    demote_by: int  # 5
+    discover: float  # 0.0
+    exclude: list[str] | tuple[str, ...] | None
+    max_item_risk: float | None
+    opt_out: bool  # False
+    risk: Table
+    risk_cap: float | None
+    top: int  # 10
+    unknown_risk: float | None
+
+
+class Recommend(Data, Lists, total=False):
+    explain: bool  # False
+
+
+class Compare(Data, total=False):
+    seed: int | None
+    test: Table
+
+
+class Plan(TypedDict, total=False):
+    aggregation: Literal["shares", "ckks", "plain"]  # shares
+    delta: float | None
+    epsilon: float  # 4.0
+    head: int | None
+    helpers: int  # 1
+    mechanism: Literal["gaussian", "laplace"]  # gaussian
+    min_cohort: int | None
+    model: str  # mf
+    noise_at: Literal["aggregators", "silo", "device"]  # aggregators
+    participation: float  # 1.0
+    rank: int | None
+    rounds: int | None
+    silos: int | None
+    start: Literal["spectral", "random"]  # spectral
+    trainer: str | None
+
+
+class Train(Compare, Plan, total=False):
+    adversary_column: str | None
+    adversary_groups: list[str] | tuple[str, ...]
+    adversary_weight: float  # 1.0
+    alpha: float  # 0.95
+    apr: float  # 0.0
+    beta: float  # 0.1
+    clip: float | None
+    defense: Literal["default", "none", "krum", "multi-krum", "median", "trimmed-mean", "detector"]  # default
+    device: Literal["cpu", "cuda"]  # cpu
+    dropout: float  # 0.0
+    gate_share: float  # 0.1
+    group: str | None
+    group_names: str | None
+    hidden: Sequence[int]
+    input_dropout: float | None
+    item_prior: bool  # True
+    local_steps: int  # 10
+    loss: Literal["pointwise", "bpr"]  # pointwise
+    max_cvar: float | None
+    max_recgap: float | None
+    optimizer: Literal["sgd", "adam"]  # sgd
+    popularity_penalty: float  # 0.0
+    public_catalogue: bool  # False
+    ray: str | None
+    rebalance: bool  # False
+    risk: Table
+    sampling_rate: float  # 0.1
+    silo_column: str | None
+    silo_skew: float  # 0.0
+    step_scale: float  # 1.0
+    sums: Literal["protocol", "direct"]  # protocol
+    tolerated: float  # 0.1
+    unknown_risk: float | None
+    workers: int | None
+
+
+class Attack(Train, total=False):
+    attack: str
+    attackers: float  # 0.05
+    fillers: int | None
+    goal: Literal["push", "bury", "degrade"] | None
+    target: str | None
+
+
+class PrivacyAudit(Train, total=False):
+    canaries: int  # 2000
+    confidence: float  # 0.95
+
+
+class Feedback(Train, total=False):
+    calibrate: float  # 0.0
+    cycles: int  # 5
+    demote: list[str] | tuple[str, ...] | None
+    demote_by: int  # 5
+    discover: float  # 0.0
+    exclude: list[str] | tuple[str, ...] | None
+    max_item_risk: float | None
+    opt_out: bool  # False
+    provider: str | None
+    risk_cap: float | None
+    top: int  # 10
+
+
+class Audit(Data, Lists, total=False):
+    alpha: float  # 0.95
+    epsilon: float | None
+    group: str | None
+    group_names: str | None
+    max_cvar: float | None
+    max_recgap: float | None
+    provider: str | None
+    seed: int | None
+    trait: str | None
+    workers: int | None
+
+
+class Frontier(Data, total=False):
+    aggregation: Literal["shares", "ckks", "plain"]  # shares
+    alpha: float  # 0.95
+    average_lambda: Sequence[float]
+    cvar_lambda: Sequence[float]
+    delta: float | None
+    epsilon: float | None
+    genres: int  # 10
+    per_genre: int  # 20
+    risk: str | None
+    seed: int | None
+    updates: int | None
+    workers: int | None

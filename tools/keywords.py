@@ -1,0 +1,98 @@
+"""Write the static types of the public calls' keywords from the settings classes: python tools/keywords.py"""
+
+from collections.abc import Collection
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from veilrec.client.options import ListOptions, RecommendOptions
+from veilrec.data.options import ITEM_TABLE_SETTINGS, DataOptions, TableSource
+from veilrec.simulations.health.options import FrontierOptions
+from veilrec.simulations.options import (
+    AttackSettings,
+    AuditSettings,
+    CanarySettings,
+    FeedbackSettings,
+    Settings,
+    SplitSettings,
+)
+from veilrec.training.options import PLANNED
+
+TARGET = Path(__file__).parents[1] / "src/veilrec/api/keywords.py"
+HEADER = '''"""The public keywords, with their defaults. Written by tools/keywords.py; do not edit."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypedDict
+
+Table = Any
+"""A path or a data frame."""
+'''
+
+
+def fields(
+    kind: type[BaseModel], only: Collection[str] | None = None, without: Collection[str] = ()
+) -> set[str]:
+    """A line of source for each field."""
+    return {
+        line(name, field)
+        for name, field in kind.model_fields.items()
+        if name not in without and (only is None or name in only)
+    }
+
+
+def line(name: str, field: FieldInfo) -> str:
+    is_table = get_args(TableSource)[1] in field.metadata
+    default = "" if field.is_required() or field.default in (None, ()) else f"  # {field.default}"
+    return f"    {name}: {'Table' if is_table else spelt(field.annotation)}{default}"
+
+
+def spelt(kind: Any) -> str:
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin in (Union, UnionType):
+        return " | ".join(map(spelt, parts))
+    if origin is Literal:
+        return "Literal[{}]".format(", ".join(f'"{part}"' for part in parts))
+    if origin in (list, tuple):
+        # A Sequence[str] would let one bare string pass.
+        part = spelt(parts[0])
+        return "list[str] | tuple[str, ...]" if part == "str" else f"Sequence[{part}]"
+    if parts:
+        return spelt(parts[0])
+    return "None" if kind is NoneType else kind.__name__
+
+
+# Each class inherits from earlier ones whose keywords it has too.
+CALLS = {
+    "ItemTable": fields(DataOptions, only=ITEM_TABLE_SETTINGS),
+    "Data": fields(DataOptions),
+    "Lists": fields(ListOptions),
+    "Recommend": fields(RecommendOptions),
+    "Compare": fields(SplitSettings),
+    "Plan": fields(Settings, only=PLANNED),
+    "Train": fields(Settings),
+    "Attack": fields(AttackSettings),
+    "PrivacyAudit": fields(CanarySettings),
+    "Feedback": fields(FeedbackSettings),
+    "Audit": fields(AuditSettings),
+    "Frontier": fields(FrontierOptions),
+}
+
+
+def source() -> str:
+    classes = []
+    for place, (name, lines) in enumerate(CALLS.items()):
+        bases, own = [], set(lines)
+        for base in sorted([*CALLS][:place], key=lambda base: -len(CALLS[base])):
+            if CALLS[base] <= own:
+                bases.append(base)
+                own -= CALLS[base]
+        heading = f"class {name}({', '.join(bases or ['TypedDict'])}, total=False):"
+        classes.append("\n".join([heading, *(sorted(own) or ["    pass"])]) + "\n")
+    return "\n\n".join([HEADER, *classes])
+
+
+if __name__ == "__main__":
+    TARGET.write_text(source(), encoding="utf-8")
