@@ -68,7 +68,7 @@ def spelt(kind: Any) -> str:
 CALLS = {
     "ItemTable": fields(DataOptions, only=ITEM_TABLE_SETTINGS),
     "Data": fields(DataOptions),
-    "Lists": fields(ListOptions),
+    "Lists": fields(ListOptions, only=ListOptions.__annotations__),
     "Recommend": fields(RecommendOptions),
     "Compare": fields(SplitSettings),
     "Plan": fields(Settings, only=PLANNED),

@@ -21,6 +21,7 @@ from veilrec.privacy.journal import Journal
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.private_sum import PrivateSum
 from veilrec.privacy.users import Users
+from veilrec.report.audit import audit_page
 from veilrec.server.app import Roster
 from veilrec.server.audit import audit
 from veilrec.server.founding import enrol, revoke
@@ -90,7 +91,7 @@ def test_retraining_and_audits_draw_on_the_same_ledgers(tmp_path):
         assert not (tmp_path / "second").exists()
         assert train(server, tmp_path / "first", PATIENT).result == first.result
         second = train(server, tmp_path / "second", PATIENT, epsilon=1)
-        audited, found = audit(server, tmp_path / "second", AuditJob(epsilon=1, wait=120))
+        audited, found = audit(server, tmp_path / "second", AuditJob(epsilon=1, wait=120), audit_page)
     assert [run.result["privacy"]["epsilon"] for run in (first, second)] == pytest.approx([2, 1], rel=1e-4)
     assert len(audited.result["audits"]) == 1
     assert 1.4 < found["privacy"]["epsilon"] == audited.ledger.spent < 1.5
@@ -249,10 +250,10 @@ def test_an_audit_that_was_cut_short_is_not_replayed_for_other_risk_scores(tmp_p
         trained = len(train(server, tmp_path / "run", PATIENT).ledger.charges)
         risk.write_text(f"item,risk\n{item},0.1\n")
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr("veilrec.server.audit.sock_puppets", lambda *_: 1 / 0)
-            audit(server, tmp_path / "run", job)
+            patch.setattr("veilrec.training.audits.is_personal", lambda *_: 1 / 0)
+            audit(server, tmp_path / "run", job, audit_page)
         risk.write_text(f"item,risk\n{item},0.9\n")
-        run, _ = audit(server, tmp_path / "run", job)
+        run, _ = audit(server, tmp_path / "run", job, audit_page)
     assert (len(run.result["audits"]), len(run.ledger.charges)) == (2, trained + 4)
 
 
@@ -268,8 +269,8 @@ def test_an_audit_that_was_cut_short_resumes_and_is_paid_once(tmp_path, monkeypa
         for target in ("aggregators.leader.SharesLeader.finish", "server.audit.sock_puppets"):
             with monkeypatch.context() as patch, pytest.raises(UnreachableError, match="cut"):
                 patch.setattr(f"veilrec.{target}", cut)
-                audit(server, tmp_path / "run", job)
-        run, _ = audit(server, tmp_path / "run", job)
+                audit(server, tmp_path / "run", job, audit_page)
+        run, _ = audit(server, tmp_path / "run", job, audit_page)
     assert (len(run.result["audits"]), len(run.ledger.charges)) == (1, trained + 1)
     for name in ("server", "helper", *parties.names):
         assert parties.home(name).ledger.charges == run.ledger.charges

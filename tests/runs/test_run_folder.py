@@ -14,8 +14,8 @@ from veilrec import plugins
 from veilrec.errors import StorageError
 from veilrec.privacy.journal import Journal
 from veilrec.privacy.ledger import Ledger
-from veilrec.simulations import audit as running
 from veilrec.storage import MAX_STORED_BYTES, read_arrays
+from veilrec.training import audits
 
 DATA = "synthetic:users=300,items=60,rows=6000"
 
@@ -176,14 +176,14 @@ def test_a_run_resumes_only_with_the_same_plugins(tmp_path, monkeypatch):
 
 
 def test_an_audit_keeps_training_out_and_refuses_a_run_that_was_replaced(folder, monkeypatch):
-    stale, keep_paid = veilrec.load(folder), running.keep_paid
+    stale, keep_paid = veilrec.load(folder), audits.keep_paid
 
     def overlapping(*arguments):
         with pytest.raises(StorageError, match="another process"):
             train(folder, overwrite=True)
         keep_paid(*arguments)
 
-    monkeypatch.setattr(running, "keep_paid", overlapping)
+    monkeypatch.setattr(audits, "keep_paid", overlapping)
     veilrec.audit(folder, DATA, epsilon=1, quiet=True)
     assert len(veilrec.load(folder).result["audits"]) == 1
     train(folder, overwrite=True)

@@ -1,4 +1,4 @@
-"""The keywords of each call, for editors and type checkers. Written by tools/keywords.py; do not edit."""
+"""The public keywords, with their defaults. Written by tools/keywords.py; do not edit."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, TypedDict
@@ -38,14 +38,14 @@ class Lists(TypedDict, total=False):
     exclude: list[str] | tuple[str, ...] | None
     max_item_risk: float | None
     opt_out: bool  # False
-    risk: Table
     risk_cap: float | None
     top: int  # 10
-    unknown_risk: float | None
 
 
 class Recommend(Data, Lists, total=False):
     explain: bool  # False
+    risk: Table
+    unknown_risk: float | None
 
 
 class Compare(Data, total=False):
@@ -121,18 +121,9 @@ class PrivacyAudit(Train, total=False):
     confidence: float  # 0.95
 
 
-class Feedback(Train, total=False):
-    calibrate: float  # 0.0
+class Feedback(Train, Lists, total=False):
     cycles: int  # 5
-    demote: list[str] | tuple[str, ...] | None
-    demote_by: int  # 5
-    discover: float  # 0.0
-    exclude: list[str] | tuple[str, ...] | None
-    max_item_risk: float | None
-    opt_out: bool  # False
     provider: str | None
-    risk_cap: float | None
-    top: int  # 10
 
 
 class Audit(Data, Lists, total=False):
@@ -143,8 +134,10 @@ class Audit(Data, Lists, total=False):
     max_cvar: float | None
     max_recgap: float | None
     provider: str | None
+    risk: Table
     seed: int | None
     trait: str | None
+    unknown_risk: float | None
     workers: int | None
 
 

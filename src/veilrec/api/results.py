@@ -7,6 +7,23 @@ from veilrec.training.run import Guarantee
 Section = dict[str, Any]
 
 
+class Plan(TypedDict):
+    users: int
+    items: int
+    history_length: float
+    model: str
+    trainer: str
+    clients: int
+    privacy: Section
+    head: int | None
+    rank: int | None
+    rounds: int
+    steps: list[Section]
+    bytes_up_per_client: int
+    bytes_down_per_client: int
+    estimate: str
+
+
 class Limits(TypedDict):
     passed: bool
     checks: list[Section]

@@ -66,7 +66,7 @@ def plan(
     history_length: float = 50,
     config: Config = None,
     **settings: Unpack[keywords.Plan],
-) -> dict[str, Any]:
+) -> results.Plan:
     """The noise, rounds and bytes per client that training would need. `["estimate"]` says what is assumed.
 
     Args:
@@ -79,7 +79,7 @@ def plan(
     parsed = configured(Settings, settings, config)
     if unused := sorted(parsed.model_fields_set - PLANNED):
         raise SettingsError(f"a plan takes no account of {unused[0]}; leave it out")
-    return forecast(population, parsed)
+    return cast(results.Plan, forecast(population, parsed))
 
 
 def export(

@@ -148,12 +148,12 @@ def audit(
     **options: Any,
 ) -> None:
     """As the server, audit a run's model privately on the devices, and write a report."""
-    from veilrec.report.audit import verdict
+    from veilrec.report.audit import audit_page, verdict
     from veilrec.server import audit as work
     from veilrec.training.run import AUDIT, REPORT
 
     audited, found = work.audit(
-        open_folder(folder, "server"), run, parse(AuditJob, options | {"epsilon": epsilon})
+        open_folder(folder, "server"), run, parse(AuditJob, options | {"epsilon": epsilon}), audit_page
     )
     print(verdict(audited.result, found))
     print(f"Wrote {run / AUDIT} and {run / REPORT}")

@@ -54,7 +54,7 @@ def plan(
     from veilrec.training.planning import forecast_text
 
     planned = veilrec.plan(users, items, history_length=history_length, **settings)
-    print(json.dumps(planned, indent=1) if as_json else forecast_text(planned))
+    print(json.dumps(planned, indent=1) if as_json else forecast_text(dict(planned)))
 
 
 @with_options(Settings, config=Config, overwrite=Overwrite, quiet=Quiet)

@@ -21,24 +21,22 @@ from veilrec.evaluation.exact import exact_audit, with_exact_popularity
 from veilrec.evaluation.fairness import column_named
 from veilrec.evaluation.figures import values
 from veilrec.evaluation.plan import AuditPlan
-from veilrec.evaluation.private import private_audit
 from veilrec.evaluation.puppets import sock_puppets
-from veilrec.evaluation.summary import SMALLEST_GROUP
 from veilrec.models.base import Model
 from veilrec.options import parse
 from veilrec.privacy.accounting import Budget
-from veilrec.privacy.private_sum import Collector, PrivateSum
 from veilrec.privacy.users import Users
 from veilrec.progress import Progress
+from veilrec.report.audit import audit_page
 from veilrec.simulations.experiment import split_digest
 from veilrec.simulations.options import AuditSettings, ComparisonOptions, Settings, SplitSettings
 from veilrec.simulations.simulation import Simulation
 from veilrec.simulations.training import split_of
-from veilrec.training.audits import charging, exclusive, keep_paid, price, publish
+from veilrec.training.audits import Auditor, Respondents
 from veilrec.training.run import Run
 
 # Who adds the noise, and so whom the audit trusts, is as in training.
-_FEDERATION = (
+_FEDERATION = {
     "aggregation",
     "helpers",
     "noise_at",
@@ -47,7 +45,7 @@ _FEDERATION = (
     "silos",
     "silo_skew",
     "silo_column",
-)
+}
 _UNFILTERED = {"items": None, "listed_only": False, "k_core": 0}
 
 
@@ -133,20 +131,28 @@ def audit_split(
     """What `audit.json` holds. A stored run gets that file and the report."""
     ranker, plan, users = prepare(run.model, split, settings)
     puppets = sock_puppets(ranker.top, split.train.catalogue, plan, settings.trait)
-    with exclusive(run):
-        if settings.epsilon is None:
-            tree, spent = exact_audit(users, ranker.top, with_exact_popularity(plan, users)), None
-        else:
-            tree, spent = _charged(run, ranker, plan, users, settings, settings.epsilon, progress)
-        if spent and not settings.named_groups:
-            # Even the number of rare values would tell that a user who has one is there.
-            tree["fairness"]["too_small"] = []
-        lists = settings.model_dump(include=set(ListOptions.__annotations__) - {"top"}, exclude_defaults=True)
-        scored = scored or ("history" if split.test is None else "test")
-        notes = _notes(run, plan, settings, scored, left_out=tree["fairness"].get("some_left_out", False))
-        return publish(
-            run, tree, plan, settings, spent=spent, lists=lists, scored=scored, notes=notes, puppets=puppets
+    lists = settings.model_dump(include=set(ListOptions.__annotations__) - {"top"}, exclude_defaults=True)
+    scored = scored or ("history" if split.test is None else "test")
+    auditor, epsilon = Auditor(run, plan, settings, audit_page, puppets, lists, scored), settings.epsilon
+    if epsilon is None:
+        return auditor.exact(users, ranker.top)
+
+    def simulate() -> Respondents:
+        trained, budget = run.result["settings"], Budget(epsilon, run.ledger.budget.delta)
+        kept = {name: trained[name] for name in _FEDERATION if name in trained}
+        simulation = Simulation(
+            users, parse(Settings, kept | {"seed": settings.seed, "workers": settings.workers}), budget
         )
+        return Respondents(
+            partial(simulation.run, progress=progress),
+            simulation.protocol,
+            budget,
+            task=simulation.randomness.child("audit", len(run.ledger.charges)).key()[:8].hex(),
+            seeded=settings.seed is not None,
+            ask=partial(RerankedAudit, ranker=ranker.state()),
+        )
+
+    return auditor.private(simulate)
 
 
 def _group(data: Dataset, asked: str | None) -> str | None:
@@ -154,58 +160,3 @@ def _group(data: Dataset, asked: str | None) -> str | None:
     if asked:
         return column_named(asked, columns, "users")
     return next((name for name in ("group", "gender") if len(set(columns.get(name, ())) - {""}) > 1), None)
-
-
-def _charged(
-    run: Run,
-    ranker: Ranker,
-    plan: AuditPlan,
-    users: Users,
-    settings: AuditSettings,
-    epsilon: float,
-    progress: Progress,
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The private figures and their price."""
-    ledger, trained = run.ledger, run.result["settings"]
-    kept = {name: trained[name] for name in _FEDERATION if name in trained}
-    budget = Budget(epsilon, ledger.budget.delta)
-    simulation = Simulation(
-        users, parse(Settings, kept | {"seed": settings.seed, "workers": settings.workers}), budget
-    )
-    task = simulation.randomness.child("audit", len(ledger.charges)).key()[:8].hex()
-
-    def work(collector: Collector) -> dict[str, Any]:
-        sums = PrivateSum(collector, simulation.protocol, ledger, task=task, budget=budget)
-        return private_audit(sums, ranker.model, plan, partial(RerankedAudit, ranker=ranker.state()))
-
-    spent = price(budget, seeded=settings.seed is not None)
-    with charging(run, simulation.protocol, budget, seeded=settings.seed is not None):
-        tree = simulation.run(work, progress)
-        keep_paid(run, task, spent, tree)
-    return tree, spent
-
-
-def _notes(run: Run, plan: AuditPlan, settings: AuditSettings, scored: str, *, left_out: bool) -> list[str]:
-    notes = []
-    if scored == "run":
-        notes.append("Accuracy is measured on the rows that training held out.")
-    elif scored == "history":
-        notes.append(
-            "With no test file, each user hid a fifth of their history. Accuracy is too high if the model "
-            "was trained on those items."
-        )
-        if "split_seed" in run.result.get("data", {}) and run.result["metrics"]:
-            notes.append("To score the rows that training held out, give --history the data that it read.")
-    if left_out:
-        notes.append(
-            f"Fewer than {SMALLEST_GROUP} users are outside the groups shown. They are in no figure, "
-            "since theirs would follow by subtraction."
-        )
-    if settings.epsilon is not None:
-        notes.append("Item popularity is the model's privately released one.")
-        if plan.group and not settings.named_groups:
-            notes.append(
-                f"The set of {plan.group} values in the user table is treated as public, and groups too "
-                "small to tell are not mentioned. To state the groups yourself, give --group-names."
-            )
-    return notes
