@@ -159,7 +159,7 @@ def score_falls(model, histories):
         for item, causes in zip(items, named, strict=True):
             removed = [[], causes, rng.choice(learned, (causes >= 0).sum(), replace=False)]
             kept = np.array([np.where(np.isin(own, gone), -1, own) for gone in removed])
-            scores = model.head_scores(as_matrix(kept, histories.shape[1]))[:, model.head_positions[item]]
+            scores = model.head_scores(as_matrix(kept, histories.shape[1]))[:, model.personal_positions[item]]
             falls.append(scores[0] - scores[1:])
     return np.transpose(falls)
 

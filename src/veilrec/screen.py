@@ -2,6 +2,7 @@
 
 import io
 import re
+from collections.abc import Sequence
 from typing import Any
 
 # Controls other than tab and newline, marks that reorder a line, and what UTF-8 or XML cannot hold.
@@ -37,3 +38,10 @@ class SafeStream:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.rich_proxied_file, name)
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Lines in which each row's name is aligned left, and its other cells right."""
+    rows = [[visible(cell) for cell in row] for row in rows]
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in rows]

@@ -89,7 +89,7 @@ def test_calibration_closes_its_share_of_the_gap_on_either_side():
 def test_discovery_gives_the_last_places_to_matching_tail_items():
     ranker = prepared(discover=0.15)[0]
     items = ranker.top(histories())[0]
-    tail = model().head_positions[items] < 0
+    tail = model().personal_positions[items] < 0
     assert (
         np.array_equal(items[:, :8], lists()[:, :8]) and tail[:, 9].all() and 0.35 < tail[:, 8].mean() < 0.65
     )
@@ -126,7 +126,7 @@ def test_removing_the_named_items_lowers_the_score_more_than_removing_random_one
         removed = [[], named, rng.choice(own, len(named), replace=False)]
         kept = np.array([[-1 if item in gone else item for item in own] for gone in removed])
         scores = model().head_scores(as_matrix(kept, histories().shape[1]))[
-            :, model().head_positions[items[0]]
+            :, model().personal_positions[items[0]]
         ]
         drops.append(scores[0] - scores[1:])
     named, random = np.mean(drops, 0)

@@ -30,7 +30,6 @@ from veilrec.privacy.contribution import Shape, Term
 from veilrec.privacy.query import SiloTraining
 from veilrec.protocol.reports import sign_round_key
 from veilrec.storage import pack_arrays
-from veilrec.training.mitigations import Weighted
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,12 +117,11 @@ def test_a_device_runs_no_query_whose_sizes_could_crash_it(parties):
     catalogue = parties.federation.catalogue
     model, short = (Popularity.of(np.ones(size)).state() for size in (len(catalogue), 1))
     plan = AuditPlan.of(catalogue, model["popularity"], LimitOptions()).state()
-    inner = np.frombuffer(Vote([short], model).encode(), np.uint8)
     for query in (
         Vote([short], model),
         Vote([model], list(short.items())),
         Vote([model], model | {"head": np.array([0, 0])}),
-        Weighted(inner, None, [], np.ones(1)),
+        Vote([model], model, group_weights={"group": None, "names": [], "by_group": np.ones(1)}),
         AuditQuery(model, plan | {"top": 0}, np.zeros((1, 1))),
         AuditQuery(model, plan | {"popularity": np.ones(1)}, np.zeros((1, 1))),
     ):

@@ -212,7 +212,9 @@ def test_every_job_that_fits_the_epsilon_fits_the_leak_too(tmp_path):
     parties = Parties(tmp_path / "federation", nodes=1, total_epsilon=20)
     home, budget = parties.home("server"), Budget(4, parties.federation.delta)
     collector = DurableCollector(None, home, None, Roster.of({0: (0, 1)}), PATIENT)
-    sums = PrivateSum(collector, home.federation.protocol, Ledger(budget))
+    sums = PrivateSum(
+        collector, home.federation.protocol, Ledger(budget), total_budget=home.federation.budget
+    )
     release = Release(name="x", noise_multiplier=budget.noise_multiplier(1 / 8))
     charge, ledger = sums._plan(Shape.square_of(2000, 0.25), release, 1000).charge, Ledger(home.ledger.budget)
     with pytest.raises(BudgetError, match="would take epsilon"):

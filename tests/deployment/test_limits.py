@@ -18,8 +18,9 @@ from veilrec.client.screening import Screen
 from veilrec.data.load import load
 from veilrec.errors import DataError, RefusedError, SettingsError, StorageError
 from veilrec.flower.wire import MAX_VALUES, check_values
+from veilrec.models.registry import trainer_for
 from veilrec.privacy.contribution import Shape
-from veilrec.protocol.federation import FRAMING_BYTES, MAX_TEXT_BYTES, ModelLimits
+from veilrec.protocol.federation import FRAMING_BYTES, MAX_TEXT_BYTES
 from veilrec.protocol.keys import ENROLMENT
 from veilrec.protocol.options import host_and_port
 from veilrec.protocol.reports import report_bytes
@@ -58,7 +59,10 @@ def listening(parties):
 )
 def test_the_default_message_size_holds_the_largest_report(tmp_path, aggregation, sizes, items):
     settings = FoundingSettings(aggregation=aggregation, **sizes)
-    most, parties = ModelLimits.of(settings, items), Parties(tmp_path / "f", nodes=1, aggregation=aggregation)
+    most, parties = (
+        trainer_for(settings).limits(settings, items),
+        Parties(tmp_path / "f", nodes=1, aggregation=aggregation),
+    )
     own = (
         Shape(terms=((most.head, most.rank),) * 2 + ((most.head, 1),), cap=1)
         if "rank" in sizes
@@ -103,7 +107,7 @@ def test_an_enrolment_cannot_claim_too_many_clients(tmp_path):
 
 
 def test_long_text_is_refused_unparsed(parties):
-    blob, screen = pack_arrays({"round": "", "kind": [[]] * MAX_TEXT_BYTES}), Screen(parties.federation)
+    blob, screen = pack_arrays({"round": "", "kind": [[]] * MAX_TEXT_BYTES}), Screen.of(parties.federation)
     request = rpc.SERVICES["Helper"].methods_by_name["Check"].input_type
     call = rpc.encode(request, json.dumps([[]] * MAX_TEXT_BYTES))
     for read, content in ((screen.decode, blob), (partial(rpc.decode, request), call)):

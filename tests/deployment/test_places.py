@@ -13,7 +13,7 @@ from scipy.sparse import csr_array
 from scipy.stats import chisquare
 
 from veilrec.client.reporting import DeviceClients
-from veilrec.client.screening import SIMULATED_ONLY, Screen
+from veilrec.client.screening import Screen
 from veilrec.client.store import Store
 from veilrec.crypto.randomness import Randomness
 from veilrec.data.dataset import Dataset
@@ -55,7 +55,7 @@ class Recorder:
         self.queries = {}
 
     def collect(self, round_, query, cohort):
-        self.queries.setdefault(query._kind(), query)
+        self.queries.setdefault(query.wire_name + " weighted" * bool(query.group_weights), query)
         if isinstance(query, SiloTraining):
             return np.zeros(round_.shape.size, np.int64), Turnout(40, users=40)
         return query.clipped(Users.from_dataset(_ALL), round_.bounds).total(), Turnout(40, users=40)
@@ -72,7 +72,7 @@ def queries():
     private_audit(PrivateSum(recorder, protocol, ledger, task="a"), model, plan)
     (covariances,) = (own for own in recorder.queries.values() if type(own) is GroupCovariances)
     moments = GroupMoments(**{field.name: getattr(covariances, field.name) for field in fields(covariances)})
-    return recorder.queries | {moments._kind(): moments}
+    return recorder.queries | {moments.wire_name: moments}
 
 
 def neighbours(folder, **settings):
@@ -100,7 +100,10 @@ def vectors(store, round_, query):
 @pytest.mark.parametrize("silos", [False, True], ids=["host", "silo"])
 def test_a_user_changes_only_their_own_part_of_any_sum(tmp_path, queries, silos):
     parties, stores = neighbours(tmp_path, silos=silos)
-    assert Screen(parties.federation).known - SIMULATED_ONLY <= queries.keys()
+    for own in (IN_SILOS, ADVERSARY, GROUPS):
+        assert Screen(parse(TrainingSettings, own), 24).queries <= {
+            query.wire_name for query in queries.values()
+        }
     for kind, query in queries.items():
         if isinstance(query, SiloTraining):
             continue
@@ -108,7 +111,7 @@ def test_a_user_changes_only_their_own_part_of_any_sum(tmp_path, queries, silos)
         whole, erased, never = (vectors(store, round_, query) for store in stores)
         moved = whole - erased
         # A user may have no preference in a vote.
-        assert moved.any() or kind.endswith(":Vote"), kind
+        assert moved.any() or "vote" in kind, kind
         assert moved.any(1).sum() <= 1 and np.linalg.norm(moved) <= round_.limit, kind
         assert sorted(never.tolist()) == sorted(erased.tolist()), kind
     assert not any(store.home.log.read("zeros") for store in stores)
@@ -119,11 +122,13 @@ def test_a_user_moves_a_step_inside_a_silo_by_one_gradient(tmp_path, queries):
     trainings = [query for query in queries.values() if isinstance(query, SiloTraining)]
     assert len(trainings) == 2
     for query in trainings:
-        unit = getattr(query, "query", query).unit
-        query = replace(query, by_group=np.ones(3)) if hasattr(query, "by_group") else query
+        unit = query.unit
+        query = replace(
+            query, group_weights=query.group_weights and query.group_weights | {"by_group": np.ones(3)}
+        )
         release = Release(name="x", noise_multiplier=1.0)
         whole, erased, never = (
-            unit * np.hstack([term.left for term in query.train(own.users(), release, Randomness.seeded(0))])
+            unit * np.hstack([term.left for term in query.update(own.users(), release, Randomness.seeded(0))])
             for own in stores
         )
         assert 0 < np.linalg.norm(whole - erased) <= 1 + 1e-4

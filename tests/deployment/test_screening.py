@@ -2,14 +2,11 @@
 
 import copy
 import dataclasses
-import inspect
-import pkgutil
-import re
 
 import numpy as np
 import pytest
 import torch
-from parties import ROOT, Parties
+from parties import Parties
 
 from veilrec.client.screening import Screen
 from veilrec.crypto.randomness import Randomness
@@ -19,15 +16,16 @@ from veilrec.evaluation.options import LimitOptions
 from veilrec.evaluation.plan import AuditPlan
 from veilrec.evaluation.query import AuditQuery
 from veilrec.models.factors import FactorModel
+from veilrec.models.gradient.erasure import GroupMoments
 from veilrec.models.gradient.objective import Objective
 from veilrec.models.gradient.queries import GradientStep, SiloSteps
 from veilrec.models.gradient.start import first_weights
+from veilrec.models.mult_vae import MultVae
 from veilrec.models.spectral.counts import ItemCounts, ItemPairs
 from veilrec.models.validation import Vote
 from veilrec.privacy.accounting import Release
 from veilrec.privacy.users import Users
 from veilrec.storage import pack_arrays, unpack_arrays
-from veilrec.training.mitigations import Weighted, WeightedInSilo
 
 ITEMS, HEAD = 16, np.arange(12)
 MODEL = FactorModel(np.ones(ITEMS), HEAD, np.ones((12, 2)), np.ones((12, 2)), np.ones(12)).state()
@@ -49,13 +47,8 @@ def steps(**changes):
     return SiloSteps(vars(objective), weights, {"scores.bias": 1.0}, 1.0, 0.5, 2, 0.0, 1.0)
 
 
-def wrapped(query):
-    return {
-        "inner": np.frombuffer(query.encode(), np.uint8),
-        "group": "g",
-        "names": ["a"],
-        "by_group": np.ones(2),
-    }
+def weighted(query):
+    return dataclasses.replace(query, group_weights={"group": "g", "names": ["a"], "by_group": np.ones(2)})
 
 
 def audit(parties, **changes):
@@ -86,15 +79,15 @@ def spoilt(values):
 
 
 def test_every_field_of_every_query_is_checked(silo):
-    screen, counts = Screen(silo.federation), ItemCounts(ITEMS, 1.0, False)
+    screen, counts = Screen.of(silo.federation), ItemCounts(ITEMS, 1.0, False)
     for query in (
         counts,
         ItemPairs(HEAD, np.ones((12, 1)), np.ones(1), 0.5),
         Vote([MODEL], MODEL),
         audit(silo),
         steps(),
-        Weighted(**wrapped(counts)),
-        WeightedInSilo(sampling_rate=0.5, steps=2, **wrapped(steps())),
+        weighted(counts),
+        weighted(steps()),
     ):
         assert type(screen.decode(query.encode())) is type(query)
         values = unpack_arrays(query.encode())
@@ -103,21 +96,36 @@ def test_every_field_of_every_query_is_checked(silo):
                 screen.decode(pack_arrays(values | {"fields": fields}))
 
 
-def test_every_query_class_in_the_package_has_its_forms(silo):
-    """A new one needs a line in `Screen`, or no device would ever answer it."""
-    bases, found = {"Query"}, set()
-    classes = [
-        (path.relative_to(ROOT / "src").with_suffix("").as_posix().replace("/", "."), *match)
-        for path in (ROOT / "src/veilrec").rglob("*.py")
-        if "simulations" not in path.parts
-        for match in re.findall(r"^class (\w+)\((.*)\):", path.read_text(), re.MULTILINE)
-    ]
-    while new := {(module, name) for module, name, own in classes if bases & set(own.split(", "))} - found:
-        found, bases = found | new, bases | {name for _, name in new}
-    kinds = {f"{module}:{name}" for module, name in found}
-    assert {kind for kind in kinds if not inspect.isabstract(pkgutil.resolve_name(kind))} == Screen(
-        silo.federation
-    ).known
+def test_queries_that_format_1_stored_are_still_answered(silo):
+    def old(path, **fields):
+        return pack_arrays({"kind": f"veilrec.{path}", "fields": fields})
+
+    counts = old("models.spectral.queries:ItemCounts", items=ITEMS, ceiling=1.0, capped=False)
+    wrapped = old(
+        "server.rebalance:Weighted",
+        inner=np.frombuffer(counts, np.uint8),
+        **weighted(silo.query).group_weights,
+    )
+    screen = Screen.of(silo.federation)
+    assert screen.decode(counts).encode() == silo.query.encode()
+    assert screen.decode(wrapped).encode() == weighted(silo.query).encode()
+    assert unpack_arrays(silo.query.encode())["kind"] == "spectral.counts"
+
+
+def test_a_network_and_its_moments_are_checked_too(tmp_path):
+    adversary = {"model": "mult-vae", "adversary_column": "g", "adversary_groups": ["a", "b"]}
+    screen = Screen.of(Parties(tmp_path / "federation", nodes=1, rank=2, **adversary).federation)
+    encoder, decoder = [np.ones((12, 2)), np.ones(2)], [np.ones((2, 12)), np.ones(12)]
+    model = MultVae(np.ones(ITEMS), HEAD, [encoder], [decoder], "g", ["a"], [encoder]).state()
+    query = GroupMoments("g", ["a", "b"], model, 2)
+    assert type(screen.decode(query.encode())) is GroupMoments
+    values = unpack_arrays(query.encode())
+    others = [{"rank": 1}, {"model": MODEL}, {"model": model | {"column": "h"}}, {"column": "\ud800"}]
+    for fields in (*spoilt(values["fields"]), *(values["fields"] | other for other in others)):
+        with pytest.raises(RefusedError):
+            screen.decode(pack_arrays(values | {"fields": fields}))
+    with pytest.raises(RefusedError, match="weighs groups"):
+        screen.decode(weighted(query).encode())
 
 
 def test_sizes_and_kinds_past_the_pinned_trainers_are_refused_unpaid(silo):
@@ -140,20 +148,19 @@ def test_sizes_and_kinds_past_the_pinned_trainers_are_refused_unpaid(silo):
         steps(popularity_penalty=1.0),
         dataclasses.replace(own, steps=3),
         GradientStep(own.objective, own.parameters, own.gains, 1.0, None),
-        Weighted(**wrapped(Weighted(**wrapped(silo.query)))),
-        Weighted(**wrapped(ItemCounts(ITEMS, np.ones(7), False))),
+        dataclasses.replace(silo.query, scope=np.arange(3)),
+        weighted(ItemCounts(ITEMS, np.ones(7), False)),
     ):
         with pytest.raises(RefusedError):
-            Screen(silo.federation).decode(query.encode())
+            Screen.of(silo.federation).decode(query.encode())
         assert silo.ask("device-1", silo.round(query=query), query, clients=[0]).error.reason == "refused"
     assert not silo.home("device-1").ledger.charges
 
 
 def test_a_spectral_device_refuses_gradient_queries_before_importing_them(tmp_path, monkeypatch):
-    screen = Screen(Parties(tmp_path / "federation", nodes=1).federation)
-    monkeypatch.setattr("veilrec.client.screening.decode_query", pytest.fail)
-    monkeypatch.setattr(Screen, "_gradients", pytest.fail)
-    for query in (steps(), Weighted(**wrapped(steps()))):
+    screen = Screen.of(Parties(tmp_path / "federation", nodes=1).federation)
+    monkeypatch.setattr("veilrec.client.screening.query_class", pytest.fail)
+    for query in (steps(), weighted(steps())):
         with pytest.raises(RefusedError, match="not of a kind"):
             screen.decode(query.encode())
 

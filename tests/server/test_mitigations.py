@@ -19,7 +19,7 @@ from veilrec.privacy.query import SiloTraining
 from veilrec.privacy.users import Users
 from veilrec.simulations.audit import exact_figures
 from veilrec.training.draft import Identity
-from veilrec.training.mitigations import Rebalanced, group_sizes
+from veilrec.training.mitigations import group_sizes, rebalanced
 
 GROUPS = LimitOptions(group="Sex", group_names="f, m")
 QUICK = {"quiet": True, "workers": 1, "aggregation": "plain", "seed": 0}
@@ -42,7 +42,7 @@ def test_rebalancing_weights_the_larger_group_down_in_any_query():
     users, query = population(12, 36), sketch()
 
     def work(sums):
-        return Rebalanced(sums, GROUPS, group_sizes(sums, GROUPS, 0.1)).portion(0.5)(query, 1.0)
+        return rebalanced(sums, GROUPS, group_sizes(sums, GROUPS, 0.1))[0].portion(0.5)(query, 1.0)
 
     total = with_sums(simulation(users, epsilon=np.inf), work)
     women, men = (direct_sums(part, np.inf)(query, 1.0).parts[0] for part in (users[:12], users[12:]))
@@ -55,7 +55,7 @@ def test_a_user_with_no_history_adds_nothing_to_a_rebalanced_sum():
     histories[-1] = 0
 
     def total(users):
-        return Rebalanced(direct_sums(users, np.inf), GROUPS, np.array([10, 30]))(sketch(), 1.0).parts[0]
+        return rebalanced(direct_sums(users, np.inf), GROUPS, np.array([10, 30]))[0](sketch(), 1.0).parts[0]
 
     emptied = total(replace(users, histories=csr_array(histories)))
     assert np.array_equal(emptied, total(users[:-1])) and not np.array_equal(emptied, total(users))
@@ -63,7 +63,7 @@ def test_a_user_with_no_history_adds_nothing_to_a_rebalanced_sum():
 
 def test_training_inside_silos_uses_as_many_of_each_group():
     def work(sums):
-        return Rebalanced(sums, GROUPS, np.array([100, 400])).train_in_silos(ActiveUsers(0.5, 2), 0.0)
+        return rebalanced(sums, GROUPS, np.array([100, 400]))[0].train_in_silos(ActiveUsers(0.5, 2), 0.0)
 
     federation = simulation(population(100, 400), epsilon=np.inf, silos=2, noise_at="silo", seed=0)
     assert with_sums(federation, work).parts[0][0] == pytest.approx(0.2, abs=0.03)

@@ -14,7 +14,6 @@ from veilrec.data.options import DataOptions, table_reading
 from veilrec.errors import DataError, UnreachableError
 from veilrec.flower.node import https_client, reaching
 from veilrec.flower.wire import HEALTH
-from veilrec.models.registry import trainer_name
 from veilrec.privacy.guarantee import guarantee, sentence
 from veilrec.privacy.ledger import json_number
 from veilrec.protocol.folder import PartyFolder
@@ -23,16 +22,16 @@ from veilrec.server.founding import Needs, create_federation
 from veilrec.server.options import FoundingSettings
 from veilrec.server.sizing import message_mb, run_rounds, try_settings
 from veilrec.training.job import protocol_for
-from veilrec.training.options import TrainingSettings
 
 
 def init(folder: Path, items: Path, settings: FoundingSettings) -> None:
     catalogue = _catalogue(items, settings.risk, table_reading(settings))
-    settings = settings.model_copy(update={"trainer": trainer_name(settings), "risk": None})
-    training = settings.model_dump(include=set(TrainingSettings.model_fields) - {"epsilon", "delta"})
+    settings = settings.model_copy(update={"risk": None})
     needs = Needs(run_rounds(settings), message_mb(settings, len(catalogue)))
     try_settings(catalogue, settings)
-    create_federation(folder, catalogue, settings, settings, training, partial(protocol_for, settings), needs)
+    create_federation(
+        folder, catalogue, settings, settings, settings.pinned(), partial(protocol_for, settings), needs
+    )
 
 
 def summary(folder: Path) -> str:

@@ -131,7 +131,7 @@ class Clients:
         if isinstance(query, SiloTraining):
             randomness = self.randomness.child("silo", round_.key, client)
             users = query.visible(self.users[rows]).reseeded(round_.index)
-            return clip(query.train(users, round_.release, randomness), round_.bounds).total()
+            return clip(query.update(users, round_.release, randomness), round_.bounds).total()
         # Each user is rounded alone, so the silo's sum has exactly one user's sensitivity.
         vector = np.zeros(round_.shape.size, np.int64)
         for start in range(0, len(rows), _USERS_AT_ONCE):

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from veilrec.client.ranking import DISCOVERY, RISK_CAP, Lists, Ranker
-from veilrec.data.dataset import binary_matrix
 from veilrec.models.base import Model
 from veilrec.privacy.users import Users
 
@@ -13,29 +12,22 @@ REASONS = 3
 _USERS_AT_ONCE = 1024
 
 
-def influence(model: Model, items: np.ndarray) -> np.ndarray:
-    """For each of `items`, what having it alone adds to the score of each item of the head."""
-    alone = binary_matrix(items, np.append(np.ones(len(items), int), 0), len(model.popularity))
-    scores = model.head_scores(alone)
-    return scores[:-1] - scores[-1]
-
-
 def reasons(ranker: Ranker, everyone: Users, lists: Lists) -> np.ndarray:
     """Users x places x `REASONS` history items, strongest first, and -1 once no more speak for the item.
 
-    An item of the head is explained by the model, and a discovery by the features that it shares.
+    An item with a personal score is explained by the model, and a discovery by the features that it shares.
     """
     found = np.full((*lists.items.shape, REASONS), -1, np.int32)
     if ranker.opt_out:
         return found
     histories = everyone.histories
-    positions = np.pad(ranker.model.head_positions, (0, histories.shape[1]), constant_values=-1)
+    positions = np.pad(ranker.model.personal_positions, (0, histories.shape[1]), constant_values=-1)
     before, after = (lists.ranks.get(step, np.zeros_like(lists.items)) for step in (DISCOVERY, RISK_CAP))
     discovered = (before > lists.items.shape[1]) & (after <= lists.items.shape[1])
     for model, users in _batches(ranker.model, everyone):
         batch = histories[users]
-        learned = np.intersect1d(batch.indices, model.head)
-        table = influence(model, learned)
+        learned = np.intersect1d(batch.indices, model.personal)
+        table = model.influence(learned)
         for user, own in zip(users, np.split(batch.indices, batch.indptr[1:-1]), strict=True):
             items = lists.items[user]
             strength = np.zeros((len(own), len(items)))

@@ -3,7 +3,6 @@
 import numpy as np
 import polars as pl
 
-from veilrec.client.explanation import influence
 from veilrec.client.features import item_features
 from veilrec.client.lists import item_columns
 from veilrec.data.dataset import Catalogue
@@ -21,9 +20,9 @@ def similar_items(model: Model, catalogue: Catalogue, item: str, count: int) -> 
     at = catalogue.positions[item]
     responses = _responses(model)
     norms = np.linalg.norm(responses, axis=0)
-    if at in model.head and norms[place := model.head_positions[at]] > 0:
+    if at in model.personal and norms[place := model.personal_positions[at]] > 0:
         basis, cosines = "model", np.zeros(len(catalogue))
-        cosines[model.head] = responses[:, place] @ responses / (norms[place] * norms).clip(min=1e-30)
+        cosines[model.personal] = responses[:, place] @ responses / (norms[place] * norms).clip(min=1e-30)
     else:
         features = item_features(catalogue)
         basis, cosines = "features", features @ features[[at]].toarray()[0]
@@ -47,11 +46,13 @@ def main_factors(model: Model, catalogue: Catalogue, count: int, items: int) -> 
             best = np.argsort(-sign * direction, kind="stable")[:items]
             about = {"factor": factor + 1, "share": float(shares[factor]), "end": end}
             ends.append(
-                pl.DataFrame(about | item_columns(catalogue, model.head[best]) | {"weight": direction[best]})
+                pl.DataFrame(
+                    about | item_columns(catalogue, model.personal[best]) | {"weight": direction[best]}
+                )
             )
     return pl.concat(ends)
 
 
 def _responses(model: Model) -> np.ndarray:
-    probes = model.head[np.argsort(-model.popularity[model.head], kind="stable")[:_MOST_PROBES]]
-    return influence(model, probes)
+    probes = model.personal[np.argsort(-model.popularity[model.personal], kind="stable")[:_MOST_PROBES]]
+    return model.influence(probes)

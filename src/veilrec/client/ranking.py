@@ -41,7 +41,7 @@ class Lists:
 class Ranker:
     """Makes lists from a model. Every field is public, and masks have an entry for each item.
 
-    The catalogue may go on past the model's, with new items that follow all others.
+    The catalogue may go on past the model's, which decides where the new items go.
     """
 
     model: Model
@@ -71,7 +71,7 @@ class Ranker:
                     f"no list can meet --risk-cap {options.risk_cap:g}: the least risk is {least:g}"
                 )
         return cls(
-            model=Popularity.of(model.popularity) if options.opt_out else model,
+            model=Popularity.of(model.popularity) if options.opt_out else model.on_catalogue(catalogue),
             blocked=blocked,
             calibrate=options.calibrate,
             demoted=matching(catalogue, options.demote) if options.demote else None,
@@ -107,7 +107,7 @@ class Ranker:
             users = Users.of(csr_array(users.histories.shape, dtype=np.float32))
         reranks = self.calibrate or self.discover or self.demoted is not None or self.risk_cap is not None
         if not (reranks or self.blocked is not None) or not len(users):
-            return Lists(*self.model.top(self._known(users), count))
+            return Lists(*self.model.top(users, count))
         step, count = max(1, _BATCH_SCORES // items), min(count, items)
         parts = [self._batch(users[at : at + step], count, trace) for at in range(0, len(users), step)]
         return Lists(
@@ -115,11 +115,6 @@ class Ranker:
             np.vstack([part.scores for part in parts]),
             {name: np.vstack([part.ranks[name] for part in parts]) for name in parts[0].ranks},
         )
-
-    def _known(self, users: Users) -> Users:
-        """Less the items that are newer than the model."""
-        items = len(self.model.popularity)
-        return users if users.histories.shape[1] == items else users.on_items(slice(items))
 
     def _batch(self, users: Users, count: int, trace: bool) -> Lists:
         histories, (order, scores) = users.histories, self._ranking(users)
@@ -141,16 +136,11 @@ class Ranker:
 
     def _ranking(self, users: Users) -> tuple[np.ndarray, np.ndarray]:
         """Each user's items in the order of `Model.top`, and scores by item: -inf if seen or blocked."""
-        model, items = self.model, users.histories.shape[1]
-        rest = np.concatenate([model.tail, np.arange(len(model.popularity), items)])
-        scores = np.empty((len(users), items), np.float32)
-        scores[:, model.head] = head = model.own_scores(self._known(users))
-        lowest = head.min(1, keepdims=True) if head.size else 0.0
-        scores[:, rest] = lowest - np.arange(1, len(rest) + 1) / max(1, len(rest))
+        scores = self.model.scores(users)
         scores[users.seen.nonzero()] = -np.inf
         if self.blocked is not None:
             scores[:, self.blocked] = -np.inf
-        columns = np.concatenate([model.head, rest]).astype(np.int64)
+        columns = self.model.tie_order(scores.shape[1])
         return columns[np.argsort(-scores[:, columns], axis=1, kind="stable")], scores
 
     def _steps(
@@ -187,7 +177,7 @@ class Ranker:
     def _discovered(
         self, features: csr_array, histories: csr_array, order: np.ndarray, usable: np.ndarray, count: int
     ) -> np.ndarray:
-        """The last places go to the items outside the head whose features best match the history."""
+        """The last places go to the items with no personal score whose features best match the history."""
         # Seeded by the history, so that a list stays the same until the history changes.
         seeds = histories.astype(np.uint64) @ np.arange(1, order.shape[1] + 1, dtype=np.uint64) ** 2
         draws = Users(histories, seeds).uniform(order.shape[1] + 1)
@@ -195,7 +185,7 @@ class Ranker:
         usual = (features @ (features.T @ floored(self.model.popularity, order.shape[1]))).clip(min=1e-30)
         match = (features @ (histories @ features).toarray().T).T / usual
         match /= (1e-30 - np.log1p(-draws[:, 1:])) ** (1 / _DISCOVERY_POWER)
-        match[:, self.model.head] = 0
+        match[:, self.model.personal] = 0
         match = np.take_along_axis(match, order, axis=1) * usable
         match[:, :count] = 0
         wanted = np.minimum(np.floor(self.discover * count + draws[:, 0]), (match > 0).sum(1))[:, None]
@@ -209,6 +199,8 @@ class Ranker:
 
 @dataclass(frozen=True, eq=False)
 class RerankedAudit(AuditQuery):
+    wire_name = "ranking.audit"
+
     ranker: dict[str, Any]
 
     @cached_property

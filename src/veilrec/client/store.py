@@ -3,23 +3,23 @@
 import functools
 import itertools
 import shutil
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from filelock import FileLock
+from pydantic import Field
 from scipy.sparse import csr_array
 
-from veilrec.client import forms
 from veilrec.client.screening import Screen
 from veilrec.crypto.randomness import SEED_BYTES, Randomness, Stream
 from veilrec.data.dataset import Dataset, binary_matrix
 from veilrec.errors import DataError, RefusedError, StorageError
 from veilrec.models.base import Model
 from veilrec.models.registry import restore
+from veilrec.privacy.fields import Allowed, Text, array, checked, integers, is_text, require, size
 from veilrec.privacy.journal import Journal, as_array
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.rounds import Round
@@ -121,16 +121,45 @@ class _History:
     """Keys each round's shuffle. The node draws it, since whoever enrolled the node has seen its keys."""
 
 
+_Pair = Annotated[list[Text], Field(min_length=2, max_length=2)]
+
+
+@dataclass
+class _StoredHistory:
+    """Compiled loops trust the positions."""
+
+    users: Annotated[list[Annotated[tuple[Text, list[_Pair]], Field(strict=False)]], size("users")]
+    places: Annotated[np.ndarray, integers("users")]
+    ends: Annotated[np.ndarray, integers("users")]
+    items: Annotated[np.ndarray, integers("likes")]
+    times: np.ndarray
+    unliked_ends: Annotated[np.ndarray, integers("users")]
+    unliked: Annotated[np.ndarray, integers("dislikes")]
+    secret: Annotated[np.ndarray, array((np.uint8,), "secret")]
+
+    def check_fields(self, allowed: Allowed) -> None:
+        for items, ends in ((self.items, self.ends), (self.unliked, self.unliked_ends)):
+            require(ends[-1] == len(items) and ends.min() >= 0 and (np.diff(ends) >= 0).all())
+            require(((items >= 0) & (items < len(allowed.limits["items"]))).all())
+        require(len(np.intersect1d(self.places, np.arange(len(allowed.limits["users"])))) == len(self.places))
+        require((self.times.dtype, self.times.shape) == (np.float64, self.items.shape))
+        require(len(self.secret) in (0, SEED_BYTES))
+
+
 class Store:
     """A running client and the owner's commands take turns through `lock`."""
 
     def __init__(self, home: PartyFolder) -> None:
         self.home, self.outbox = home, Outbox(home.path)
-        self.screen = Screen(home.federation)
         self.lock = FileLock(home.path / "store.lock")
         self._history = home.path / "personal" / "history.safetensors"
         self._model, self._withdrawal = home.path / "model.safetensors", home.path / "withdrawn.json"
         self._read: tuple[object, Users, bytes] | None = None
+
+    @functools.cached_property
+    def screen(self) -> Screen:
+        """Made when needed, so that a history can be added or erased without the federation's plugin."""
+        return Screen.of(self.home.federation)
 
     def dataset(self) -> Dataset:
         people = self._stored().people
@@ -169,7 +198,7 @@ class Store:
                 likes, seen = (slice(*own.indptr[row : row + 2]) for own in (new.matrix, unliked))
                 person.add(new.matrix.indices[likes], times[likes], unliked.indices[seen])
                 stated = {key.lower(): own[row] for key, own in new.user_attributes.items() if own[row]}
-                if not all(map(forms.text, [name, *stated, *stated.values()])):
+                if not all(map(is_text, [name, *stated, *stated.values()])):
                     raise DataError("a user's id or attribute is not UTF-8 text")
                 person.attributes |= stated
             if people:
@@ -265,8 +294,12 @@ class Store:
         if not self._history.exists():
             return _History()
         stored = read_arrays(self._history, [_from_format_1])
+        limits = {
+            "items": range(len(self.home.federation.items)),
+            "users": range(1, self.home.keys.users + 1),
+        }
         try:
-            self._check_history(stored)
+            checked(_StoredHistory, stored, Allowed(limits))
         except RefusedError as error:
             raise StorageError(
                 f"{self._history} is damaged; `veilrec deploy erase --all` clears it"
@@ -276,36 +309,6 @@ class Store:
         rows = zip(stored["users"], stored["places"].tolist(), items, times, unliked, strict=True)
         people = {name: Person(at, own, when, seen, dict(more)) for (name, more), at, own, when, seen in rows}
         return _History(people, stored["secret"].tobytes())
-
-    def _check_history(self, stored: dict[str, Any]) -> None:
-        """Compiled loops trust the positions."""
-        attributes = forms.several(forms.in_order(forms.text, forms.text), 0, sys.maxsize)
-        catalogue, room = len(self.home.federation.items), self.home.keys.users
-
-        def positions(value: Any, count: int, bound: int) -> bool:
-            return forms.array((np.int32, np.int64), count)(value) and ((value >= 0) & (value < bound)).all()
-
-        def ends(value: Any) -> bool:
-            return positions(value, len(stored["users"]), sys.maxsize) and (np.diff(value) >= 0).all()
-
-        def places(value: Any) -> bool:
-            return positions(value, len(stored["users"]), room) and len(np.unique(value)) == len(value)
-
-        def times(value: Any) -> bool:
-            shape = stored["items"].shape
-            return isinstance(value, np.ndarray) and (value.dtype, value.shape) == (np.float64, shape)
-
-        own: dict[str, forms.Form] = {
-            "users": forms.several(forms.in_order(forms.text, attributes), 1, room),
-            "places": places,
-            "ends": ends,
-            "items": lambda value: positions(value, int(stored["ends"][-1]), catalogue),
-            "times": times,
-            "unliked_ends": ends,
-            "unliked": lambda value: positions(value, int(stored["unliked_ends"][-1]), catalogue),
-            "secret": forms.array((np.uint8,), range(0, SEED_BYTES + 1, SEED_BYTES)),
-        }
-        forms.require(stored, "the history", own)
 
     def _write(self, history: _History) -> None:
         history.secret = history.secret or Randomness.secure().key()

@@ -8,8 +8,7 @@ from scipy.special import ndtri
 
 from veilrec.errors import SettingsError
 from veilrec.evaluation.figures import CONFIDENCE, UNKNOWN, Figure
-
-MAX_GROUPS = 256
+from veilrec.privacy.groups import MAX_GROUPS
 
 
 def column_named(name: str, columns: Collection[str], owners: str) -> str:

@@ -1,7 +1,7 @@
 """The risk that a list exposes its user to, and the tail of that risk over users (Singh et al. 2020)."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Annotated, Self
 
 import numpy as np
 
@@ -11,16 +11,17 @@ from veilrec.data.options import table_reading
 from veilrec.errors import DataError
 from veilrec.evaluation.exposure import list_mean
 from veilrec.evaluation.options import RiskOptions
+from veilrec.privacy.fields import Share, Text, mask, reals
 
 
 @dataclass(frozen=True, eq=False)
 class Risk:
     """Each item's risk, in which the items that are not `scored` count as `unknown`."""
 
-    scores: np.ndarray
-    scored: np.ndarray
-    unknown: float
-    rule: str
+    scores: Annotated[np.ndarray, reals("items")]
+    scored: Annotated[np.ndarray, mask("items")]
+    unknown: Share
+    rule: Text
 
     @classmethod
     def of(cls, scores: np.ndarray, unknown: float | None = None) -> Self:

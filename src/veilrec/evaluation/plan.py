@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
+from pydantic import Field
 
 from veilrec.data.dataset import Catalogue
 from veilrec.errors import SettingsError
@@ -13,6 +14,17 @@ from veilrec.evaluation.fairness import check_groups, column_named
 from veilrec.evaluation.health import Risk, risk_for
 from veilrec.evaluation.options import LimitOptions
 from veilrec.evaluation.popularity import floored
+from veilrec.privacy.fields import (
+    Allowed,
+    Share,
+    Text,
+    mask,
+    reals,
+    record,
+    require,
+    size,
+)
+from veilrec.privacy.groups import MAX_GROUPS
 
 USUAL_ALPHA = 0.95
 _MOST_GENRES, _MOST_PROVIDERS = 64, 20
@@ -22,17 +34,22 @@ _MOST_GENRES, _MOST_PROVIDERS = 64, 20
 class AuditPlan:
     """`genres` and `providers` are items x groups masks. A `brief` audit spends all on NDCG and risk."""
 
-    popularity: np.ndarray
-    top: int = 10
-    group: str | None = None
-    group_names: Sequence[str] = ()
-    risk: Risk | None = None
-    alphas: Sequence[float] = (USUAL_ALPHA,)
-    genres: np.ndarray | None = None
-    provider: str | None = None
-    provider_names: Sequence[str] = ()
-    providers: np.ndarray = field(default_factory=lambda: np.zeros((0, 0), bool))
+    popularity: Annotated[np.ndarray, reals("items")]
+    top: Annotated[int, Field(ge=1, le=10)] = 10
+    group: Text | None = None
+    group_names: Annotated[Sequence[Text], Field(max_length=MAX_GROUPS)] = ()
+    risk: Annotated[Risk | None, record(Risk, optional=True)] = None
+    alphas: Annotated[Sequence[Share], Field(min_length=1, max_length=2)] = (USUAL_ALPHA,)
+    genres: Annotated[np.ndarray, mask("items", "genres")] | None = None
+    provider: Text | None = None
+    provider_names: Annotated[Sequence[Text], size("providers")] = ()
+    providers: Annotated[np.ndarray, mask("provided", "providers")] = field(
+        default_factory=lambda: np.zeros((0, 0), bool)
+    )
     brief: bool = False
+
+    def check_fields(self, allowed: Allowed) -> None:
+        require(len(self.providers) == len(self.popularity) or self.providers.shape == (0, 0))
 
     @classmethod
     def of(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from scipy.linalg import toeplitz
@@ -13,6 +13,13 @@ from veilrec.evaluation.measures import Measure, Top, measure, measures
 from veilrec.evaluation.plan import AuditPlan
 from veilrec.models.registry import restore
 from veilrec.privacy.contribution import Contribution, Shape, Term
+from veilrec.privacy.fields import (
+    Allowed,
+    ModelState,
+    Reals,
+    record,
+    require,
+)
 from veilrec.privacy.groups import group_of
 from veilrec.privacy.query import Query
 from veilrec.privacy.users import Users
@@ -38,9 +45,15 @@ class AuditQuery(Query):
     """
 
     name = "audit"
-    model: dict[str, Any]
-    plan: dict[str, Any]
-    thresholds: np.ndarray | None
+    wire_name = "audit.measures"
+
+    model: ModelState
+    plan: Annotated[dict[str, Any], record(AuditPlan)]
+    thresholds: Reals | None
+
+    def check_fields(self, allowed: Allowed) -> None:
+        plan, shape = self.audited, None if self.thresholds is None else self.thresholds.shape
+        require(shape == (len(plan.alphas), len(plan.group_names) + 1) or (shape is None and plan.risk))
 
     @cached_property
     def audited(self) -> AuditPlan:

@@ -4,17 +4,20 @@ import dataclasses
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 import numpy as np
 from scipy.sparse import csr_array
 
-from veilrec.data.dataset import Catalogue
+from veilrec.data.dataset import Catalogue, binary_matrix
 from veilrec.jit import kernel
 from veilrec.models.options import ModelOptions
+from veilrec.privacy.fields import Head, reals
 from veilrec.privacy.groups import Attributes
-from veilrec.privacy.private_sum import PrivateSum
 from veilrec.privacy.users import Users
+
+if TYPE_CHECKING:
+    from veilrec.privacy.private_sum import PrivateSum
 
 _BATCH_SCORES = 1 << 20
 
@@ -23,18 +26,53 @@ _BATCH_SCORES = 1 << 20
 class Model(ABC):
     """A published model. Subclass as a frozen dataclass of arrays, JSON values and dicts of those.
 
-    It holds nothing per user, and scores with NumPy alone. Items in `head` get personal scores. All others
-    follow them, in order of `popularity`, which has a privately released value for each catalogue item.
+    It holds nothing per user, and scores with NumPy alone. `popularity` has a privately released value for
+    each item that it knows. A subclass that has `head_scores` in place of `scores` is a `HeadModel`.
     """
 
     kind: ClassVar[str]
 
-    popularity: np.ndarray
-    head: np.ndarray
+    popularity: Annotated[np.ndarray, reals("items")]
+
+    def __init_subclass__(cls) -> None:
+        if "head_scores" in vars(cls) and "scores" not in vars(cls):
+            cls.__bases__ = tuple(HeadModel if base is Model else base for base in cls.__bases__)
 
     @abstractmethod
-    def head_scores(self, histories: csr_array) -> np.ndarray:
-        """A score for each user and each item of `head`. `histories` has the catalogue as columns."""
+    def scores(self, users: Users) -> np.ndarray:
+        """A new float32 array with a score for each user and each column of their histories.
+
+        The columns may go on past the items that the model knows.
+        """
+
+    def on_catalogue(self, catalogue: Catalogue) -> "Model":
+        """The model for a catalogue that may have newer items, which it can know by their attributes."""
+        return self
+
+    @cached_property
+    def personal(self) -> np.ndarray:
+        """The items whose scores follow the history."""
+        return np.arange(len(self.popularity))
+
+    def influence(self, items: np.ndarray) -> np.ndarray:
+        """For each of `items`, what having it alone adds to the score of each of `personal`."""
+        alone = binary_matrix(items, np.append(np.ones(len(items), int), 0), len(self.popularity))
+        scores = self.personal_scores(Users.of(alone))
+        return scores[:-1] - scores[-1]
+
+    def personal_scores(self, users: Users) -> np.ndarray:
+        return self.scores(users)[:, self.personal]
+
+    @cached_property
+    def personal_positions(self) -> np.ndarray:
+        """Each known item's place in `personal`, or -1."""
+        positions = np.full(len(self.popularity), -1, np.int32)
+        positions[self.personal] = np.arange(len(self.personal))
+        return positions
+
+    def tie_order(self, items: int) -> np.ndarray:
+        """A catalogue of `items`, in the order that settles equal scores."""
+        return np.arange(items)
 
     @property
     def attribute(self) -> str | None:
@@ -45,19 +83,9 @@ class Model(ABC):
         """Each user's argument for `for_group`. It is -1 where the history alone counts."""
         return np.full(users, -1)
 
-    def for_group(self, group: int) -> "Model":
+    def for_group(self, group: int) -> Self:
         """The model as the members of a group use it."""
         return self
-
-    def own_scores(self, users: Users) -> np.ndarray:
-        """`head_scores`, with each user scored by the model for their group."""
-        if self.attribute is None:
-            return self.head_scores(users.histories)
-        groups = self.groups_of(users.attributes, len(users))
-        scores = np.empty((len(users), len(self.head)), np.float32)
-        for group in np.unique(groups):
-            scores[groups == group] = self.for_group(group).head_scores(users.histories[groups == group])
-        return scores
 
     def state(self) -> dict[str, Any]:
         """What `registry.restore` needs, so that a query can carry the model and a run can store it."""
@@ -65,42 +93,85 @@ class Model(ABC):
             entry.name: getattr(self, entry.name) for entry in dataclasses.fields(self)
         }
 
-    @cached_property
-    def head_positions(self) -> np.ndarray:
-        """Each catalogue item's place in `head`, or -1."""
-        positions = np.full(len(self.popularity), -1, np.int32)
-        positions[self.head] = np.arange(len(self.head))
-        return positions
-
-    @cached_property
-    def tail(self) -> np.ndarray:
-        order = np.argsort(-self.popularity, kind="stable")
-        return order[self.head_positions[order] < 0]
-
     def top(self, users: Users | csr_array, count: int = 10) -> tuple[np.ndarray, np.ndarray]:
         """Each user's best unseen items and their scores. The item is -1 once the catalogue runs out."""
         users = users if isinstance(users, Users) else Users.of(users)
         catalogue = users.histories.shape[1]
-        # The compiled loop trusts these sizes.
-        if count < 1 or not catalogue == len(self.popularity) == len(self.head) + len(self.tail):
+        if count < 1 or catalogue < len(self.popularity):
             raise ValueError(f"this model cannot list {count} items from a catalogue of {catalogue}")
         shape = len(users), min(count, catalogue)
         items, scores = np.full(shape, -1, np.int32), np.full(shape, -np.inf, np.float32)
-        step = max(64, _BATCH_SCORES // max(1, len(self.head)))
+        step = max(64, _BATCH_SCORES // max(1, len(self.personal)))
         for start in range(0, len(users), step):
             rows = slice(start, start + step)
             batch = users if len(users) <= step else users[rows]
-            head_scores, seen = np.ascontiguousarray(self.own_scores(batch), np.float32), batch.seen
+            (found, scored, rest), seen = self._candidates(batch), batch.seen
+            # The compiled loop trusts these sizes.
+            if len(scored) + len(rest) != catalogue:
+                raise ValueError(f"this model does not fit a catalogue of {catalogue}")
             _select(
-                head_scores.reshape(len(batch), len(self.head)),
+                np.ascontiguousarray(found, np.float32).reshape(len(batch), len(scored)),
                 seen.indptr.astype(np.int64),
                 seen.indices.astype(np.int32, copy=False),
-                self.head.astype(np.int64, copy=False),
-                self.tail,
+                scored.astype(np.int64, copy=False),
+                rest,
                 items[rows],
                 scores[rows],
             )
         return items, scores
+
+    def _candidates(self, users: Users) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Scores, the items that they are for, and the other items, in the order in which they follow."""
+        return self.scores(users), np.arange(users.histories.shape[1]), np.arange(0)
+
+
+@dataclass(frozen=True, eq=False)
+class HeadModel(Model):
+    """Items in `head` get personal scores. The others follow by popularity, and newer items come last."""
+
+    head: Head
+
+    @abstractmethod
+    def head_scores(self, histories: csr_array) -> np.ndarray:
+        """A score for each user and each item of `head`. `histories` has the known items as columns."""
+
+    @cached_property
+    def personal(self) -> np.ndarray:
+        return self.head
+
+    @cached_property
+    def tail(self) -> np.ndarray:
+        order = np.argsort(-self.popularity, kind="stable")
+        return order[self.personal_positions[order] < 0]
+
+    def personal_scores(self, users: Users) -> np.ndarray:
+        """`head_scores`, with each user scored by the model for their group."""
+        known = len(self.popularity)
+        histories = users.histories if users.histories.shape[1] == known else users.histories[:, :known]
+        if self.attribute is None:
+            return self.head_scores(histories)
+        groups = self.groups_of(users.attributes, len(users))
+        scores = np.empty((len(users), len(self.head)), np.float32)
+        for group in np.unique(groups):
+            scores[groups == group] = self.for_group(group).head_scores(histories[groups == group])
+        return scores
+
+    def scores(self, users: Users) -> np.ndarray:
+        found, head, rest = self._candidates(users)
+        scores = np.empty(users.histories.shape, np.float32)
+        lowest = found.min(1, keepdims=True) if found.size else 0.0
+        scores[:, head], scores[:, rest] = found, lowest - np.arange(1, len(rest) + 1) / max(1, len(rest))
+        return scores
+
+    def tie_order(self, items: int) -> np.ndarray:
+        return np.concatenate([self.head, self._rest(items)]).astype(np.int64)
+
+    def _candidates(self, users: Users) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return self.personal_scores(users), self.head, self._rest(users.histories.shape[1])
+
+    def _rest(self, items: int) -> np.ndarray:
+        newer = np.arange(len(self.popularity), items)
+        return np.concatenate([self.tail, newer]) if len(newer) else self.tail
 
 
 @dataclass(frozen=True)
@@ -112,7 +183,7 @@ class Task:
     """
 
     catalogue: Catalogue
-    sums: PrivateSum
+    sums: "PrivateSum"
     rng: np.random.Generator
     options: ModelOptions = field(default_factory=ModelOptions)
     defend: bool = True
@@ -173,7 +244,7 @@ def _select(
 
 
 @dataclass(frozen=True, eq=False)
-class Popularity(Model):
+class Popularity(HeadModel):
     kind: ClassVar[str] = "popularity"
 
     @classmethod

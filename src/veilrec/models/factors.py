@@ -1,16 +1,19 @@
 """Matrix factorization whose user vectors are computed on the device, from the history."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import numpy as np
 from scipy.sparse import csr_array
 
-from veilrec.models.base import Model
+from veilrec.models.base import HeadModel
+from veilrec.privacy.fields import (
+    reals,
+)
 
 
 @dataclass(frozen=True, eq=False)
-class FactorModel(Model):
+class FactorModel(HeadModel):
     """A score is `user vector . item factors + item bias`. Each array has one row for each item of `head`.
 
     A user's vector is the sum of the `encoder` rows of their head items, over the root of their number.
@@ -19,9 +22,9 @@ class FactorModel(Model):
 
     kind: ClassVar[str] = "mf"
 
-    encoder: np.ndarray
-    factors: np.ndarray
-    bias: np.ndarray
+    encoder: Annotated[np.ndarray, reals("head", "rank")]
+    factors: Annotated[np.ndarray, reals("head", "rank")]
+    bias: Annotated[np.ndarray, reals("head")]
 
     @property
     def rank(self) -> int:

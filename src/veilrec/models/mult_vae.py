@@ -2,19 +2,30 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from itertools import pairwise
+from typing import Annotated, ClassVar, Self
 
 import numpy as np
+from pydantic import Field
 from scipy.sparse import csr_array
 
 from veilrec.errors import RefusedError
-from veilrec.models.base import Model
+from veilrec.models.base import HeadModel
 from veilrec.models.factors import unit_rows
+from veilrec.privacy.fields import (
+    Allowed,
+    Reals,
+    Text,
+    pinned,
+    require,
+)
 from veilrec.privacy.groups import Attributes, group_places
+
+Layer = Annotated[Sequence[Reals], Field(min_length=2, max_length=2)]
 
 
 @dataclass(frozen=True, eq=False)
-class MultVae(Model):
+class MultVae(HeadModel):
     """Each half is a list of layers, with tanh between them. A layer is [inputs x outputs matrix, bias].
 
     A user whose `column` is one of `groups` ends the encoder with their own of `group_layers`, in place of
@@ -23,11 +34,11 @@ class MultVae(Model):
 
     kind: ClassVar[str] = "mult-vae"
 
-    encoder: Sequence[Sequence[np.ndarray]]
-    decoder: Sequence[Sequence[np.ndarray]]
-    column: str | None = None
-    groups: Sequence[str] = ()
-    group_layers: Sequence[Sequence[np.ndarray]] = ()
+    encoder: Annotated[Sequence[Layer], Field(min_length=1)]
+    decoder: Sequence[Layer]
+    column: Annotated[str, pinned("adversary_column")] | None = None
+    groups: Sequence[Text] = ()
+    group_layers: Sequence[Layer] = ()
 
     def __post_init__(self) -> None:
         # A layer that failed for one group alone would show its sender who is in that group.
@@ -36,6 +47,19 @@ class MultVae(Model):
         if layouts != [usual] * len(self.groups):
             raise RefusedError("the model's layers for groups do not fit its encoder")
 
+    def check_fields(self, allowed: Allowed) -> None:
+        require(
+            allowed.fits("rank", self.rank) and len(self.groups) <= len(allowed.settings["adversary_groups"])
+        )
+        widths = [len(self.head), *allowed.settings["hidden"], self.rank]
+        for layers, own in ((self.encoder, widths), (self.decoder, widths[::-1])):
+            shapes = [(matrix.shape, bias.shape) for matrix, bias in layers]
+            require(shapes == [(pair, pair[1:]) for pair in pairwise(own)])
+
+    @property
+    def rank(self) -> int:
+        return self.encoder[-1][1].size
+
     @property
     def attribute(self) -> str | None:
         return self.column
@@ -43,7 +67,7 @@ class MultVae(Model):
     def groups_of(self, attributes: Attributes | None, users: int) -> np.ndarray:
         return group_places(attributes or {}, users, self.column, self.groups)
 
-    def for_group(self, group: int) -> "MultVae":
+    def for_group(self, group: int) -> Self:
         return self if group < 0 else replace(self, encoder=[*self.encoder[:-1], self.group_layers[group]])
 
     def user_vectors(self, histories: csr_array) -> np.ndarray:

@@ -1,82 +1,14 @@
-"""Settings of the models and their trainers."""
+"""Settings that every trainer has, and the place for those that one trainer adds."""
 
-from collections.abc import Iterable
-from typing import Literal, Self
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field, PrivateAttr, model_serializer, model_validator
+from pydantic.fields import FieldInfo
 
-_WIDEST_LAYER = 4096
-
-
-class GradientOptions(BaseModel):
-    """Gradient training (--trainer dp-sgd)"""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    start: Literal["spectral", "random"] = Field(
-        default="spectral", description="Where the weights start; spectral takes most of the budget."
-    )
-    loss: Literal["pointwise", "bpr"] = Field(default="pointwise", description="The loss of mf.")
-    hidden: tuple[int, ...] = Field(
-        default=(), max_length=4, description="Width of a hidden layer of mult-vae. Repeat it for more."
-    )
-    beta: float = Field(default=0.1, ge=0, le=100, description="The KL weight that mult-vae anneals to.")
-    input_dropout: float | None = Field(
-        default=None, gt=0, lt=1, description="Share of a history hidden and predicted. Default: 0.2 or 0.4."
-    )
-    optimizer: Literal["sgd", "adam"] = Field(
-        default="sgd", description="The server's optimizer; sgd has momentum."
-    )
-    step_scale: float = Field(
-        default=1.0, gt=0, le=1000, description="Multiplies the step size that is chosen for you."
-    )
-    clip: float | None = Field(
-        default=None, ge=1e-6, le=1e6, description="Bound on a user's gradient. Default: adapts privately."
-    )
-    local_steps: int = Field(
-        default=10, ge=1, le=10_000, description="Steps that a silo takes in a round, with --noise-at silo."
-    )
-    sampling_rate: float = Field(
-        default=0.1, ge=1e-4, le=1, description="Chance that a user is in a step, with --noise-at silo."
-    )
-    apr: float = Field(
-        default=0.0, ge=0, le=1, description="Train mf against perturbations of this share of each vector."
-    )
-    popularity_penalty: float = Field(
-        default=0.0, ge=0, le=100, description="Weight of a loss term that favours less popular items."
-    )
-    adversary_column: str | None = Field(
-        default=None, description="User attribute to keep out of mult-vae's latent vectors."
-    )
-    adversary_groups: tuple[str, ...] = Field(
-        default=(), max_length=64, description="A public value of that attribute. Repeat it for each."
-    )
-    adversary_weight: float = Field(
-        default=1.0, ge=0, le=1000, description="How hard the encoder works against the adversary."
-    )
-    device: Literal["cpu", "cuda"] = Field(default="cpu", description="Where gradients are computed.")
-
-    def changed(self, names: Iterable[str]) -> list[str]:
-        """The command options, among the fields `names`, that are not at their defaults."""
-        fields = GradientOptions.model_fields
-        return [
-            f"--{name.replace('_', '-')}" for name in names if getattr(self, name) != fields[name].default
-        ]
-
-    @model_validator(mode="after")
-    def _check_gradient_options(self) -> Self:
-        if not all(1 <= width <= _WIDEST_LAYER for width in self.hidden):
-            raise ValueError(f"a hidden layer has 1 to {_WIDEST_LAYER:,} units")
-        groups = self.adversary_groups
-        if self.adversary_column is None:
-            if stray := self.changed(["adversary_groups", "adversary_weight"]):
-                raise ValueError(f"{stray[0]} needs --adversary-column")
-        elif len(groups) < 2 or len(set(groups)) < len(groups):
-            raise ValueError(
-                "--adversary-column needs two or more different --adversary-groups, "
-                "since they must not be learned from users' data"
-            )
-        return self
+from veilrec.models.gradient.options import GradientOptions
+from veilrec.models.registry import TRAINERS, added_options
+from veilrec.options import parse
 
 
 class ModelOptions(GradientOptions):
@@ -98,3 +30,47 @@ class ModelOptions(GradientOptions):
     item_prior: bool = Field(
         default=True, description="Let alike items, by genre, year and so on, learn from each other."
     )
+
+    _added: dict[str, Any] = PrivateAttr(default={})
+    """The chosen trainer's own settings. They are given, read and stored like the fields."""
+
+    @classmethod
+    def option_fields(cls) -> dict[str, FieldInfo]:
+        """The fields, and the settings that trainers and plugins add."""
+        added = {name: field for own in added_options() for name, field in own.model_fields.items()}
+        return added | cls.model_fields
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _take_added(cls, values: Any, validate: Callable[[Any], Self]) -> Self:
+        if not isinstance(values, dict):
+            return validate(values)
+        names = {name for own in added_options() for name in own.model_fields}
+        given = {name: value for name, value in values.items() if name in names}
+        if clash := names & cls.model_fields.keys():
+            raise ValueError(f"a plugin adds the option {min(clash)}, which veilrec has already; rename it")
+        options = validate({name: value for name, value in values.items() if name not in names})
+        trainers = TRAINERS.get(options.model, {})
+        entry = trainers.get(options.trainer or next(iter(trainers), ""))
+        if entry and entry.options in added_options():
+            own = entry.options.model_fields
+            options._added = parse(entry.options, {n: v for n, v in given.items() if n in own}).model_dump()
+        if stray := given.keys() - options._added.keys():
+            raise ValueError(f"--{min(stray).replace('_', '-')} has no meaning for {options.model}")
+        return options
+
+    @model_serializer(mode="wrap")
+    def _with_added(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        fields = dump(self)
+        return fields | self._added if "model" in fields else fields
+
+    def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
+        yield from super().__repr_args__()
+        yield from self._added.items()
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if not name.startswith("_") and name in self._added:
+                return self._added[name]
+            return super().__getattr__(name)

@@ -1,56 +1,81 @@
-"""Models and trainers by name. Each is imported when asked for, as some need torch."""
+"""Models and trainers by name. Each is imported when asked for, so that help is quick and torch optional."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pkgutil import resolve_name
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel
 
 from veilrec.errors import SettingsError
-from veilrec.models.base import Model, Task, Trained
-from veilrec.models.options import GradientOptions, ModelOptions
+from veilrec.models.gradient.options import GradientOptions
 
-MODELS = {
-    "mf": "veilrec.models.factors:FactorModel",
-    "mult-vae": "veilrec.models.mult_vae:MultVae",
-    "popularity": "veilrec.models.base:Popularity",
-}
-
-# A model's first trainer is its default.
-TRAINERS = {
-    "mf": {
-        "spectral": "veilrec.models.spectral.trainer:train",
-        "dp-sgd": "veilrec.models.gradient.trainer:train",
-    },
-    "mult-vae": {"dp-sgd": "veilrec.models.gradient.trainer:train"},
-}
-
-_OPTIONS_OF_ONE_MODEL = {"mf": ("loss", "apr"), "mult-vae": ("hidden", "beta", "adversary_column")}
+if TYPE_CHECKING:
+    from veilrec.models.base import Model
+    from veilrec.models.options import ModelOptions
+    from veilrec.models.trainer import Trainer
 
 
-def restore(state: Mapping[str, Any]) -> Model:
+@dataclass(frozen=True)
+class Entry:
+    trainer: "str | Trainer"
+    """The declaration, or where it is."""
+    options: type[BaseModel] | None = None
+    """The settings that only this trainer has."""
+    plugin: str | None = None
+    """The digest of the file that added it."""
+
+
+MODELS = {"popularity": "veilrec.models.base:Popularity"}
+TRAINERS: dict[str, dict[str, Entry]] = {}
+"""By model and then by name. A model's first trainer is its default."""
+
+
+def register(name: str, models: Mapping[str, str], entry: Entry) -> None:
+    MODELS.update(models)
+    TRAINERS.update({kind: TRAINERS.get(kind, {}) | {name: entry} for kind in models})
+
+
+_MF, _VAE = {"mf": "veilrec.models.factors:FactorModel"}, {"mult-vae": "veilrec.models.mult_vae:MultVae"}
+register("spectral", _MF, Entry("veilrec.models.spectral.trainer:TRAINER"))
+register("dp-sgd", _MF | _VAE, Entry("veilrec.models.gradient.plan:TRAINER", GradientOptions))
+
+
+def added_options() -> list[type[BaseModel]]:
+    """The trainers' own settings classes, but for the one that `ModelOptions` inherits."""
+    classes = (entry.options for trainers in TRAINERS.values() for entry in trainers.values())
+    return [own for own in dict.fromkeys(classes) if own and own is not GradientOptions]
+
+
+def model_class(kind: str) -> type["Model"]:
+    if kind not in MODELS:
+        raise SettingsError(f"there is no model {kind!r}; if it is a plugin's, name that file with --plugin")
+    return resolve_name(MODELS[kind])
+
+
+def restore(state: Mapping[str, Any]) -> "Model":
     """The inverse of `Model.state`."""
     fields = dict(state)
-    if (kind := fields.pop("kind")) not in MODELS:
-        raise SettingsError(f"there is no model {kind!r}; if it is a plugin's, name that file with --plugin")
-    return resolve_name(MODELS[kind])(**fields)
+    return model_class(fields.pop("kind"))(**fields)
 
 
-def trainer_name(options: ModelOptions) -> str:
+def trainer_name(options: "ModelOptions") -> str:
     """The trainer that `options` ask for. Options that it would ignore are refused."""
     if options.model not in TRAINERS:
         raise SettingsError(f"there is no model {options.model!r}; choose {' or '.join(TRAINERS)}")
     trainers = TRAINERS[options.model]
-    default = next(iter(trainers))
-    name = options.trainer or default
+    name = options.trainer or next(iter(trainers))
     if name not in trainers:
         raise SettingsError(f"the {name} trainer cannot train {options.model}; use {' or '.join(trainers)}")
-    if name != "dp-sgd" and (unused := options.changed(GradientOptions.model_fields)):
-        raise SettingsError(f"{unused[0]} needs --trainer dp-sgd: the {name} trainer takes no gradient steps")
-    for model, own in _OPTIONS_OF_ONE_MODEL.items():
-        if model != options.model and (unused := options.changed(own)):
-            raise SettingsError(f"{unused[0]} needs --model {model}: it has no meaning for {options.model}")
+    options.check_used(name, options.model, takes_steps=trainers[name].options is GradientOptions)
     return name
 
 
-def trainer_for(options: ModelOptions) -> Callable[[Task], Trained]:
+def entry_for(options: "ModelOptions") -> Entry:
     name = trainer_name(options)
-    return resolve_name(TRAINERS[options.model][name])
+    return TRAINERS[options.model][name]
+
+
+def trainer_for(options: "ModelOptions") -> "Trainer":
+    declared = entry_for(options).trainer
+    return resolve_name(declared) if isinstance(declared, str) else declared

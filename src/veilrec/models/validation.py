@@ -3,13 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Annotated
 
 import numpy as np
 
 from veilrec.models.base import Model
 from veilrec.models.registry import restore
+from veilrec.models.trainer import Outline
 from veilrec.privacy.contribution import Contribution, Shape, Term
+from veilrec.privacy.fields import (
+    ModelState,
+    size,
+)
 from veilrec.privacy.private_sum import PrivateSum
 from veilrec.privacy.query import Query
 from veilrec.privacy.users import Users
@@ -27,8 +32,10 @@ class Vote(Query):
     """
 
     name = "validation"
-    earlier: list[dict[str, Any]]
-    latest: dict[str, Any]
+    wire_name = "validation.vote"
+
+    earlier: Annotated[list[ModelState], size("fits")]
+    latest: ModelState
 
     @property
     def weight(self) -> float:
@@ -67,3 +74,8 @@ def better_earlier(
 
 def collapsed(sums: PrivateSum, before: Model, after: Model, share: float, fraction: float = 1.0) -> bool:
     return better_earlier(sums, [before], after, share, fraction) is not None
+
+
+def vote_outline(earlier: int, model_bytes: int) -> Outline:
+    """For a schedule. `model_bytes` are those of all its models together."""
+    return Outline(Vote.name, Vote([{}] * earlier, {}).shape, model_bytes)

@@ -4,14 +4,13 @@ import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 from veilrec.errors import SettingsError
-
-Mechanism = Literal["gaussian", "laplace"]
+from veilrec.privacy.options import Mechanism
 
 
 class Release(BaseModel):

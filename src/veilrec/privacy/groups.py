@@ -1,14 +1,13 @@
 """Users' groups. The names are public, and who is in which stays on the devices."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
 
-from veilrec.privacy.contribution import Contribution, Shape, Term
-from veilrec.privacy.query import Query
 from veilrec.privacy.users import Users
+
+MAX_GROUPS = 256
 
 Attributes: TypeAlias = Mapping[str, Sequence[str] | np.ndarray]
 """Columns by name, each with one value a user."""
@@ -30,18 +29,3 @@ def group_of(users: Users, column: str | None, names: Sequence[str]) -> np.ndarr
 def memberships(users: Users, column: str | None, names: Sequence[str]) -> np.ndarray:
     """A one-hot row for each user, or zeros for one in none of the groups."""
     return (group_of(users, column, names)[:, None] == np.arange(len(names))).astype(np.float32)
-
-
-@dataclass(frozen=True, eq=False)
-class GroupSizes(Query):
-    name = "group sizes"
-
-    column: str | None
-    names: list[str]
-
-    @property
-    def shape(self) -> Shape:
-        return Shape.vector(len(self.names))
-
-    def contribute(self, users: Users) -> Contribution:
-        return [Term(memberships(users, self.column, self.names))]

@@ -4,8 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from veilrec.privacy.accounting import Mechanism
-
+Mechanism = Literal["gaussian", "laplace"]
 Aggregation = Literal["shares", "ckks", "plain"]
 NoisePlace = Literal["aggregators", "silo", "device"]
 

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import math
 import typing
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NoReturn, Self
 
@@ -15,13 +16,11 @@ from veilrec.privacy.accounting import Budget, Release
 from veilrec.privacy.contribution import Shape
 from veilrec.privacy.journal import Journal
 from veilrec.privacy.ledger import Charge, Ledger
-from veilrec.privacy.query import Query, SiloTraining
+from veilrec.privacy.query import GroupWeights, Query, SiloTraining
 from veilrec.privacy.rounds import PRECISION, ProtocolTerms, Round, read_round
 
 # Coarser integers than this would distort the factors of a term.
 _LEAST_PRECISION = 1 << 14
-# Laplace noise has sqrt(2) times its scale as deviation.
-_DEVIATIONS = {"gaussian": 1.0, "laplace": math.sqrt(2)}
 
 
 @dataclass(frozen=True)
@@ -64,18 +63,18 @@ class Collector(typing.Protocol):
         """The flat noisy sum over the clients at positions `cohort` of `sizes`."""
 
 
-@typing.runtime_checkable
-class Deployed(typing.Protocol):
-    """A collector whose parties charge every job to one ledger each."""
-
-    total_budget: Budget
+def public_cohort(round_: Round, clients: int) -> np.ndarray:
+    """Who is asked, by a draw that anyone can repeat."""
+    public = np.random.default_rng([int(round_.task, 16), round_.index])
+    return np.sort(public.choice(clients, round_.cohort, False))
 
 
 class PrivateSum:
     """`sums(query, share)` spends `share` of `budget` on one noisy sum.
 
     A trainer that depends only on these sums and on public randomness resumes by running again: rounds
-    found in the journal are replayed, and cost nothing.
+    found in the journal are replayed, and cost nothing. `total_budget` is what a deployment's parties
+    allow all jobs together, if that is more than this `ledger` knows.
     """
 
     def __init__(
@@ -88,18 +87,26 @@ class PrivateSum:
         budget: Budget | None = None,
         journal: Journal | None = None,
         participation: float = 1.0,
+        total_budget: Budget | None = None,
+        cohort: Callable[[Round, int], np.ndarray] = public_cohort,
     ) -> None:
         self.protocol, self.ledger, self.budget = protocol, ledger, budget or ledger.budget
         self.rounds: list[tuple[Round, Turnout]] = []
         self._collector, self._task, self._journal = collector, task, journal
-        self._participation = participation
-        self._portion = 1.0
-        self._scope: np.ndarray | None = None
+        self._participation, self._cohort, self._population = (
+            participation,
+            cohort,
+            int(collector.sizes.sum()),
+        )
+        self._total_budget = total_budget if total_budget and math.isfinite(total_budget.epsilon) else None
+        self._portion = self._mean_weight = 1.0
+        self._riders: dict[str, typing.Any] = {}
+        """Fields that every query gets."""
 
     @property
     def users(self) -> int:
         """How many users a round is expected to reach."""
-        return max(1, round(int(self._collector.sizes.sum()) * self._participation))
+        return self._weighed(max(1, round(self._population * self._participation)))
 
     @property
     def clients(self) -> int:
@@ -118,12 +125,19 @@ class PrivateSum:
     def on_items(self, items: np.ndarray) -> Self:
         """The same sums, with queries that see these items as the whole catalogue."""
         part = copy.copy(self)
-        part._scope = items
+        part._riders = self._riders | {"scope": items}
+        return part
+
+    def weighted(self, group: str, weights: Mapping[str, float], mean: float) -> Self:
+        """The same sums with each group weighted, and everyone else by `mean`, which also scales `users`."""
+        part, by_group = copy.copy(self), np.array([*weights.values(), mean])
+        part._riders = self._riders | {"group_weights": vars(GroupWeights(group, list(weights), by_group))}
+        part._mean_weight = mean
         return part
 
     def noise_std(self, share: float) -> float:
         """The `noise_std` that a sum of terms would have at `share`. A square's is sqrt(2) times smaller."""
-        return self._noise_std(self._noise_multiplier(share), self.clients)
+        return self.protocol.noise_std(self._noise_multiplier(share), self.clients)
 
     def __call__(self, query: Query, share: float, *, fraction: float = 1.0, delta: float = 0.0) -> NoisySum:
         """Ask `fraction` of the usual cohort. That saves no budget, as the server sees who is asked.
@@ -132,7 +146,9 @@ class PrivateSum:
         """
         multiplier = self._noise_multiplier(share)
         release = Release(name=query.name, noise_multiplier=multiplier, mechanism=self.protocol.mechanism)
-        return self._release(query, release, fraction, delta)
+        total = self._release(query, release, fraction, delta)
+        turnout = dataclasses.replace(total.turnout, users=self._weighed(total.users))
+        return dataclasses.replace(total, turnout=turnout)
 
     def silo_noise_multiplier(self, share: float, sampling_rate: float, steps: int) -> float:
         """The noise with which `steps` steps of DP-SGD, over all rounds, take `share` of the budget."""
@@ -148,12 +164,11 @@ class PrivateSum:
         )
         return dataclasses.replace(self._release(query, release, 1.0), noise_std=0.0)
 
+    def _weighed(self, users: int) -> int:
+        return max(min(1, users), round(users * self._mean_weight))
+
     def _noise_multiplier(self, share: float) -> float:
         return self.budget.noise_multiplier(share * self._portion, self.protocol.mechanism)
-
-    def _noise_std(self, multiplier: float, reports: int) -> float:
-        draws = self.protocol.noise_draws(reports)
-        return multiplier * _DEVIATIONS[self.protocol.mechanism] * math.sqrt(draws)
 
     def _cohort_size(self, fraction: float) -> int:
         clients = len(self._collector.sizes)
@@ -167,19 +182,15 @@ class PrivateSum:
         entry = self._replayed(round_)
         if entry is None:
             self.ledger.charge(round_.key, Charge(release=release, leak=round_.charge.leak + delta))
-            if self._scope is not None:
-                query = dataclasses.replace(query, scope=self._scope)
-            public = np.random.default_rng([int(self._task, 16), round_.index])
-            total, turnout = self._collector.collect(
-                round_, query, np.sort(public.choice(clients, size, False))
-            )
+            query = dataclasses.replace(query, **self._riders) if self._riders else query
+            total, turnout = self._collector.collect(round_, query, self._cohort(round_, clients))
             entry = {"total": total, "turnout": vars(turnout), "round": round_.model_dump_json()}
             if self._journal:
                 self._journal.put(round_.key, entry)
         turnout = Turnout(**entry["turnout"])
         self.rounds.append((round_, turnout))
         unit = round_.bounds.unit
-        noise_std = self._noise_std(release.noise_multiplier, turnout.accepted) * round_.limit / unit
+        noise_std = self.protocol.noise_std(release.noise_multiplier, turnout.accepted) * round_.limit / unit
         return NoisySum(round_.shape.unflatten(entry["total"] / unit), noise_std, turnout)
 
     def _replayed(self, round_: Round) -> dict[str, typing.Any] | None:
@@ -220,9 +231,7 @@ class PrivateSum:
 
     def _within_leak(self, round_: Round) -> Round:
         """Coarser integers leak less. A round takes half as much of the leak's delta as of the budget."""
-        budget, multiplier = self.ledger.budget, round_.release.noise_multiplier
-        if isinstance(self._collector, Deployed) and math.isfinite(self._collector.total_budget.epsilon):
-            budget = self._collector.total_budget
+        budget, multiplier = self._total_budget or self.ledger.budget, round_.release.noise_multiplier
         if not (multiplier and round_.charge.leak and math.isfinite(budget.epsilon)):
             return round_
         allowed = budget.leak_delta * (budget.noise_multiplier(1) / multiplier) ** 2 / 2

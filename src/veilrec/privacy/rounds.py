@@ -30,6 +30,8 @@ from veilrec.privacy.options import Aggregation, NoisePlace
 PRECISION = 1 << 22
 # A discrete Gaussian is a rounded continuous one with this much less variance (docs/reference/privacy.md).
 _ROUNDING_VARIANCE = 16
+# Laplace noise has sqrt(2) times its scale as deviation.
+_DEVIATIONS = {"gaussian": 1.0, "laplace": math.sqrt(2)}
 
 
 class ProtocolTerms(BaseModel):
@@ -55,6 +57,10 @@ class ProtocolTerms(BaseModel):
         if self.noise_at != "aggregators":
             return reports
         return 1 + len(self.helper_keys) if self.aggregation == "shares" else 1
+
+    def noise_std(self, multiplier: float, reports: int) -> float:
+        """The deviation of all their noise together, in units of one user's bound."""
+        return multiplier * _DEVIATIONS[self.mechanism] * math.sqrt(self.noise_draws(reports))
 
 
 class Round(BaseModel):

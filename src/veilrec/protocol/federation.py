@@ -4,7 +4,6 @@ import hashlib
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -14,9 +13,6 @@ from pydantic import Field, FiniteFloat, PositiveInt, model_validator
 from veilrec.crypto import sealing
 from veilrec.data.dataset import Catalogue
 from veilrec.errors import BudgetError, RefusedError, ReportError, StorageError
-from veilrec.models.options import ModelOptions
-from veilrec.models.registry import trainer_name
-from veilrec.models.spectral.plan import LARGEST_RANK, ONE_ROUND_HEAD, ROUNDS
 from veilrec.privacy.accounting import Budget, epsilon_of
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.options import Aggregation
@@ -32,19 +28,6 @@ MAX_TEXT_BYTES = 1 << 18
 """Of JSON in one message. Parsed, it can take thirty times its length."""
 MAX_ITEM_GROUPS = 64
 """Genres, or providers, in an audit."""
-
-
-@dataclass(frozen=True)
-class ModelLimits:
-    head: int
-    rank: int
-    fits: int
-    """The earlier models that one vote can hold."""
-
-    @classmethod
-    def of(cls, options: ModelOptions, items: int) -> Self:
-        head, rank = min(options.head or ONE_ROUND_HEAD, items), options.rank or LARGEST_RANK
-        return cls(head, rank, ROUNDS if trainer_name(options) == "dp-sgd" else options.rounds or ROUNDS)
 
 
 def unpack_untrusted(blob: bytes) -> dict[str, Any]:
@@ -71,7 +54,7 @@ def verify_key_label(stored: dict[str, Any]) -> bytes:
 
 
 def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
-    return fields | {"format_1": True, "training": ModelOptions().model_dump() | fields["training"]}
+    return fields | {"format_1": True}
 
 
 def protocol_keys(aggregation: Aggregation, cards: Sequence[Card]) -> dict[str, Any]:
@@ -89,7 +72,7 @@ class Federation(Document):
     """Its verify keys and its first enrolment name no federation. Its rounds do, like any other's."""
     protocol: ProtocolTerms
     training: dict[str, Any]
-    """The settings of the model and its trainer."""
+    """The settings of the model and its trainer, and under `plugin` the SHA-256 of its file, if any."""
     min_rating: FiniteFloat | None = None
     """How devices read a file of ratings."""
     run_epsilon: Annotated[float, Field(gt=0)]
@@ -156,9 +139,7 @@ class Federation(Document):
 
     @model_validator(mode="after")
     def _check_training(self) -> Self:
-        if missing := {*ModelOptions.model_fields, "rebalance", "max_recgap"} - self.training.keys():
-            raise ValueError(f"the training settings have no {min(missing)}")
-        if self.model_options.device != "cpu":
+        if self.training.get("device", "cpu") != "cpu":
             raise ValueError("devices train on their CPUs")
         return self
 
@@ -169,10 +150,6 @@ class Federation(Document):
         if any(len(column) != len(self.items) for column in self.item_attributes.values()):
             raise ValueError("an item attribute does not have one value for each item")
         return self
-
-    @cached_property
-    def model_options(self) -> ModelOptions:
-        return ModelOptions(**{name: self.training[name] for name in ModelOptions.model_fields})
 
     @cached_property
     def catalogue(self) -> Catalogue:
@@ -209,7 +186,7 @@ class Federation(Document):
     def _is_accountable(self, round_: Round) -> bool:
         """Many steps or tiny noise would stall the accountant, so they are turned down without it."""
         release, rate = round_.release, round_.release.sampling_rate
-        pinned = self.model_options.sampling_rate, self.model_options.local_steps
+        pinned = self.training.get("sampling_rate"), self.training.get("local_steps")
         if round_.is_sampled and (rate, release.steps) != pinned:
             raise RefusedError("the round's sampling rate or steps are not the ones agreed")
         # Sampling gains no more than this for one step, so no round that fits has half as little noise.

@@ -7,6 +7,9 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from veilrec.crypto import signing
+from veilrec.crypto.randomness import SEED_BYTES
+from veilrec.crypto.sealing import KEY_BYTES, SEALED_OVERHEAD
+from veilrec.crypto.signing import SIGNATURE_BYTES
 from veilrec.errors import ReportError
 from veilrec.jit import kernel
 from veilrec.privacy.clipping import Bounds, Clipped
@@ -114,6 +117,20 @@ def report_bytes(round_: Round) -> int:
     else:
         body = 8 * round_.shape.size
     return body + ENVELOPE_ROOM * max(1, len(protocol.helper_keys))
+
+
+def upload_bytes(round_: Round) -> int:
+    """What one honest client sends in a simulation, where envelopes are not signed."""
+    seeds = 1 if round_.protocol.aggregation == "ckks" else len(round_.protocol.helper_keys)
+    return report_bytes(round_) - ENVELOPE_ROOM * max(1, seeds) + seeds * (SEED_BYTES + SEALED_OVERHEAD)
+
+
+def download_bytes(round_: Round, broadcast: bytes) -> int:
+    """Under ckks a client also gets the round's two public keys, signed."""
+    size = len(broadcast) + len(round_.model_dump_json())
+    if round_.protocol.aggregation == "ckks":
+        size += KEY_BYTES + round_.ckks.key_bytes + SIGNATURE_BYTES
+    return size
 
 
 def envelope_context(round_: Round, client: int, party: int) -> bytes:

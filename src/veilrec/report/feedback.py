@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from veilrec.privacy.guarantee import sentence
-from veilrec.report.page import metric_name, number, render, table
+from veilrec.report.page import metric_name, number, render
+from veilrec.screen import table
 
 
 def series(result: Mapping[str, Any]) -> dict[str, list[float]]:

@@ -9,8 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from veilrec.privacy.guarantee import sentence
-from veilrec.report.page import number, table
+from veilrec.report.page import number
 from veilrec.report.plotting import COLOURS, MUTED, saved, styled
+from veilrec.screen import table
 
 _NAMES = {"reward": "reward", "average": "average health", "cvar": "CVaR"}
 _LINES: dict[str, dict[str, Any]] = {

@@ -1,6 +1,5 @@
 """Text and HTML that every report shares."""
 
-from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -47,10 +46,3 @@ def metric_name(key: str) -> str:
     """ndcg@10 as NDCG@10."""
     name, at, cutoff = key.partition("@")
     return _NAMES.get(name, name.replace("_", " ").capitalize()) + at + cutoff
-
-
-def table(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Lines in which each row's name is aligned left, and its other cells right."""
-    rows = [[visible(cell) for cell in row] for row in rows]
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in rows]

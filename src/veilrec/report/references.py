@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from veilrec.report.page import metric_name, number, table
+from veilrec.report.page import metric_name, number
+from veilrec.screen import table
 
 _SHOWN = ("ndcg@10", "recall@10", "coverage@10")
 

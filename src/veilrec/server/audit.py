@@ -31,7 +31,12 @@ def audit(home: PartyFolder, folder: Path, settings: AuditJob, page: Page) -> tu
     def connect() -> Respondents:
         task, journal = _task(home, run, plan, settings, budget), home.journal("audit")
         return Respondents(
-            lambda work: server.run(work, journal), home.federation.protocol, budget, task, journal=journal
+            lambda work: server.run(work, journal),
+            home.federation.protocol,
+            budget,
+            task,
+            journal=journal,
+            total_budget=home.federation.budget,
         )
 
     with home.running(), server.listening():

@@ -18,7 +18,6 @@ from veilrec.flower.grid import exchange
 from veilrec.flower.link import Link
 from veilrec.flower.messages import MODEL, model_record, reason_of
 from veilrec.models.base import Model
-from veilrec.options import parse
 from veilrec.privacy.accounting import Budget, Release, epsilon_of
 from veilrec.privacy.guarantee import guarantee, spending
 from veilrec.privacy.journal import Journal
@@ -187,12 +186,20 @@ def _train(home: PartyFolder, server: Server, out: Path, epsilon: float | None) 
     started, federation, budget = time.perf_counter(), home.federation, job_budget(home, epsilon)
     stored = federation.training | {"epsilon": json_number(budget.epsilon), "delta": budget.delta}
     identity = Identity.of(out, stored, home.fingerprint, Randomness.secure())
-    settings = parse(TrainingSettings, stored)
+    settings = TrainingSettings.pinned_by(federation, epsilon=budget.epsilon, delta=budget.delta)
     require_room(home, budget, identity.task, run_rounds(settings))
     with draft(out, identity, budget) as begun:
         home.log("job", task=begun.task, kind="training", paid_rounds=len(begun.ledger.charges))
         catalogue, protocol = federation.catalogue, federation.protocol
-        training = Training(catalogue, settings, protocol, begun.ledger, begun.task, begun.journal)
+        training = Training(
+            catalogue,
+            settings,
+            protocol,
+            begun.ledger,
+            begun.task,
+            begun.journal,
+            total_budget=federation.budget,
+        )
         outcome = server.run(training.run, begun.journal or Journal())
         run = begun.finish(
             outcome,

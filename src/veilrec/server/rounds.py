@@ -41,7 +41,6 @@ class DurableCollector:
     ) -> None:
         self._grid, self._folder, self._leader, self._options = grid, folder, leader, options
         self._roster, self.sizes = roster, roster.sizes
-        self.total_budget = folder.federation.budget
         self._journal = folder.journal("rounds")
         self._reply_bytes = min(REPLY_BYTES, folder.federation.max_message_bytes // 2)
         self._timeout = round_timeout(roster, len(folder.federation.items), options.round_timeout)

@@ -1,60 +1,45 @@
 """The most rounds and the largest messages that a job can take, known before it starts."""
 
-import contextlib
 import math
 
-import numpy as np
-
-from veilrec.crypto.sealing import KEY_BYTES
+from veilrec.client.screening import Screen
 from veilrec.data.dataset import Catalogue
-from veilrec.errors import SettingsError
-from veilrec.models.base import Task
-from veilrec.models.gradient.plan import RECIPES, most_parameters
-from veilrec.models.registry import trainer_for, trainer_name
-from veilrec.models.spectral.plan import ROUNDS
+from veilrec.errors import RefusedError, SettingsError
+from veilrec.models.registry import trainer_for
 from veilrec.privacy.accounting import Budget, default_delta
 from veilrec.privacy.contribution import BLOCKS, MAX_ENTRIES
-from veilrec.privacy.ledger import Ledger
-from veilrec.privacy.private_sum import FirstRoundReached, NoRounds, PrivateSum
-from veilrec.protocol.federation import FRAMING_BYTES, MAX_ITEM_GROUPS, ModelLimits
+from veilrec.protocol.federation import FRAMING_BYTES, MAX_ITEM_GROUPS
 from veilrec.protocol.options import LEAST_MESSAGE_MB, MAX_MESSAGE_MB
 from veilrec.server.options import FoundingSettings
-from veilrec.training.job import protocol_for
+from veilrec.storage import pack_arrays, unpack_arrays
 from veilrec.training.mitigations import Gate
-from veilrec.training.options import TrainingSettings
+from veilrec.training.options import Population, TrainingSettings
+from veilrec.training.planning import Rehearsal
 
 AUDIT_ROUNDS = 2
-# Counts of items and groups, a spectral start, votes, erasure and the gate.
+# Beside a trainer's main loop: counts of items and groups, a start, votes and the gate.
 _OTHER_ROUNDS = 16
 # A share is one word and a ciphertext at most two. The rest is for a proof or padding.
 _ENTRY_BYTES = {"plain": 8, "shares": 10, "ckks": 17}
 # An audit's masks of genres and providers, its popularity and its risk scores.
 _AUDIT_ITEM_BYTES = 2 * MAX_ITEM_GROUPS + 17
+# The enrolment is not known yet, and with fewer users a trial could give up before its later rounds.
+_TRIAL_USERS = 5000
 
 
 def run_rounds(settings: TrainingSettings) -> int:
-    recipe = RECIPES[settings.start]
-    gradient_rounds = recipe.private_rounds if math.isfinite(settings.epsilon) else recipe.open_rounds
-    usual = gradient_rounds if trainer_name(settings) == "dp-sgd" else ROUNDS
-    return (usual if settings.rounds is None else settings.rounds) + _OTHER_ROUNDS
+    return trainer_for(settings).rounds(settings, math.isfinite(settings.epsilon)) + _OTHER_ROUNDS
 
 
 def message_mb(settings: TrainingSettings, items: int) -> int:
     """Enough for any query, report or model of a run or an audit. Settings past the limits are refused."""
-    most, descends = ModelLimits.of(settings, items), trainer_name(settings) == "dp-sgd"
-    weights, last_layer = most_parameters(most.head, settings.hidden, most.rank)
-    groups = len(settings.adversary_groups)
-    entries = max(
-        items + BLOCKS,
-        math.comb(most.head, 2) if settings.start == "spectral" else 0,
-        max(weights, groups * (most.rank + 1) ** 2) if descends else 0,
-    )
-    if entries > MAX_ENTRIES:
+    most = trainer_for(settings).limits(settings, items)
+    if (entries := max(items + BLOCKS, most.entries)) > MAX_ENTRIES:
         raise SettingsError(
             f"a report could have {entries:,} entries, over the limit of {MAX_ENTRIES:,}; "
             "lower --head, --rank or --hidden"
         )
-    model = 4 * (weights + groups * last_layer) + 16 * items
+    model = 4 * most.weights + 16 * items
     largest = max(
         entries * _ENTRY_BYTES[settings.aggregation],
         (most.fits + 1) * model,
@@ -69,12 +54,28 @@ def message_mb(settings: TrainingSettings, items: int) -> int:
 
 
 def try_settings(catalogue: Catalogue, settings: FoundingSettings) -> None:
+    """Rehearse a run. What a plugin sends in it must pass the checks of a device."""
+    trainer = trainer_for(settings)
+    trainer.require_installed(settings)
     if settings.has_limits:
         Gate.of(catalogue, settings)
-    helper_keys = (bytes(KEY_BYTES),) * settings.helpers if settings.aggregation == "shares" else ()
-    protocol = protocol_for(settings, silos=settings.silos, helper_keys=helper_keys)
-    sizes = np.broadcast_to(settings.users_each if settings.silos else 1, protocol.min_cohort)
-    ledger = Ledger(Budget(settings.epsilon, settings.delta or default_delta(1)))
-    task = Task(catalogue, PrivateSum(NoRounds(sizes), protocol, ledger), np.random.default_rng(0), settings)
-    with contextlib.suppress(FirstRoundReached):
-        trainer_for(settings)(task)
+    least = settings.least_cohort(silos=settings.silos)
+    population = Population(users=max(_TRIAL_USERS, least), items=len(catalogue))
+    budget = Budget(settings.epsilon, settings.delta or default_delta(1))
+    rehearsal = Rehearsal(population, settings, budget, least if settings.silos else None)
+    if trainer.schedule:
+        trainer.schedule(rehearsal.task(catalogue))
+        return
+    model, screen = trainer.train(rehearsal.task(catalogue)).model, Screen(settings, len(catalogue))
+    try:
+        for query in rehearsal.queries:
+            screen.decode(query.encode())
+        screen.check_model(unpack_arrays(pack_arrays(model.state())))
+    except RefusedError as error:
+        raise SettingsError(
+            f"devices would refuse to train {settings.model}: {error}; see trainer_of's queries and limits"
+        ) from error
+    if len(rehearsal.queries) > run_rounds(settings):
+        raise SettingsError(
+            f"{settings.model} takes more rounds than it declares; see `rounds` of trainer_of"
+        )

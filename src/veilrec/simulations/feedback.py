@@ -23,9 +23,10 @@ from veilrec.report.feedback import feedback_page
 from veilrec.simulations.audit import prepare
 from veilrec.simulations.options import FeedbackSettings
 from veilrec.simulations.simulation import randomness_for
-from veilrec.simulations.training import SimulatedTraining, budget_for, split_of, split_seed
+from veilrec.simulations.training import SimulatedTraining, split_of, split_seed
 from veilrec.storage import read_json, write_atomically, write_json
 from veilrec.training.folder import make_private
+from veilrec.training.job import budget_for
 from veilrec.training.run import REPORT
 
 FEEDBACK = "feedback.json"

@@ -7,7 +7,6 @@ from typing import Any
 from veilrec.data.dataset import Dataset
 from veilrec.data.split import Split, hold_out, with_test
 from veilrec.errors import SettingsError
-from veilrec.privacy.accounting import Budget, default_delta
 from veilrec.privacy.guarantee import catalogue_terms
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.rounds import new_task
@@ -16,7 +15,7 @@ from veilrec.progress import Progress
 from veilrec.simulations.options import Settings, SplitSettings
 from veilrec.simulations.simulation import Simulation, randomness_for
 from veilrec.training.draft import Identity
-from veilrec.training.job import Outcome, Training
+from veilrec.training.job import Outcome, Training, budget_for
 from veilrec.training.selection import ADVICE, Candidates, Selection
 
 
@@ -56,15 +55,6 @@ class SimulatedTraining:
         ledger = self.training.ledger
         selected = any(release.name == Candidates.name for release in ledger.releases)
         return self.simulation.guarantee(ledger) | catalogue_terms("selected" if selected else self.source)
-
-
-def budget_for(settings: Settings, users: int) -> Budget:
-    if settings.delta is not None and settings.delta * users >= 1:
-        raise SettingsError(
-            f"delta {settings.delta:g} would allow a whole history to be published; "
-            f"with {users:,} users it must be below {1 / users:.2g}"
-        )
-    return Budget(settings.epsilon, settings.delta or default_delta(users))
 
 
 def split_seed(settings: SplitSettings) -> int:

@@ -45,6 +45,7 @@ class Respondents:
     seeded: bool = False
     journal: Journal | None = None
     ask: Callable[..., AuditQuery] = AuditQuery
+    total_budget: Budget | None = None
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,7 @@ class Auditor:
                     task=asked.task,
                     budget=asked.budget,
                     journal=asked.journal,
+                    total_budget=asked.total_budget,
                 )
                 return private_audit(sums, run.model, self.plan, asked.ask)
 

@@ -7,18 +7,28 @@ from typing import Any
 import numpy as np
 
 from veilrec.data.dataset import Catalogue
+from veilrec.errors import SettingsError
 from veilrec.models.base import Task, Trained
 from veilrec.models.registry import trainer_for
+from veilrec.privacy.accounting import Budget, default_delta
 from veilrec.privacy.journal import Journal
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.private_sum import Collector, PrivateSum, Turnout
 from veilrec.privacy.rounds import ProtocolTerms
-from veilrec.training.mitigations import Gate, Rebalanced, group_sizes
+from veilrec.training.mitigations import Gate, group_sizes, rebalanced
 from veilrec.training.options import TrainingSettings
 from veilrec.training.selection import Selection
 
-_MIN_DEVICES, _MIN_SILOS = 10, 2
 _COUNTING_SHARE = 0.01
+
+
+def budget_for(settings: TrainingSettings, users: int) -> Budget:
+    if settings.delta is not None and settings.delta * users >= 1:
+        raise SettingsError(
+            f"delta {settings.delta:g} would allow a whole history to be published; "
+            f"with {users:,} users it must be below {1 / users:.2g}"
+        )
+    return Budget(settings.epsilon, settings.delta or default_delta(users))
 
 
 def protocol_for(
@@ -34,7 +44,7 @@ def protocol_for(
         mechanism=settings.mechanism,
         verify=checkable and settings.defense != "none",
         silos=silos,
-        min_cohort=settings.min_cohort or (_MIN_SILOS if silos else _MIN_DEVICES),
+        min_cohort=settings.least_cohort(silos=silos),
     )
 
 
@@ -76,6 +86,11 @@ class Training:
     journal: Journal | None = None
     selection: Selection | None = None
     """None if all of the catalogue may be named."""
+    total_budget: Budget | None = None
+    """In a deployment, what all jobs together may spend."""
+
+    def __post_init__(self) -> None:
+        trainer_for(self.settings).require_installed(self.settings)
 
     def run(self, collector: Collector) -> Outcome:
         sums = whole = PrivateSum(
@@ -85,6 +100,7 @@ class Training:
             task=self.task,
             journal=self.journal,
             participation=self.settings.participation,
+            total_budget=self.total_budget,
         )
         catalogue, named = self.catalogue, None
         if self.settings.has_limits:
@@ -102,17 +118,17 @@ class Training:
         """The trainer gets what counting the groups and the gate leave of the budget."""
         settings, left = self.settings, 1.0
         gate = Gate.of(catalogue, settings) if settings.has_limits else None
-        if settings.rebalance or settings.max_recgap is not None:
+        if settings.counts_groups:
             sizes = group_sizes(sums, settings, _COUNTING_SHARE)
             left -= _COUNTING_SHARE
         share = sums.portion(left - settings.gate_share if gate else left)
         if settings.rebalance:
-            share = Rebalanced(share, settings, sizes)
+            share, weights = rebalanced(share, settings, sizes)
         rng = np.random.default_rng(int(self.task, 16))
         task = Task(catalogue, share, rng, settings, defend=settings.defense != "none")
-        trained = trainer_for(settings)(task)
-        if isinstance(share, Rebalanced):
-            trained = replace(trained, choices=trained.choices | {"group_weights": share.weights})
+        trained = trainer_for(settings).train(task)
+        if settings.rebalance:
+            trained = replace(trained, choices=trained.choices | {"group_weights": weights})
         return gate.judge(trained, sums.portion(settings.gate_share)) if gate else trained
 
 

@@ -1,45 +1,36 @@
 """What a training would cost, from its sizes and settings alone."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from rich.filesize import decimal
 
 from veilrec.crypto.sealing import KEY_BYTES
-from veilrec.data.dataset import Catalogue
+from veilrec.data.dataset import Catalogue, binary_matrix
 from veilrec.errors import SettingsError
 from veilrec.models.base import Task
-from veilrec.models.gradient.plan import CHECK_SHARE, Plan, random_sizes
-from veilrec.models.registry import trainer_name
-from veilrec.models.spectral.counts import ItemCounts, ItemPairs
-from veilrec.models.spectral.plan import (
-    EXTENSION,
-    VOTE_SHARE,
-    check_options,
-    plan_pairs,
-    published_rank,
-    vote_fraction,
-)
-from veilrec.models.spectral.trainer import count_items
-from veilrec.models.validation import Vote
-from veilrec.privacy.accounting import Budget, Release
-from veilrec.privacy.contribution import Shape
+from veilrec.models.registry import trainer_for, trainer_name
+from veilrec.privacy.accounting import Budget
 from veilrec.privacy.guarantee import trust
 from veilrec.privacy.ledger import Ledger, json_number
-from veilrec.privacy.private_sum import NoisySum, NoRounds, PrivateSum, Turnout, require_cohort
+from veilrec.privacy.private_sum import PrivateSum, Turnout
 from veilrec.privacy.query import Query
-from veilrec.privacy.rounds import ProtocolTerms
-from veilrec.report.page import table
-from veilrec.simulations.hosting.direct import download_bytes, upload_bytes
-from veilrec.simulations.options import Settings
-from veilrec.simulations.training import budget_for
-from veilrec.training.job import protocol_for
-from veilrec.training.options import Population
+from veilrec.privacy.rounds import Round
+from veilrec.privacy.users import Users
+from veilrec.protocol.reports import download_bytes, upload_bytes
+from veilrec.screen import table
+from veilrec.training.job import budget_for, protocol_for
+from veilrec.training.options import Population, TrainingSettings
 
 # The k-th most popular item has users in proportion to 1 / (k + items * this), as in many catalogues.
 _FLAT_SHARE = 0.01
+# These many made-up users stand for all, where a query cannot say what it expects.
+_SAMPLE = 512
+_KEY = bytes(KEY_BYTES)
 
 
 @dataclass(frozen=True)
@@ -55,167 +46,124 @@ class Step:
     bytes_down: int
 
 
-class Rehearsal(PrivateSum):
-    """Item counts come from an assumed popularity. Other sums have no parts, so they must not be read."""
+class Rehearsal:
+    """A collector that answers for an assumed population, and notes what each round would cost."""
 
     def __init__(
-        self, population: Population, settings: Settings, protocol: ProtocolTerms, budget: Budget
+        self, population: Population, settings: TrainingSettings, budget: Budget, silos: int | None
     ) -> None:
-        silos = settings.silos
-        clients = silos or population.users
-        each, larger = divmod(population.users, clients)
-        sizes = each + (np.arange(clients) < larger) if silos else np.broadcast_to(np.int8(1), clients)
-        super().__init__(
-            NoRounds(sizes), protocol, Ledger(budget), task="0" * 16, participation=settings.participation
+        users, items = population.users, population.items
+        if silos and silos > users:
+            raise SettingsError(f"{users:,} users cannot fill {silos:,} silos")
+        self.sizes = (
+            users // silos + (np.arange(silos) < users % silos)
+            if silos
+            else np.broadcast_to(np.int8(1), users)
+        )
+        self.protocol = protocol_for(
+            settings,
+            silos=bool(silos),
+            helper_keys=(_KEY,) * settings.helpers if settings.aggregation == "shares" else (),
+            key_holder=_KEY if settings.aggregation == "ckks" else b"",
         )
         self.steps: Counter[Step] = Counter()
-        self._population, self._rng = population, np.random.default_rng(0)
+        self.queries: list[Query] = []
+        self._settings, self._budget, self._users, self._rng = (
+            settings,
+            budget,
+            users,
+            np.random.default_rng(0),
+        )
+        self._length = min(population.history_length, items / 2)
+        shares = 1 / (np.arange(1, items + 1) + _FLAT_SHARE * items)
+        self._chances = np.minimum(1, self._length * shares / shares.sum())
 
-    @property
-    def users(self) -> int:
-        return max(1, round(self._population.users * self._participation))
+    def task(self, catalogue: Catalogue) -> Task:
+        """Nothing real is released, so its ledger has no limit to check."""
+        sums = PrivateSum(
+            self,
+            self.protocol,
+            Ledger(Budget(math.inf, self._budget.delta)),
+            task="0" * 16,
+            budget=self._budget,
+            total_budget=self._budget,
+            participation=self._settings.participation,
+            cohort=lambda *_: np.arange(0),
+        )
+        return Task(
+            catalogue, sums, np.random.default_rng(0), self._settings, self._settings.defense != "none"
+        )
 
-    def note(
-        self, release: Release, shape: Shape, broadcast: bytes, fraction: float = 1.0, times: int = 1
-    ) -> float:
-        """Record `times` rounds, and return the deviation of the noise in each entry of their sums."""
-        cohort = self._cohort_size(fraction)
-        require_cohort(self.protocol, cohort)
-        round_ = self._plan(shape, release, cohort)
-        noise = self._noise_std(release.noise_multiplier, cohort) * round_.limit / round_.bounds.unit
+    def collect(self, round_: Round, query: Query, cohort: np.ndarray) -> tuple[np.ndarray, Turnout]:
+        release, unit = round_.release, round_.bounds.unit
+        noise = self.protocol.noise_std(release.noise_multiplier, round_.cohort) * round_.limit / unit
         step = Step(
             name=release.name,
             noise_multiplier=release.noise_multiplier,
             noise_std=None if round_.is_sampled else noise,
-            entries=shape.size,
-            clients=cohort,
+            entries=round_.shape.size,
+            clients=round_.cohort,
             bytes_up=upload_bytes(round_),
-            bytes_down=download_bytes(round_, broadcast),
+            bytes_down=download_bytes(round_, query.encode()),
         )
-        self.steps[step] += times
-        return noise
+        self.steps[step] += 1
+        self.queries.append(query)
+        users = round(self._users * round_.cohort / len(self.sizes))
+        if (mean := query.expected(self._chances, self._length)) is None:
+            mean = query.clipped(self._sample, round_.bounds).total() / unit / _SAMPLE
+        total = (users * mean + self._rng.normal(0, noise, len(mean))) * unit if mean.any() else mean
+        return total, Turnout(accepted=round_.cohort, users=users)
 
-    def release_of(self, name: str, share: float) -> Release:
-        return Release(
-            name=name, noise_multiplier=self._noise_multiplier(share), mechanism=self.protocol.mechanism
-        )
-
-    def _release(self, query: Query, release: Release, fraction: float, delta: float = 0.0) -> NoisySum:
-        noise = self.note(release, query.shape, query.encode(), fraction)
-        parts = [self._counts(query.ceiling, noise)] if isinstance(query, ItemCounts) else []
-        return NoisySum(parts, noise, Turnout(accepted=self.clients, users=self.users))
-
-    def _counts(self, ceiling: float, noise: float) -> np.ndarray:
-        items = self._population.items
-        length = min(self._population.history_length, items / 2)
-        shares = 1 / (np.arange(1, items + 1) + _FLAT_SHARE * items)
-        holders = self.users * np.minimum(1, length * shares / shares.sum())
-        return holders * min(ceiling, length**-0.5) + self._rng.normal(0, noise, items)
+    @cached_property
+    def _sample(self) -> Users:
+        items = len(self._chances)
+        drawn = self._rng.choice(items, (_SAMPLE, round(self._length)), p=self._chances / self._chances.sum())
+        rows = [np.unique(row) for row in drawn]
+        return Users.of(binary_matrix(np.concatenate(rows), np.array([len(row) for row in rows]), items))
 
 
-Sizes = tuple[int, int]
-"""The head and the rank."""
-
-
-def spectral(task: Task, sums: Rehearsal) -> Sizes | None:
-    """None if the trainer would fall back to popularity."""
-    check_options(task.options, len(task.catalogue))
-    counts, budget = count_items(task)
-    plan = plan_pairs(counts, sums.noise_std(budget - VOTE_SHARE), budget - VOTE_SHARE, task.options)
-    if plan is None:
-        counts.recounted(task, budget)
-        return None
-    for done, head in enumerate([plan.first_head, *[plan.head] * (plan.rounds - 1)]):
-        known = np.zeros((head, plan.rank if done else 1), np.float32)
-        sums(ItemPairs(np.arange(head), known, known[0], plan.cap), plan.share)
-    fits, searched = plan.rounds, (plan.head, plan.rank)
-    sizes = searched if plan.is_ample else (plan.head, published_rank(*searched, task.options))
-    fraction = vote_fraction(sums.users, sums.noise_std(VOTE_SHARE / fits))
-    models = _model(task, (0, 0)) + (fits - 1) * _model(task, searched) + _model(task, sizes)
-    sums.note(sums.release_of(Vote.name, VOTE_SHARE), Vote([{}] * fits, {}).shape, models, fraction)
-    return sizes
-
-
-def gradient(task: Task, sums: Rehearsal) -> Sizes:
-    """Sizes count the two item matrices and the item bias, since building the network would need torch."""
-    options, plan = task.options, Plan.of(task)
-    head, rank = sizes = spectral(plan.start(task), sums.portion(plan.start_share)) or random_sizes(task)
-    if plan.rounds and sums.protocol.noise_at == "silo":
-        rate, steps = options.sampling_rate, options.local_steps
-        noise = sums.silo_noise_multiplier(plan.gradient_share, rate, steps * plan.rounds)
-        release = Release(name="dp-sgd in silos", noise_multiplier=noise, sampling_rate=rate, steps=steps)
-        sums.note(release, Shape.vector(head * (2 * rank + 1)), _weights(sizes), times=plan.rounds)
-    elif plan.rounds:
-        release = sums.release_of("gradient", plan.gradient_share / plan.rounds)
-        shape = Shape(terms=(sizes, sizes, (head, 1)), cap=1)
-        sums.note(release, shape, _weights(sizes), plan.fraction, plan.rounds)
-    if plan.checks:
-        vote = sums.release_of(Vote.name, CHECK_SHARE)
-        sums.note(vote, Shape.vector(1), 2 * _model(task, sizes), plan.fraction, len(plan.checks))
-    return sizes
-
-
-def _weights(sizes: Sizes) -> bytes:
-    """As long as a broadcast of two float32 matrices, a bias and the head's places."""
-    head, rank = sizes
-    return bytes(4 * head * (2 * rank + 3))
-
-
-def _model(task: Task, sizes: Sizes) -> bytes:
-    """A whole model also has each item's popularity."""
-    return _weights(sizes) + bytes(4 * len(task.catalogue))
-
-
-REHEARSALS = {"spectral": spectral, "dp-sgd": gradient}
-
-
-_KEY = bytes(KEY_BYTES)
-
-
-def forecast(population: Population, settings: Settings) -> dict[str, Any]:
-    trainer, clients = trainer_name(settings), settings.silos or population.users
-    if trainer not in REHEARSALS:
-        raise SettingsError(f"only the built-in trainers can be planned, and not that of {settings.model}")
-    if clients > population.users:
-        raise SettingsError(f"{population.users:,} users cannot fill {clients:,} silos")
-    protocol = protocol_for(
-        settings,
-        silos=settings.has_silos,
-        helper_keys=(_KEY,) * settings.helpers if settings.aggregation == "shares" else (),
-        key_holder=_KEY if settings.aggregation == "ckks" else b"",
+def forecast(population: Population, settings: TrainingSettings) -> dict[str, Any]:
+    """`settings` may have a number of `silos`."""
+    trainer, budget = trainer_for(settings), budget_for(settings, population.users)
+    rehearsal = Rehearsal(population, settings, budget, getattr(settings, "silos", None))
+    task, steps, clients = (
+        rehearsal.task(Catalogue(("",) * population.items)),
+        rehearsal.steps,
+        len(rehearsal.sizes),
     )
-    budget = budget_for(settings, population.users)
-    sums = Rehearsal(population, settings, protocol, budget)
-    task = Task(Catalogue(("",) * population.items), sums, np.random.default_rng(0), settings)
-    head, rank = REHEARSALS[trainer](task, sums) or (None, None)
+    if trainer.schedule:
+        head, rank = trainer.schedule(task) or (None, None)
+    else:
+        trained = trainer.train(task)
+        head, rank = len(trained.model.personal) or None, trained.choices.get("rank")
 
     def per_client(direction: str) -> int:
-        return round(
-            sum(getattr(step, direction) * step.clients * n for step, n in sums.steps.items()) / clients
-        )
+        return round(sum(getattr(step, direction) * step.clients * n for step, n in steps.items()) / clients)
 
     return {
         **population.model_dump(),
         "model": settings.model,
-        "trainer": trainer,
+        "trainer": trainer_name(settings),
         "clients": clients,
         "privacy": {
             "epsilon": json_number(budget.epsilon),
             "delta": budget.delta,
             "unit": "user",
-            "trust": trust(protocol),
+            "trust": trust(rehearsal.protocol),
         },
         "head": head,
         "rank": rank,
-        "rounds": sums.steps.total(),
-        "steps": [vars(step) | {"rounds": times} for step, times in sums.steps.items()],
+        "rounds": steps.total(),
+        "steps": [vars(step) | {"rounds": times} for step, times in steps.items()],
         "bytes_up_per_client": per_client("bytes_up"),
         "bytes_down_per_client": per_client("bytes_down"),
         "estimate": (
             "Head, rank, rounds and bytes are estimates: training chooses them from private counts. "
-            f"This plan assumes {population.history_length:g} items a user (--history-length) and a "
-            f"long-tailed popularity. Item attributes can give factors to {EXTENSION} times as many items, "
-            "and gradient reports grow with those. The noise is exact for these rounds."
+            f"This plan assumes a public catalogue, {population.history_length:g} items a user "
+            "(--history-length), a long-tailed popularity and tastes that stand out of the noise. If the "
+            "first rounds show none, training learns no items. Choosing the items privately would take a "
+            "part of the budget. Item attributes can extend the head, and gradient reports grow with it. "
+            "The noise is exact for these rounds."
         ),
     }
 
@@ -228,7 +176,8 @@ def forecast_text(plan: dict[str, Any]) -> str:
         figures = str(step["rounds"]), f"{step['noise_multiplier']:.2f}", in_sum, f"{step['entries']:,}"
         rows.append((step["name"], *figures, decimal(step["bytes_up"]), decimal(step["bytes_down"])))
     learned = (
-        f"about {plan['head']:,} items get factors, of rank up to {plan['rank']}"
+        f"up to about {plan['head']:,} items are learned"
+        + (f", at a rank up to {plan['rank']}" if plan["rank"] else "")
         if plan["head"]
         else "too thin to learn tastes at this budget, so everyone would get the most popular items"
     )

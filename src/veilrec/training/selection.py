@@ -45,6 +45,7 @@ class UnlistedShare(Query):
     """The share of a history that the item table lacks."""
 
     name = "unlisted share"
+    wire_name = "selection.unlisted"
 
     unlisted: np.ndarray
 
@@ -62,6 +63,7 @@ class Candidates(Query):
     """Those of `hopeful` that a user puts forward, at a norm of 1. A cap on blocks would go by place."""
 
     name = "item selection"
+    wire_name = "selection.candidates"
     coarse = True
 
     unlisted: np.ndarray

@@ -8,16 +8,23 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any
+from typing import Annotated, cast
 
 import numpy as np
+from pydantic import Field
 
 from veilrec.errors import SettingsError
 from veilrec.models.base import Task
 from veilrec.models.mult_vae import MultVae
 from veilrec.models.registry import restore
 from veilrec.privacy.contribution import MAX_ENTRIES, Contribution, Shape, Term
-from veilrec.privacy.groups import GroupSizes, memberships
+from veilrec.privacy.fields import (
+    Allowed,
+    ModelState,
+    require,
+)
+from veilrec.privacy.groups import memberships
+from veilrec.privacy.query import GroupSizes
 from veilrec.privacy.users import Users
 
 # Latent entries are near 1, so that hardly any vector is this many times the root of the rank.
@@ -32,6 +39,8 @@ _COVARIANCE_REACH = 2.0
 # A group's shift shows in any direction whose variance is not matched. So a map needs this many members for
 # each direction, and noise below this part of the least variance, which is expected near `_THIN`.
 _MEMBERS_PER_RANK, _SAFE_NOISE, _THIN = 4, 0.25, 0.05
+# Directions with less than this part of the largest variance hold only rounding, and are left alone.
+_FLAT = 1e-4
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,9 +48,13 @@ class GroupMoments(GroupSizes):
     """A user's latent vector and a 1, in the row of their group, and the square of its direction."""
 
     name = "adversary's moments"
+    wire_name = "erasure.moments"
 
-    model: dict[str, Any]
-    rank: int
+    model: ModelState
+    rank: Annotated[int, Field(ge=1)]
+
+    def check_fields(self, allowed: Allowed) -> None:
+        require(isinstance(model := restore(self.model), MultVae) and model.rank == self.rank)
 
     @property
     def shape(self) -> Shape:
@@ -53,9 +66,7 @@ class GroupMoments(GroupSizes):
         return [Term(self._by_group(users, rows)), Term(direction, _MOMENT * direction)]
 
     def _rows(self, users: Users, reach: float) -> np.ndarray:
-        model = restore(self.model)
-        if not isinstance(model, MultVae):
-            raise SettingsError("only mult-vae has an adversary")
+        model = cast(MultVae, restore(self.model))
         return np.c_[model.user_vectors(users.histories) / math.sqrt(self.rank), np.ones(len(users))] / reach
 
     def _by_group(self, users: Users, rows: np.ndarray) -> np.ndarray:
@@ -68,6 +79,7 @@ class GroupCovariances(GroupMoments):
     """The square of a user's latent vector and a 1, in the block of their group."""
 
     name = "adversary's covariances"
+    wire_name = "erasure.covariances"
 
     @property
     def shape(self) -> Shape:
@@ -98,7 +110,7 @@ def present_groups(task: Task, share: float) -> dict[str, float]:
 def erased(task: Task, model: MultVae, groups: Mapping[str, float], share: float) -> MultVae:
     """`model` with the same mean latent vector in every group, and a layer for each where that is safe."""
     column, smallest = str(task.options.adversary_column), min(groups.values())
-    rank = len(model.encoder[-1][1])
+    rank = model.rank
     fields = column, list(groups), model.state(), rank
     if (
         smallest >= _MEMBERS_PER_RANK * rank
@@ -156,10 +168,6 @@ def _last_layer(
     """The encoder's last layer, followed by `(latent - origin) @ matrix + target`."""
     weights, bias = model.encoder[-1]
     return [(weights @ matrix).astype(np.float32), ((bias - origin) @ matrix + target).astype(np.float32)]
-
-
-# Directions with less than this part of the largest variance hold only rounding, and are left alone.
-_FLAT = 1e-4
 
 
 def score_metric(model: MultVae) -> np.ndarray:

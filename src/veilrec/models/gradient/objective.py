@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
+from pydantic import Field
 from scipy.special import ndtri
 from torch import Tensor, nn
 
@@ -14,6 +15,17 @@ from veilrec.models.factors import FactorModel
 from veilrec.models.gradient import networks as losses
 from veilrec.models.gradient.networks import Adversary, FactorNetwork, MultVaeNetwork
 from veilrec.models.mult_vae import MultVae
+from veilrec.privacy.fields import (
+    Allowed,
+    Head,
+    Number,
+    Share,
+    Text,
+    pinned,
+    reals,
+    require,
+    size,
+)
 from veilrec.privacy.groups import memberships
 from veilrec.privacy.users import Users
 
@@ -24,24 +36,36 @@ Misfit = Callable[[Tensor], Tensor]
 """Each user's loss, from their scores."""
 
 
+def loss_of(model: str, loss: str) -> str:
+    return "multinomial" if model == "mult-vae" else loss
+
+
 @dataclass(frozen=True, eq=False)
 class Objective:
     """Each user hides `input_dropout` of their head items, and the network ranks those among the unseen."""
 
     loss: str
     """multinomial for Mult-VAE; pointwise or bpr for matrix factorization."""
-    head: np.ndarray
-    log_popularity: np.ndarray
-    rank: int
-    input_dropout: float
-    hidden: Sequence[int] = ()
-    beta: float = 0.0
-    apr: float = 0.0
-    popularity_penalty: float = 0.0
-    adversary_column: str | None = None
-    adversary_groups: Sequence[str] = ()
-    reversal: float = 0.0
-    device: str = "cpu"
+    head: Head
+    log_popularity: Annotated[np.ndarray, reals("head")]
+    rank: Annotated[int, Field(ge=1), size("rank")]
+    input_dropout: Share
+    hidden: Annotated[Sequence[int], pinned("hidden")] = ()
+    beta: Number = 0.0
+    apr: Annotated[Number, pinned("apr")] = 0.0
+    popularity_penalty: Annotated[Number, pinned("popularity_penalty")] = 0.0
+    adversary_column: Annotated[str | None, pinned("adversary_column")] = None
+    adversary_groups: Sequence[Text] = ()
+    reversal: Annotated[Number, Field(ge=0, le=1e6)] = 0.0
+    device: Annotated[str, pinned("device")] = "cpu"
+
+    def check_fields(self, allowed: Allowed) -> None:
+        agreed = allowed.settings
+        require(len(self.head) and self.loss == loss_of(agreed["model"], agreed["loss"]))
+        require(0 <= self.beta <= agreed["beta"])
+        require(
+            2 * bool(self.adversary_column) <= len(self.adversary_groups) <= len(agreed["adversary_groups"])
+        )
 
     @property
     def is_vae(self) -> bool:

@@ -5,17 +5,27 @@ import logging
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
+from pydantic import Field
 
 from veilrec.crypto.randomness import Randomness
 from veilrec.errors import RefusedError
-from veilrec.models.gradient.objective import Objective, Weights
+from veilrec.models.gradient.objective import Objective
+from veilrec.models.gradient.plan import GRADIENT, IN_SILOS
 from veilrec.models.gradient.private_sgd import GhostClipping, PrivateSgd, poisson_batch
 from veilrec.privacy.accounting import Release
 from veilrec.privacy.contribution import Contribution, Shape, Term
+from veilrec.privacy.fields import (
+    Allowed,
+    Cap,
+    Number,
+    Reals,
+    record,
+    require,
+)
 from veilrec.privacy.query import Query, SiloTraining
 from veilrec.privacy.users import Users
 
@@ -25,11 +35,19 @@ CLIP_VOTE = 0.1
 
 @dataclass(frozen=True, eq=False)
 class _Broadcast(Query):
-    objective: dict[str, Any]
-    parameters: Weights
-    gains: dict[str, float]
+    objective: Annotated[dict[str, Any], record(Objective)]
+    parameters: dict[str, Reals]
+    gains: Annotated[dict[str, Annotated[Number, Field(ge=1e-6, le=1e6)]], Field(min_length=1)]
     """The parameters that are trained, in the order of the terms, and what multiplies each gradient."""
-    clip: float
+    clip: Annotated[Number, Field(ge=0, le=1e30)]
+
+    def check_fields(self, allowed: Allowed) -> None:
+        objective = Objective(**self.objective)
+        blank = objective.turned(objective.blank_network().state_dict())
+        expected, found = (
+            {name: tuple(own.shape) for name, own in arrays.items()} for arrays in (blank, self.parameters)
+        )
+        require(found == expected and self.gains.keys() <= found.keys())
 
     @property
     def head(self) -> np.ndarray:
@@ -41,9 +59,10 @@ class _Broadcast(Query):
 class GradientStep(_Broadcast):
     """A user's clipped gradient, one term a parameter, and last a vote on whether the clip is too high."""
 
-    name = "gradient"
+    name = GRADIENT
+    wire_name = "gradient.step"
 
-    cap: float | None
+    cap: Cap | None
 
     @property
     def shape(self) -> Shape:
@@ -71,10 +90,11 @@ class SiloSteps(SiloTraining, _Broadcast):
     That is its change of weights times its number of users, so the sum over silos is federated averaging.
     """
 
-    name = "dp-sgd in silos"
+    name = IN_SILOS
+    wire_name = "gradient.silo_steps"
 
-    step_size: float
-    unit: float
+    step_size: Annotated[Number, Field(ge=0, le=1e6)]
+    unit: Annotated[Number, Field(ge=1e-6, le=1e15)]
 
     @property
     def shape(self) -> Shape:

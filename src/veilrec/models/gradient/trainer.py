@@ -9,7 +9,7 @@ from veilrec.errors import SettingsError
 from veilrec.models.base import Popularity, Task, Trained
 from veilrec.models.factors import FactorModel
 from veilrec.models.gradient.erasure import erased, present_groups
-from veilrec.models.gradient.objective import Objective, Weights
+from veilrec.models.gradient.objective import Objective, Weights, loss_of
 from veilrec.models.gradient.plan import CHECK_SHARE, ERASURE_SHARE, GROUPS_SHARE, Plan, random_sizes
 from veilrec.models.gradient.start import first_weights, gains
 from veilrec.models.gradient.steps import InSilos, ItemGuard, OneStep, ServerOptimizer
@@ -20,6 +20,8 @@ from veilrec.models.validation import collapsed
 
 # The reversal scale at an --adversary-weight of 1.
 _REVERSAL = 100.0
+# No item counts as rarer than this share of the most popular one.
+_LEAST_POPULARITY = 1e-4
 _TOO_THIN = "The spectral start found no tastes, so training began from popularity."
 _READS = "The encoder's last step reads each user's own {} on their device, so their list depends on it."
 _BLIND = (
@@ -28,7 +30,8 @@ _BLIND = (
 
 
 def train(task: Task) -> Trained:
-    _check(task)
+    if task.options.device == "cuda" and not torch.cuda.is_available():
+        raise SettingsError("--device cuda needs a GPU and a CUDA build of torch, and there is none here")
     options, plan = task.options, Plan.of(task)
     groups = present_groups(task, GROUPS_SHARE) if options.adversary_column else {}
     begun = train_spectral(plan.start(task))
@@ -60,18 +63,6 @@ def train(task: Task) -> Trained:
     return trained
 
 
-def _check(task: Task) -> None:
-    """Refuse what cannot work before any budget is spent."""
-    options = task.options
-    if options.device == "cuda" and not torch.cuda.is_available():
-        raise SettingsError("--device cuda needs a GPU and a CUDA build of torch, and there is none here")
-    in_silos = task.sums.protocol.noise_at == "silo"
-    if not in_silos and (unused := options.changed(["local_steps", "sampling_rate"])):
-        raise SettingsError(f"{unused[0]} needs --noise-at silo: otherwise a round is a single step")
-    if options.hidden and options.rank and options.rank > min(options.hidden):
-        raise SettingsError("--rank cannot be above the width of a --hidden layer")
-
-
 def _objective(
     task: Task, plan: Plan, popularity: np.ndarray, start: FactorModel | None, groups: list[str]
 ) -> Objective:
@@ -86,9 +77,9 @@ def _objective(
             rank = min(rank, max(2, rank // RANK_GROWTH))
     counts = popularity[head]
     return Objective(
-        loss="multinomial" if options.model == "mult-vae" else options.loss,
+        loss=loss_of(options.model, options.loss),
         head=head,
-        log_popularity=np.log(np.maximum(counts / max(counts.max(), 1e-9), 1e-4)),
+        log_popularity=np.log(np.maximum(counts / max(counts.max(), 1e-9), _LEAST_POPULARITY)),
         rank=min([rank, *options.hidden]),
         input_dropout=options.input_dropout or plan.recipe.input_dropout,
         hidden=options.hidden,

@@ -1,4 +1,4 @@
-"""What the references share."""
+"""What the references share, and the simple ones: random, popularity and local-only."""
 
 import re
 from collections.abc import Callable
@@ -10,14 +10,17 @@ from scipy.sparse import csr_array
 
 from veilrec.data.dataset import Catalogue, Dataset
 from veilrec.errors import DataError
-from veilrec.models.base import Model, Popularity
+from veilrec.models.base import HeadModel, Model, Popularity
+
+# Far below any difference of cosines that matters, and above the rounding of float32.
+_TIE_BREAK = 1e-5
 
 Fit = Callable[[float], Model]
 """Gives the model at one value of a method's setting. Work that all values share is already done."""
 
 
 @dataclass(frozen=True, eq=False)
-class Reference(Model):
+class Reference(HeadModel):
     kind: ClassVar[str] = "reference"
 
     score: Callable[[csr_array], np.ndarray]
@@ -44,10 +47,6 @@ def item_counts(data: Dataset) -> np.ndarray:
 def used_matrix(data: Dataset) -> csr_array:
     """The interactions without the items that nobody has, from which no method can learn."""
     return data.matrix[:, np.flatnonzero(data.used_items())]
-
-
-# Far below any difference of cosines that matters, and above the rounding of float32.
-_TIE_BREAK = 1e-5
 
 
 def random(data: Dataset, seed: int) -> Fit:

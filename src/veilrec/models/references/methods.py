@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pkgutil import resolve_name
 
 from veilrec.data.dataset import Dataset
-from veilrec.errors import DataError, SettingsError
+from veilrec.errors import DataError, SettingsError, require_extra
 from veilrec.models.references.base import Fit
 
 # A matrix of item pairs takes 576 MB at this size, and a method holds up to four.
@@ -22,13 +21,13 @@ class Method:
     setting: str | None = None
     ladder: tuple[float, ...] = (0,)
     """Values of `setting`, in the order in which they are tried."""
-    library: str | None = None
+    extra: str | None = None
     most_items: int | None = None
 
     def check(self, data: Dataset) -> None:
         """Refuse before any work is done."""
-        if self.library and find_spec(self.library) is None:
-            raise SettingsError(f"{self.name} needs {self.library}; run: pip install 'veilrec[references]'")
+        if self.extra:
+            require_extra(self.extra, f"the reference {self.name}")
         if self.most_items and data.description.items > self.most_items:
             raise DataError(
                 f"{self.name} is dense and takes up to {self.most_items:,} items, not "
@@ -45,11 +44,11 @@ METHODS = {
     for method in (
         Method("random", "base:random"),
         Method("popularity", "base:popularity"),
-        Method("local-only", "base:local_only", library="sklearn"),
-        Method("item-knn", "linear:item_knn", "neighbours", (5, 15, 50, 150, 500), "implicit"),
-        Method("bpr", "factors:bpr", "epochs", (10, 20, 40, 80, 160), "implicit"),
-        Method("als", "factors:als", "penalty", (100, 50, 25, 12, 6, 3, 1), "implicit"),
-        Method("slim", "linear:slim", "penalty", (1000, 250, 60, 15), "sklearn", _MOST_PAIRED_ITEMS),
+        Method("local-only", "base:local_only", extra="references"),
+        Method("item-knn", "linear:item_knn", "neighbours", (5, 15, 50, 150, 500), "references"),
+        Method("bpr", "factors:bpr", "epochs", (10, 20, 40, 80, 160), "references"),
+        Method("als", "factors:als", "penalty", (100, 50, 25, 12, 6, 3, 1), "references"),
+        Method("slim", "linear:slim", "penalty", (1000, 250, 60, 15), "references", _MOST_PAIRED_ITEMS),
         Method(
             "ease",
             "linear:ease",
@@ -62,6 +61,7 @@ METHODS = {
             "mult_vae:mult_vae",
             "epochs",
             (5, 10, 15, 22, 32, 48, 72),
+            extra="torch",
             most_items=_MOST_NETWORK_ITEMS,
         ),
     )

@@ -3,14 +3,26 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Annotated
 
 import numpy as np
 
 from veilrec.models.base import Task
 from veilrec.models.factors import unit_rows
 from veilrec.privacy.contribution import BLOCKS, Contribution, Shape, Term
+from veilrec.privacy.fields import (
+    Cap,
+    Head,
+    reals,
+    size,
+)
 from veilrec.privacy.query import Query
 from veilrec.privacy.users import Users
+
+# The least cap that still lets a long history use its whole norm.
+TIGHTEST_CEILING = BLOCKS**-0.5
+# A count this many deviations above zero gains nothing from a prior.
+_CLEAR = 12.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,9 +33,10 @@ class ItemCounts(Query):
     """
 
     name = "item counts"
+    wire_name = "spectral.counts"
 
-    items: int
-    ceiling: float
+    items: Annotated[int, size("items")]
+    ceiling: Cap
     capped: bool
 
     @property
@@ -35,6 +48,9 @@ class ItemCounts(Query):
         np.minimum(rows.data, self.ceiling, out=rows.data)
         return [Term(rows)]
 
+    def expected(self, chances: np.ndarray, length: float) -> np.ndarray:
+        return self.shape.flatten([chances * min(self.ceiling, length**-0.5)])
+
 
 @dataclass(frozen=True, eq=False)
 class ItemPairs(Query):
@@ -45,11 +61,12 @@ class ItemPairs(Query):
     """
 
     name = "item pairs"
+    wire_name = "spectral.pairs"
 
-    head: np.ndarray
-    directions: np.ndarray
-    boosts: np.ndarray
-    cap: float | None
+    head: Head
+    directions: Annotated[np.ndarray, reals("head", "rank")]
+    boosts: Annotated[np.ndarray, reals("rank")]
+    cap: Cap | None
 
     @property
     def shape(self) -> Shape:
@@ -62,12 +79,6 @@ class ItemPairs(Query):
         stretched = (rows @ self.directions * self.boosts) @ self.directions.T + rows
         norms = np.linalg.norm(stretched, axis=1, keepdims=True)
         return [Term(stretched / np.where(norms > 0, norms, 1))]
-
-
-# The least cap that still lets a long history use its whole norm.
-TIGHTEST_CEILING = BLOCKS**-0.5
-# A count this many deviations above zero gains nothing from a prior.
-_CLEAR = 12.0
 
 
 @dataclass(frozen=True, eq=False)

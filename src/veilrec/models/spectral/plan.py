@@ -8,19 +8,21 @@ import numpy as np
 from veilrec.errors import SettingsError
 from veilrec.models.options import ModelOptions
 from veilrec.models.spectral.counts import Counts
+from veilrec.models.trainer import USUAL_HEAD, USUAL_RANK, USUAL_ROUNDS
 from veilrec.privacy.contribution import MAX_ENTRIES
+from veilrec.privacy.private_sum import PrivateSum
 
 LARGEST_HEAD = math.isqrt(2 * MAX_ENTRIES)
 # A report of pairs grows with the square of the head. With these, a client's work in a private run is about
 # the same for one round, two or four.
 HEADS_BY_ROUNDS, MANY_ROUNDS_HEAD = {1: 1200, 2: 940}, 640
 # With no noise. No model has more items with factors, unless it is asked to.
-ONE_ROUND_HEAD = 1500
+ONE_ROUND_HEAD = USUAL_HEAD
 # Pairs among fewer items than this do no better than the counts would with their budget.
 SMALLEST_HEAD = 24
 # The tenth count, and the top eigenvalue of the pairs, must be this many times their noise.
 LEAST_COUNT, LEAST_SIGNAL = 1.7, 3.0
-LARGEST_RANK = 128
+LARGEST_RANK = USUAL_RANK
 # Data that could afford such a head gains more from a wide one than from rounds. Ample data needs only one.
 TWO_ROUNDS_FROM, AMPLE_FROM = 1500, 3200
 # The curved form's Gram matrix takes this many flat factors for each of its own.
@@ -28,9 +30,23 @@ RANK_GROWTH = 3
 # Where attributes matter, this many items get factors for each that the pairs cover.
 EXTENSION = 3
 # Every fit revisits all earlier rounds, and more than a few gain nothing.
-ROUNDS, MOST_ROUNDS = 4, 16
+ROUNDS, MOST_ROUNDS = USUAL_ROUNDS, 16
+# The least share of a report's norm that one block may be held to.
 TIGHTEST_CAP = 0.25
-VOTE_SHARE, LEAST_VOTERS = 0.005, 1500
+# The vote's share of the budget. It asks this many users, or this many for each unit of its noise.
+VOTE_SHARE, LEAST_VOTERS, VOTERS_PER_NOISE = 0.005, 1500, 40
+# The counts' share of the budget is this times the root of noise * items / users, within the limits.
+COUNT_SHARE, COUNT_SHARE_LIMITS = 0.075, (0.02, 0.3)
+# Noise has eigenvalues near noise * sqrt(head), and the weakest useful taste has about this * users / head.
+WEAKEST_TASTE = 3.55
+# A small catalogue has ample data once this many times its size is affordable.
+AMPLE_MULTIPLE = 5
+# The search has a few directions, one more for so many affordable items, and at most one for so many items.
+LEAST_RANK, AFFORDABLE_PER_RANK, ITEMS_PER_RANK = 3, 26, 3
+# The part of the head that the first of several rounds covers.
+FIRST_HEAD_SHARE = 0.8
+# An eigenvalue is a taste at this many times the noise's. With a top one less clear than this, it takes two.
+CLEAR_EIGENVALUE, LEAST_CLARITY = 2.1, 5.0
 
 
 @dataclass(frozen=True)
@@ -74,12 +90,12 @@ def is_forced(options: ModelOptions) -> bool:
 
 def count_share(users: int, items: int, noise: float) -> float:
     """The budget for counts, given the noise of a sum that took all of it. Thin data needs more."""
-    return float(np.clip(0.075 * math.sqrt(noise * items / users), 0.02, 0.3))
+    return float(np.clip(COUNT_SHARE * math.sqrt(noise * items / users), *COUNT_SHARE_LIMITS))
 
 
-def vote_fraction(users: int, noise: float) -> float:
-    """The share of users whose votes are enough to stand out of `noise`."""
-    return min(1.0, max(LEAST_VOTERS, 40 * noise) / users)
+def vote_fraction(sums: PrivateSum, earlier: int) -> float:
+    """The share of users whose votes against `earlier` models are enough to stand out of the noise."""
+    return min(1.0, max(LEAST_VOTERS, VOTERS_PER_NOISE * sums.noise_std(VOTE_SHARE / earlier)) / sums.users)
 
 
 def plan_pairs(counts: Counts, noise: float, budget: float, options: ModelOptions) -> Plan | None:
@@ -87,9 +103,8 @@ def plan_pairs(counts: Counts, noise: float, budget: float, options: ModelOption
     expected = np.sort(counts.expected)[::-1] + counts.vote / 1000
     items = len(expected)
     lengths = np.cumsum(expected) / counts.vote / counts.users
-    # Noise has eigenvalues near noise * sqrt(head), and the weakest useful taste has about users / head.
-    affordable = (3.55 * counts.users / noise) ** (2 / 3) if noise else math.inf
-    is_ample, rounds = affordable >= min(AMPLE_FROM, 5 * items), options.rounds
+    affordable = (WEAKEST_TASTE * counts.users / noise) ** (2 / 3) if noise else math.inf
+    is_ample, rounds = affordable >= min(AMPLE_FROM, AMPLE_MULTIPLE * items), options.rounds
     if rounds is None:
         rounds = 1 if is_ample else 2 if affordable >= TWO_ROUNDS_FROM else ROUNDS
     largest = ONE_ROUND_HEAD if rounds == 1 and not noise else HEADS_BY_ROUNDS.get(rounds, MANY_ROUNDS_HEAD)
@@ -100,12 +115,13 @@ def plan_pairs(counts: Counts, noise: float, budget: float, options: ModelOption
     if rounds == 0 or items < 2 or (too_thin and not is_forced(options)):
         return None
     head = min(options.head or max(head, SMALLEST_HEAD), items)
-    rank = min(options.rank or int(min(3 + affordable / 26, 1 + head / 3, LARGEST_RANK)), head)
+    useful = min(LEAST_RANK + affordable / AFFORDABLE_PER_RANK, 1 + head / ITEMS_PER_RANK, LARGEST_RANK)
+    rank = min(options.rank or int(useful), head)
     return Plan(
         rounds=rounds,
         share=budget / rounds,
         head=head,
-        first_head=head if rounds == 1 else max(int(0.8 * head), rank, min(head, SMALLEST_HEAD)),
+        first_head=head if rounds == 1 else max(int(FIRST_HEAD_SHARE * head), rank, min(head, SMALLEST_HEAD)),
         rank=rank,
         history_length=float(lengths[head - 1]),
         is_ample=is_ample,

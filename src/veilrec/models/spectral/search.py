@@ -9,7 +9,7 @@ from veilrec.models.spectral.checks import is_possible
 from veilrec.models.spectral.counts import Counts, ItemPairs
 from veilrec.models.spectral.evidence import Evidence, centring, whitening
 from veilrec.models.spectral.fitting import Curved, Flat, Form, fit
-from veilrec.models.spectral.plan import Plan
+from veilrec.models.spectral.plan import CLEAR_EIGENVALUE, LEAST_CLARITY, RANK_GROWTH, Plan
 from veilrec.models.spectral.prior import ItemPrior
 
 # In units of the first round's threshold.
@@ -18,7 +18,8 @@ FLAT_RIDGE, CURVED_RIDGE = 1.3, 1.3
 # in the search, which keeps weak directions alive while later rounds can test them.
 FLAT_POOLING, CURVED_POOLING = 3.5, 20.0
 FIRST_DAMPING = 0.3
-LEAST_CLARITY = 5.0
+# The j-th eigenvalue of real data is near the first over j, so the rank follows the clarity.
+RANK_PER_CLARITY = 0.8
 
 
 class Search:
@@ -85,9 +86,9 @@ class Search:
         detectable = max(first.threshold / math.sqrt(1 + self.rounds_left), math.sqrt(energy.mean()))
         self.clarity = float(np.sum(loadings[:, 0] ** 2)) / detectable
         eigenvalues = np.sum(first.stretch(loadings) ** 2, axis=0) + first.threshold
-        clear = int(np.sum(eigenvalues > 2.1 * math.sqrt(first.threshold**2 + energy.max())))
-        # The j-th eigenvalue of real data is near the first over j.
-        self._first_loadings = loadings[:, : options.rank or max(int(1 + 0.8 * self.clarity), 3 * clear)]
+        clear = int(np.sum(eigenvalues > CLEAR_EIGENVALUE * math.sqrt(first.threshold**2 + energy.max())))
+        rank = options.rank or max(int(1 + RANK_PER_CLARITY * self.clarity), RANK_GROWTH * clear)
+        self._first_loadings = loadings[:, :rank]
         self.is_hopeless = clear < (2 if self.clarity < LEAST_CLARITY else 1)
 
     def _fit(self, form: type[Form], ridge: float, pooling: float) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Counts choose a head, item pairs give its loadings, and those become a model."""
 
+import math
 from dataclasses import replace
 from functools import partial
 
@@ -7,11 +8,14 @@ import numpy as np
 
 from veilrec.models.base import Task, Trained
 from veilrec.models.factors import FactorModel
+from veilrec.models.options import ModelOptions
 from veilrec.models.spectral.checks import limit_rows
-from veilrec.models.spectral.counts import TIGHTEST_CEILING, Counts
+from veilrec.models.spectral.counts import TIGHTEST_CEILING, Counts, ItemCounts, ItemPairs
 from veilrec.models.spectral.fitting import Curved
 from veilrec.models.spectral.plan import (
+    ROUNDS,
     VOTE_SHARE,
+    Plan,
     check_options,
     count_share,
     extended_head,
@@ -21,9 +25,17 @@ from veilrec.models.spectral.plan import (
     vote_fraction,
 )
 from veilrec.models.spectral.search import Search
-from veilrec.models.validation import better_earlier
+from veilrec.models.trainer import Limits, Outline, Sizes, Trainer, factor_bytes, most_sizes
+from veilrec.models.validation import Vote, better_earlier, vote_outline
+from veilrec.privacy.contribution import Shape
 
+# The head of a model that holds popularity alone.
 POPULAR_HEAD = 100
+# Popularity's weight is this over the clarity of tastes. The least is enough to order the list of a user with
+# no head item, and too little to sway anyone else's.
+UNCLEAR_BIAS, LEAST_BIAS = 0.4, 0.02
+# In the encoder, an item's variance goes with this power of its popularity.
+VARIANCE_POWER = 0.4
 
 _TOO_THIN = "The data is too thin to learn tastes at this budget, so everyone gets the most popular items."
 _NO_BETTER = "The trained model failed validation, so everyone gets the most popular items."
@@ -32,10 +44,7 @@ _ALL_FORGED = "Every round of item pairs held forged reports, so everyone gets t
 
 def train(task: Task) -> Trained:
     """Spends all of `task.sums`. The model is a `FactorModel`, whose factors are zero if it is popularity."""
-    check_options(task.options, len(task.catalogue))
-    counts, budget = count_items(task)
-    reserve = VOTE_SHARE if task.defend else 0.0
-    plan = plan_pairs(counts, task.sums.noise_std(budget - reserve), budget - reserve, task.options)
+    counts, budget, reserve, plan = _begin(task)
     if plan is None:
         return _popular(task, counts, budget, () if task.options.rounds == 0 else (_TOO_THIN,))
 
@@ -48,6 +57,44 @@ def train(task: Task) -> Trained:
         return _popular(task, counts, reserve, (_ALL_FORGED,), search)
     last = _fitted(task, search, search.finish(), is_curved=not plan.is_ample)
     return _validated(task, search, last) if task.defend else last
+
+
+def schedule(task: Task) -> Sizes | None:
+    counts, budget, reserve, plan = _begin(task)
+    if plan is None:
+        counts.recounted(task, budget)
+        return None
+    for done, head in enumerate([plan.first_head, *[plan.head] * (plan.rounds - 1)]):
+        directions = 4 * head * (2 + (plan.rank if done else 1))
+        task.sums(Outline(ItemPairs.name, Shape.square_of(head, plan.cap), directions), plan.share)
+    searched, items = (plan.head, plan.rank), len(task.catalogue)
+    sizes = searched if plan.is_ample else (plan.head, published_rank(*searched, task.options))
+    if reserve:
+        models = sum(factor_bytes(own, items) for own in [(0, 0), *[searched] * (plan.rounds - 1), sizes])
+        task.sums(vote_outline(plan.rounds, models), reserve, fraction=vote_fraction(task.sums, plan.rounds))
+    return sizes
+
+
+def limits(options: ModelOptions, items: int) -> Limits:
+    head, rank = most_sizes(options, items)
+    return Limits(head, rank, math.comb(head, 2), head * (2 * rank + 1), fits=options.rounds or ROUNDS)
+
+
+TRAINER = Trainer(
+    train,
+    queries=lambda *_: [query.wire_name for query in (ItemCounts, ItemPairs, Vote)],
+    limits=limits,
+    schedule=schedule,
+)
+
+
+def _begin(task: Task) -> tuple[Counts, float, float, Plan | None]:
+    """The counts, the budget left, the part of that kept for the vote, and the plan for the rest."""
+    check_options(task.options, len(task.catalogue))
+    counts, budget = count_items(task)
+    reserve = VOTE_SHARE if task.defend else 0.0
+    plan = plan_pairs(counts, task.sums.noise_std(budget - reserve), budget - reserve, task.options)
+    return counts, budget, reserve, plan
 
 
 def count_items(task: Task) -> tuple[Counts, float]:
@@ -63,7 +110,7 @@ def _validated(task: Task, search: Search, last: Trained) -> Trained:
     """The last fit, unless users clearly prefer an earlier one or plain popularity."""
     stages = [_popular(task, search.counts, 0.0, (_NO_BETTER,), search)]
     stages += [_fitted(task, search, loadings) for loadings in search.fits[: len(search.kept) - 1]]
-    fraction = vote_fraction(task.sums.users, task.sums.noise_std(VOTE_SHARE / len(stages)))
+    fraction = vote_fraction(task.sums, len(stages))
     better = better_earlier(task.sums, [stage.model for stage in stages], last.model, VOTE_SHARE, fraction)
     if better is None:
         return last
@@ -102,14 +149,10 @@ def _popular(
     return Trained(model, choices, notes, rollbacks=tuple(search.rollbacks) if search else ())
 
 
-# Enough to order the list of a user with no head item, and too little to sway anyone else's.
-LEAST_BIAS = 0.02
-
-
 def taste_model(counts: Counts, factors: np.ndarray, energy: np.ndarray, clarity: float) -> FactorModel:
     """`factors` and `energy` are those of the most popular items."""
     # The less clear the tastes, the more popularity counts.
-    bias = max(LEAST_BIAS, 0.4 / max(clarity, 2))
+    bias = max(LEAST_BIAS, UNCLEAR_BIAS / max(clarity, 2))
     return FactorModel(
         popularity=counts.expected.astype(np.float32),
         head=counts.order[: len(factors)],
@@ -132,6 +175,6 @@ def _encoder(factors: np.ndarray, energy: np.ndarray, users: int) -> np.ndarray:
 
     Popular items vary more and so weigh less. The fewer users for each item, the more ridge.
     """
-    weighted = factors / (energy.mean() * (energy / energy.mean())[:, None] ** 0.4).astype(float)
+    weighted = factors / (energy.mean() * (energy / energy.mean())[:, None] ** VARIANCE_POWER).astype(float)
     ridge = (1 + 2 * len(energy) / users) * np.eye(factors.shape[1])
     return np.ascontiguousarray(np.linalg.solve(factors.T @ weighted + ridge, weighted.T).T, np.float32)

@@ -3,10 +3,10 @@
 import base64
 from pathlib import Path
 
-from veilrec.report.page import render, table
+from veilrec.report.page import render
 from veilrec.report.study.latex import latex_table
 from veilrec.report.study.summary import PLOTTED_PROVIDERS, Summary, known_metrics
-from veilrec.screen import visible
+from veilrec.screen import table, visible
 from veilrec.storage import write_atomically
 from veilrec.training.run import REPORT
 

@@ -1,5 +1,7 @@
 """An attack that knows the default defence. Every report is within the bounds."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from veilrec.models.spectral.counts import ItemCounts, ItemPairs
@@ -9,7 +11,6 @@ from veilrec.privacy.contribution import BLOCKS, Contribution, Term
 from veilrec.privacy.query import Query, SiloTraining
 from veilrec.privacy.rounds import Round
 from veilrec.privacy.users import Users
-from veilrec.simulations.attacks.base import unwrapped
 from veilrec.simulations.attacks.promotion import FedRecAttack
 
 _ANCHORS = 4
@@ -29,7 +30,8 @@ class Adaptive(FedRecAttack):
     def forge(
         self, round_: Round, query: Query, honest: Clipped, rng: np.random.Generator
     ) -> Clipped | np.ndarray:
-        query, count = unwrapped(query), len(honest)
+        # Attackers ignore the weights of --rebalance.
+        query, count = replace(query, group_weights=None), len(honest)
         if isinstance(query, Vote):
             terms: Contribution = [Term(np.ones((count, len(query.earlier))))]
         elif isinstance(query, ItemCounts):
@@ -45,10 +47,9 @@ class Adaptive(FedRecAttack):
         return clip(terms, round_.bounds)
 
     def pairs(self, round_: Round, query: Query, row: int) -> Contribution:
-        pairs = unwrapped(query)
-        if not isinstance(pairs, ItemPairs) or not round_.shape.cap:
+        if not isinstance(query, ItemPairs) or not round_.shape.cap:
             return super().pairs(round_, query, row)
-        anchors = np.isin(pairs.head, self.by_popularity[:_ANCHORS]).astype(float)
+        anchors = np.isin(query.head, self.by_popularity[:_ANCHORS]).astype(float)
         return [Term(self.tie(round_.shape, anchors, row)[None])]
 
     def _counts(self, cap: float | None) -> np.ndarray:

@@ -13,14 +13,8 @@ from veilrec.privacy.clipping import Clipped
 from veilrec.privacy.query import Query
 from veilrec.privacy.rounds import Round
 from veilrec.simulations.options import Goal
-from veilrec.training.mitigations import Weighted
 
 ATTACKS: dict[str, type["Attack"]] = {}
-
-
-def unwrapped(query: Query) -> Query:
-    """The trainer's own query. Attackers ignore the weights of `--rebalance`."""
-    return query.query if isinstance(query, Weighted) else query
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +54,6 @@ class Attack:
 
     def item_rows(self, query: Query) -> np.ndarray | None:
         """The catalogue position of each row of the query's first term, if it has a `head` or all items."""
-        query = unwrapped(query)
         if hasattr(query, "head"):
             return query.head
         return np.arange(len(self.counts)) if query.shape.terms[0][0] == len(self.counts) else None

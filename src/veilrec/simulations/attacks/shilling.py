@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 from scipy.sparse import csr_array
 
+from veilrec.errors import require_extra
 from veilrec.models.factors import unit_rows
 from veilrec.simulations.attacks.base import Attack
 
@@ -81,6 +82,7 @@ class Optimized(Attack):
 
     def _ascend(self, items: np.ndarray) -> np.ndarray:
         """Each filler's chance of being in a profile. The target is the last of `items`."""
+        require_extra("torch", "--attack optimized")
         import torch
 
         real = torch.from_numpy(unit_rows(self.leaked[:, items]).toarray())

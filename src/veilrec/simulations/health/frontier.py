@@ -24,7 +24,7 @@ from veilrec.simulations.health.policy import Policy
 from veilrec.simulations.health.private import private_gradients
 from veilrec.simulations.options import Settings
 from veilrec.simulations.simulation import Simulation
-from veilrec.simulations.training import budget_for
+from veilrec.training.job import budget_for
 
 CENTRAL = Schedule(updates=320, rate=0.03, temperature=0.1)
 PRIVATE = Schedule(updates=32, rate=0.12, temperature=0.05)

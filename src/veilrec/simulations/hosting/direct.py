@@ -8,15 +8,13 @@ import numpy as np
 
 from veilrec.aggregators.tallies import PlainTally
 from veilrec.client.clients import Clients
-from veilrec.crypto.randomness import SEED_BYTES, Randomness
-from veilrec.crypto.sealing import KEY_BYTES, SEALED_OVERHEAD
-from veilrec.crypto.signing import SIGNATURE_BYTES
+from veilrec.crypto.randomness import Randomness
 from veilrec.privacy.clipping import Clipped
 from veilrec.privacy.private_sum import Turnout, require_cohort
 from veilrec.privacy.query import Query, decode_query
 from veilrec.privacy.rounds import Round
 from veilrec.progress import Progress
-from veilrec.protocol.reports import ENVELOPE_ROOM, Report, report_bytes
+from veilrec.protocol.reports import Report, download_bytes, upload_bytes
 from veilrec.simulations.hosting.grid import Nodes, jobs_of
 from veilrec.simulations.hosting.population import SimulatedClients
 from veilrec.simulations.hosting.workers import Workers
@@ -58,20 +56,6 @@ class DirectCollector:
         if owed:
             noise.append(round_.noise(self._aggregators[0].child("devices", round_.key), owed))
         return tally.total + np.sum(noise, axis=0), turnout
-
-
-def upload_bytes(round_: Round) -> int:
-    """What one honest client sends in a simulation, where envelopes are not signed."""
-    seeds = 1 if round_.protocol.aggregation == "ckks" else len(round_.protocol.helper_keys)
-    return report_bytes(round_) - ENVELOPE_ROOM * max(1, seeds) + seeds * (SEED_BYTES + SEALED_OVERHEAD)
-
-
-def download_bytes(round_: Round, broadcast: bytes) -> int:
-    """Under ckks a client also gets the round's two public keys, signed."""
-    size = len(broadcast) + len(round_.model_dump_json())
-    if round_.protocol.aggregation == "ckks":
-        size += KEY_BYTES + round_.ckks.key_bytes + SIGNATURE_BYTES
-    return size
 
 
 def _tally(
