@@ -256,3 +256,15 @@ def test_clients_encrypt_only_to_the_key_holders_key_for_this_round():
     for key in (other.leader.round_key(other.round), bench.leader.round_key(bench.plan(index=1))):
         with pytest.raises(ReportError):
             bench.clients.reports(bench.round, bench.query, key, EVERYONE)
+
+
+@pytest.mark.parametrize("skew", [0, 2])
+def test_one_more_user_moves_nobody_to_another_silo(skew):
+    everyone = random_users(400)
+    whole, rest = (
+        [set(node.users.seeds) for node in simulation(users, silos=4, silo_skew=skew).nodes]
+        for users in (everyone, everyone[1:])
+    )
+    assert [silo - {everyone.seeds[0]} for silo in whole] == rest
+    weights = np.arange(1.0, 5) ** -skew
+    assert list(map(len, whole)) == pytest.approx(400 * weights / weights.sum(), abs=30)

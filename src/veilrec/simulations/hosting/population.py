@@ -16,6 +16,7 @@ from veilrec.simulations.options import Settings
 
 # Fixed, so that batches, and with them seeded results, do not depend on the number of workers.
 _DEVICES_PER_NODE = 512
+_SILO_SALT = int.from_bytes(b"silo")
 
 
 @dataclass
@@ -47,15 +48,14 @@ def populate(
 
 
 def _silos(users: Users, settings: Settings) -> list[np.ndarray]:
+    """A user's silo follows from their own row, so nobody's presence moves another. None is empty."""
     if column := settings.silo_column:
-        names = users.attributes[column_named(column, users.attributes, "users")].astype(str)
-        _, silo_of, sizes = np.unique(names, return_inverse=True, return_counts=True)
-        return np.split(np.argsort(silo_of, kind="stable"), sizes.cumsum()[:-1])
-    count = settings.silos or 1
-    if count > len(users):
-        raise SettingsError(f"{len(users):,} users cannot fill {count:,} silos")
-    weights = np.arange(1.0, count + 1) ** -settings.silo_skew
-    ends = np.arange(1, count + 1) + np.rint((len(users) - count) * weights.cumsum() / weights.sum())
-    # Who is in which silo is public, and must be the same when a run resumes.
-    order = np.random.default_rng(0).permutation(len(users))
-    return [np.sort(rows) for rows in np.split(order, ends[:-1].astype(int))]
+        labels = users.attributes[column_named(column, users.attributes, "users")].astype(str)
+    else:
+        count = settings.silos or 1
+        if count > len(users):
+            raise SettingsError(f"{len(users):,} users cannot fill {count:,} silos")
+        ends = np.cumsum(np.arange(1.0, count + 1) ** -settings.silo_skew)
+        labels = np.searchsorted(ends / ends[-1], users.reseeded(_SILO_SALT).uniform(1)[:, 0])
+    _, silo_of, sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    return np.split(np.argsort(silo_of, kind="stable"), sizes.cumsum()[:-1])
