@@ -12,10 +12,8 @@ import polars as pl
 
 from veilrec.api.deploy import init
 from veilrec.client.store import Store
-from veilrec.options import parse
 from veilrec.protocol.folder import PartyFolder
 from veilrec.server.founding import enrol
-from veilrec.server.options import FoundingSettings
 
 # Below the ports that the kernel gives to outgoing connections, and apart for each process.
 _PORTS = itertools.cycle(range(10_000 + os.getpid() % 220 * 100, 10_100 + os.getpid() % 220 * 100))
@@ -36,7 +34,7 @@ def found_federation(folder, data, nodes, **settings):
     with tempfile.TemporaryDirectory() as scratch:
         items = Path(scratch) / "items.csv"
         pl.DataFrame({"item": data.catalogue.ids}).write_csv(items)
-        init(folder, items, parse(FoundingSettings, addresses | settings))
+        init(folder, items, **addresses | settings)
     rows = np.arange(len(data.users))
     for number, own in enumerate(np.array_split(rows, nodes), 1):
         enrol(folder, [f"device-{number}"], len(own))

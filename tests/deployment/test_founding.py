@@ -4,6 +4,7 @@ import json
 import math
 import re
 import shutil
+import threading
 from dataclasses import replace
 
 import pytest
@@ -13,14 +14,15 @@ from hypothesis import strategies as st
 from parties import PATIENT, Parties
 from support import command
 
-from veilrec.api.deploy import summary
+import veilrec
+from veilrec.cli.deploy import commands
 from veilrec.errors import RefusedError, SettingsError, StorageError
 from veilrec.privacy.ledger import Ledger
 from veilrec.protocol.federation import FEDERATION
 from veilrec.protocol.folder import PartyFolder
 from veilrec.protocol.keys import CARD, ENROLMENT, KEYS, TLS, new_aggregator
 from veilrec.protocol.options import host_and_port
-from veilrec.server.founding import enrol, revoke
+from veilrec.server.founding import enrol, revoke, summary
 from veilrec.server.jobs import train
 
 
@@ -197,3 +199,30 @@ def test_a_party_refuses_a_ledger_with_another_budget(parties, change):
             PartyFolder(path.parent)
         with pytest.raises(StorageError, match="another budget"), home.running():
             pass
+
+
+def test_python_can_do_what_each_deploy_command_does(tmp_path):
+    deploy, shop, items = veilrec.deploy, str(tmp_path / "shop"), tmp_path / "items.csv"
+    assert all(getattr(deploy, own.callback.__name__).__doc__ for own in commands.registered_commands)
+    items.write_text("item\n" + "".join(f"i{number}\n" for number in range(16)))
+    terms = {"aggregation": "plain", "min_cohort": 1, "total_epsilon": 6, "rounds": 0, "reply_jitter": 0.005}
+    assert "Fingerprint" in deploy.init(shop, str(items), server=free_address(), delta=1e-6, **terms)
+    assert deploy.enrol(shop, "phone").name == ENROLMENT
+    with pytest.raises(SettingsError, match="1 to 1,000,000 users"):
+        deploy.enrol(shop, "empty", users=0)
+    phone, server = f"{shop}/phone", f"{shop}/server"
+    deploy.add(phone, items="i12")
+    client = threading.Thread(target=deploy.client, args=[phone], daemon=True)
+    client.start()
+    run = deploy.server(server, str(tmp_path / "run"), epsilon=2, wait=120)
+    assert deploy.audit(server, run.path, epsilon=1, wait=120)["mode"] == "private"
+    deploy.health(phone)
+    deploy.withdraw(phone)
+    client.join(60)
+    assert deploy.status(phone)["rounds_paid"] == deploy.status(server)["rounds_paid"] > 1
+    assert deploy.export(phone)["item"].to_list() == ["i12"] and len(deploy.recommend(phone, top=3)) == 3
+    with pytest.raises(SettingsError, match="say what to erase"):
+        deploy.erase(phone)
+    deploy.erase(phone, everything=True)
+    deploy.revoke(shop, "phone")
+    assert deploy.export(phone).is_empty() and deploy.status(server)["revoked"] == 1

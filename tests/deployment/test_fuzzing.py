@@ -13,7 +13,6 @@ from parties import PATIENT, Parties
 
 from veilrec.aggregators import rpc
 from veilrec.api import device
-from veilrec.api.deploy import status
 from veilrec.client.node import Device
 from veilrec.client.options import RecommendOptions
 from veilrec.client.store import Store
@@ -29,6 +28,7 @@ from veilrec.models.factors import FactorModel
 from veilrec.models.spectral.counts import ItemPairs
 from veilrec.models.validation import Vote
 from veilrec.server.jobs import Server, remote_leader
+from veilrec.server.status import status
 from veilrec.storage import pack_arrays, unpack_arrays
 
 # isort: split

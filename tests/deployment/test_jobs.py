@@ -10,7 +10,6 @@ from parties import PATIENT, Parties, until
 
 from veilrec.aggregators.base import digest
 from veilrec.aggregators.leader import CkksLeader
-from veilrec.api.deploy import status, status_text
 from veilrec.client.store import Store
 from veilrec.data.load import load
 from veilrec.errors import BudgetError, RefusedError, SettingsError, StorageError, UnreachableError
@@ -28,6 +27,7 @@ from veilrec.server.founding import enrol, revoke
 from veilrec.server.jobs import Server, train
 from veilrec.server.options import AuditJob
 from veilrec.server.rounds import DurableCollector
+from veilrec.server.status import status, status_text
 from veilrec.simulations.options import Settings
 from veilrec.simulations.simulation import Simulation
 from veilrec.storage import read_arrays

@@ -88,7 +88,7 @@ def test_a_model_past_the_limits_is_refused_in_advance(settings, message):
 def test_init_refuses_too_many_items_or_too_small_a_message(tmp_path, monkeypatch):
     with pytest.raises(SettingsError, match="--max-message-mb must be at least"):
         Parties(tmp_path / "federation", model="mult-vae", hidden=[1500, 1500], max_message_mb=16)
-    monkeypatch.setattr("veilrec.api.deploy.MAX_ITEMS", 15)
+    monkeypatch.setattr("veilrec.server.founding.MAX_ITEMS", 15)
     with pytest.raises(DataError, match="lists 16 items"):
         Parties(tmp_path / "federation")
     assert not (tmp_path / "federation").exists()

@@ -9,7 +9,6 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from parties import PATIENT, Parties, until
 
-from veilrec.api.deploy import check_health
 from veilrec.errors import SettingsError, UnreachableError
 from veilrec.flower import Message, RecordDict
 from veilrec.flower.messages import MODEL, model_record, read_model
@@ -18,6 +17,7 @@ from veilrec.flower.wire import new_node_key
 from veilrec.protocol.options import host_and_port
 from veilrec.server.founding import enrol, revoke
 from veilrec.server.jobs import Server
+from veilrec.server.status import check_health
 
 # isort: split
 # After the adapter, which switches Flower's reporting off.

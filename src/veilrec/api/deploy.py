@@ -1,129 +1,210 @@
-"""Calls that set up a federation and look at its parties."""
+"""A real federation: one call for each `veilrec deploy` command, with that command's options as keywords.
 
-import math
-import time
-from functools import partial
+`folder` is the party's own, except in `init`, `enrol` and `revoke`, which take the whole federation's.
+A call imports only what its party runs.
+
+Example:
+    >>> veilrec.deploy.init("shop", "items.csv", devices=10, epsilon=4)
+    >>> veilrec.deploy.add("shop/device-1", items=["17", "42"])
+    >>> run = veilrec.deploy.server("shop/server", "run")  # while `helper` and each `client` run
+    >>> veilrec.deploy.recommend("shop/device-1", top=5)
+"""
+
+from __future__ import annotations
+
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Unpack, cast
 
-from veilrec.aggregators.rpc import Remote
-from veilrec.client.store import CONTACT, Store
-from veilrec.data.attributes import read_attributes, read_risk
-from veilrec.data.dataset import Catalogue, canonical_order
-from veilrec.data.options import DataOptions, table_reading
-from veilrec.errors import DataError, UnreachableError
-from veilrec.flower.node import https_client, reaching
-from veilrec.flower.wire import HEALTH
-from veilrec.privacy.guarantee import guarantee, sentence
-from veilrec.privacy.ledger import json_number
-from veilrec.protocol.folder import PartyFolder
-from veilrec.protocol.options import MAX_ITEMS, checked
-from veilrec.server.founding import Needs, create_federation
-from veilrec.server.options import FoundingSettings
-from veilrec.server.sizing import message_mb, run_rounds, try_settings
-from veilrec.training.job import protocol_for
+from veilrec.client.options import RecommendOptions
+from veilrec.data.options import DataOptions
+from veilrec.errors import SettingsError
+from veilrec.options import parse
+from veilrec.protocol.options import JobOptions
+from veilrec.server.options import AuditJob, FoundingSettings
 
+if TYPE_CHECKING:
+    import polars as pl
 
-def init(folder: Path, items: Path, settings: FoundingSettings) -> None:
-    catalogue = _catalogue(items, settings.risk, table_reading(settings))
-    settings = settings.model_copy(update={"risk": None})
-    needs = Needs(run_rounds(settings), message_mb(settings, len(catalogue)))
-    try_settings(catalogue, settings)
-    create_federation(
-        folder, catalogue, settings, settings, settings.pinned(), partial(protocol_for, settings), needs
-    )
+    from veilrec.api import keywords, results
+    from veilrec.client.store import Store
+    from veilrec.protocol.folder import PartyFolder
+    from veilrec.server.status import Status
+    from veilrec.training.run import Run
+
+Folder = str | Path
+Names = str | list[str] | tuple[str, ...]
 
 
-def summary(folder: Path) -> str:
-    """What was pinned, and what a first run or an audit would find missing."""
-    home = PartyFolder(folder / "server")
-    federation, clients = home.federation, home.enrolment().clients
-    run, total, least = federation.run_epsilon, federation.total_epsilon, federation.protocol.min_cohort
-    lines = [
-        f"Made {folder} for {len(federation.items):,} items. Give each party its own folder, and no other.",
-        f"Fingerprint: {home.fingerprint}",
-    ]
-    if clients < least:
-        lines.append(f"Note: a round needs {least} clients (--min-cohort), so enrol {least - clients} more.")
-    if run == total < math.inf:
-        lines.append(f"Note: one run can spend all of epsilon {total:g}, leaving no audit (--total-epsilon).")
-    return "\n".join(lines)
+def init(
+    folder: Folder,
+    items: str | Path,
+    *,
+    config: str | Path | dict[str, Any] | None = None,
+    **settings: Unpack[keywords.Founding],
+) -> str:
+    """Make the federation file and each party's folder. Returns the fingerprint and notes, as text.
+
+    Args:
+        items: The public catalogue: a table with one row for each item.
+        config: A TOML file of settings, or a dict. Keywords win over it.
+    """
+    from veilrec.server import founding
+
+    founding.create_federation(Path(folder), items, parse(FoundingSettings, settings, config))
+    return founding.summary(Path(folder))
 
 
-def _catalogue(items: Path, risk: str | None, reading: DataOptions) -> Catalogue:
-    """Risk scores become part of it, so that every party has them."""
-    table = read_attributes(items, "item", reading)
-    if not 2 <= len(table.rows) <= MAX_ITEMS:
-        raise DataError(f"{items} lists {len(table.rows):,} items, and a deployment takes 2 to {MAX_ITEMS:,}")
-    ids = canonical_order(table.rows)
-    catalogue = Catalogue(ids, table.aligned(ids))
-    if risk is None:
-        return catalogue
-    scores = tuple(
-        "" if math.isnan(own) else str(own) for own in read_risk(risk, catalogue, reading).tolist()
-    )
-    return Catalogue(ids, catalogue.attributes | {"risk": scores})
+def keys(folder: Folder, address: str) -> Path:
+    """Make the keys of a helper or key holder at `address` (HOST:PORT). Returns its card, for `init`."""
+    from veilrec.protocol.keys import CARD, new_aggregator
+
+    new_aggregator(Path(folder), address)
+    return Path(folder, CARD)
 
 
-_SILENCE_SECONDS = 60
-_ROUNDS_SHOWN = 20
+def enrol(folder: Folder, names: Names, *, users: int = 1) -> Path:
+    """Make a folder for each new node, with room for `users`. Returns the enrolment file."""
+    from veilrec.server import founding
+
+    return founding.enrol(Path(folder), _listed(names), users)
 
 
-def status(home: PartyFolder) -> dict[str, Any]:
-    federation = home.federation
-    found = {
-        "role": home.role,
-        "federation": home.fingerprint,
-        "aggregation": federation.protocol.aggregation,
-        "run_epsilon": json_number(federation.run_epsilon),
-        "total_epsilon": json_number(federation.total_epsilon),
-        "privacy": guarantee(home.ledger, federation.protocol, seeded=False),
-        "rounds_paid": len(home.ledger.charges),
-        "refusals": len(home.log.read("refused", "declined")),
-    }
-    if home.role == "client":
-        store = Store(home)
-        data = store.dataset()
-        own = {"users": len(data.users), "interactions": int(data.matrix.nnz), "has_model": store.has_model}
-        return found | own | {"withdrawn": store.is_withdrawn}
-    enrolled = home.enrolment()
-    return found | {
-        "nodes": len(enrolled.active),
-        "revoked": len(enrolled.nodes) - len(enrolled.active),
-        "rounds": list({entry["round"]: entry for entry in home.log.read("released")}.values()),
-        "last_event": next(reversed(home.log.read()), None),
-    }
+def revoke(folder: Folder, names: Names) -> Path:
+    """Stop accepting these nodes. Returns the enrolment file, for aggregators whose folders are elsewhere."""
+    from veilrec.server import founding
+
+    return founding.revoke(Path(folder), _listed(names))
 
 
-def status_text(found: dict[str, Any]) -> str:
-    lines = [
-        f"{found['role']} of federation {found['federation']}, under {found['aggregation']}",
-        f"Budget: epsilon {found['total_epsilon']} in all, and at most {found['run_epsilon']} a run",
-        f"Spent in {found['rounds_paid']} rounds: {sentence(found['privacy'])}",
-        f"Requests refused: {found['refusals']}",
-    ]
-    if found["role"] == "client":
-        lines.append(f"Users stored: {found['users']:,}, with {found['interactions']:,} interactions")
-        lines.append(f"Model: {'received' if found['has_model'] else 'none yet'}")
-        return "\n".join([*lines, *(["Withdrawn"] if found["withdrawn"] else [])])
-    lines.append(f"Nodes: {found['nodes']:,} enrolled, {found['revoked']:,} revoked")
-    for entry in found["rounds"][-_ROUNDS_SHOWN:]:
-        counts = {name: entry.get(name) for name in ("accepted", "rejected")} | entry.get("missing", {})
-        turnout = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
-        lines.append(f"  {entry['time']}  {entry['round']}  {entry['name']}: {turnout}")
-    if last := found["last_event"]:
-        lines.append(f"Last event: {last['event']} at {last['time']} {last.get('reason', '')}".rstrip())
-    return "\n".join(lines)
+def server(
+    folder: Folder,
+    out: Folder,
+    *,
+    epsilon: float | None = None,
+    stay: bool = False,
+    **options: Unpack[keywords.Job],
+) -> Run:
+    """Train once, and send the model to the devices.
+
+    Args:
+        out: The run folder. An unfinished run there is resumed, and a finished one only sent.
+        epsilon: Spend less than the federation allows a run.
+        stay: Never return, and keep serving the model to devices that come later.
+    """
+    from veilrec.server.jobs import train
+
+    return train(_open(folder, "server"), Path(out), parse(JobOptions, options), epsilon, stay=stay)
 
 
-def check_health(home: PartyFolder, address: str | None) -> None:
-    """A service must answer over its own TLS. A client must have heard from the server lately."""
-    if home.role == "client":
-        contact = home.path / CONTACT
-        if not contact.exists() or time.time() - contact.stat().st_mtime > _SILENCE_SECONDS:
-            raise UnreachableError(f"the client has not reached the server in {_SILENCE_SECONDS} seconds")
-    elif home.role == "server":
-        with reaching(), https_client(checked(address or home.card.address), home.card.certificate) as client:
-            client.get(HEALTH).raise_for_status()
-    else:
-        Remote(home, home.card, address).check_health()
+def audit(
+    folder: Folder, run: Folder, *, epsilon: float, **options: Unpack[keywords.AuditJob]
+) -> results.Audit:
+    """Spend `epsilon` on a private audit of `run` on the devices. It is also stored there, with a report."""
+    from veilrec.report.audit import audit_page
+    from veilrec.server.audit import audit
+
+    settings = parse(AuditJob, {**options, "epsilon": epsilon})
+    return cast("results.Audit", audit(_open(folder, "server"), Path(run), settings, audit_page)[1])
+
+
+def helper(folder: Folder, *, listen: str | None = None) -> None:
+    """Serve as a helper until the process ends, at `listen` or the address in the federation file."""
+    from veilrec.aggregators.rpc import run_service
+
+    run_service(_open(folder, "helper"), listen)
+
+
+def key_holder(folder: Folder, *, listen: str | None = None) -> None:
+    """Serve as the key holder until the process ends, at `listen` or the address in the federation file."""
+    from veilrec.aggregators.rpc import run_service
+
+    run_service(_open(folder, "key-holder"), listen)
+
+
+def client(folder: Folder, *, server: str | None = None) -> None:
+    """Answer rounds until `withdraw`. `server` replaces the address in the federation file."""
+    from veilrec.client.node import Device
+
+    Device(_open(folder, "client")).run(server)
+
+
+def status(folder: Folder) -> Status:
+    """Any party's budget spent, rounds and refusals."""
+    from veilrec.server.status import status
+
+    return status(_open(folder))
+
+
+def health(folder: Folder, *, listen: str | None = None) -> None:
+    """Raises `VeilrecError` unless this party is running and reachable, at `listen` or its own address."""
+    from veilrec.server.status import check_health
+
+    check_health(_open(folder), listen)
+
+
+def add(
+    folder: Folder,
+    history: str | Path | None = None,
+    *,
+    items: Names = (),
+    attributes: Names = (),
+    **options: Unpack[keywords.History],
+) -> str:
+    """Add to a device's history. Returns a line on what was read.
+
+    Args:
+        history: A file of interactions.
+        items: Ids of items that the device's one user has just liked, in place of a file.
+        attributes: That user's attributes, such as `"gender=F"`.
+    """
+    from veilrec.api import device
+
+    file = None if history is None else Path(history)
+    return device.add(_store(folder), file, _listed(items), _listed(attributes), parse(DataOptions, options))
+
+
+def recommend(folder: Folder, **options: Unpack[keywords.DeviceLists]) -> pl.DataFrame:
+    """Each local user's list, from the last model that the device received. It works offline."""
+    from veilrec.api import device
+
+    return device.recommend(_store(folder), parse(RecommendOptions, options))
+
+
+def export(folder: Folder) -> pl.DataFrame:
+    """A device's history, one row for each interaction, with its user's attributes."""
+    from veilrec.api import device
+
+    return device.export(_store(folder).dataset())
+
+
+def erase(folder: Folder, *, user: str | None = None, everything: bool = False) -> None:
+    """Delete the history and attributes of one `user`, or `everything`, for good. The ledger is kept."""
+    if everything == (user is not None):
+        raise SettingsError("say what to erase: --all (everything=True), or --user with one user's id")
+    _store(folder).erase(user)
+
+
+def withdraw(folder: Folder) -> None:
+    """Stop taking part. A running `client` sends no further report, and returns."""
+    _store(folder).withdraw()
+
+
+def rejoin(folder: Folder) -> None:
+    """Undo `withdraw`, with the ledger as it was."""
+    _store(folder).rejoin()
+
+
+def _listed(names: Names) -> list[str]:
+    return [names] if isinstance(names, str) else list(map(str, names))
+
+
+def _open(folder: Folder, *roles: str) -> PartyFolder:
+    from veilrec.protocol.folder import PartyFolder
+
+    return PartyFolder(Path(folder), *roles)
+
+
+def _store(folder: Folder) -> Store:
+    from veilrec.client.store import Store
+
+    return Store(_open(folder, "client"))

@@ -1,0 +1,105 @@
+"""What any party has spent and done, and whether it is running."""
+
+import time
+from typing import Any, TypedDict
+
+from veilrec.aggregators.rpc import Remote
+from veilrec.client.store import CONTACT, Store
+from veilrec.errors import UnreachableError
+from veilrec.flower.node import https_client, reaching
+from veilrec.flower.wire import HEALTH
+from veilrec.privacy.guarantee import guarantee, sentence
+from veilrec.privacy.ledger import json_number
+from veilrec.protocol.folder import PartyFolder
+from veilrec.protocol.options import checked
+
+_SILENCE_SECONDS = 60
+_ROUNDS_SHOWN = 20
+
+
+class Status(TypedDict, total=False):
+    role: str
+    federation: str
+    aggregation: str
+    run_epsilon: float | str
+    total_epsilon: float | str
+    privacy: Any
+    rounds_paid: int
+    refusals: int
+    # A device's:
+    users: int
+    interactions: int
+    has_model: bool
+    withdrawn: bool
+    # An aggregator's:
+    nodes: int
+    revoked: int
+    rounds: list[dict[str, Any]]
+    last_event: dict[str, Any] | None
+
+
+def status(folder: PartyFolder) -> Status:
+    federation = folder.federation
+    found: Status = {
+        "role": folder.role,
+        "federation": folder.fingerprint,
+        "aggregation": federation.protocol.aggregation,
+        "run_epsilon": json_number(federation.run_epsilon),
+        "total_epsilon": json_number(federation.total_epsilon),
+        "privacy": guarantee(folder.ledger, federation.protocol, seeded=False),
+        "rounds_paid": len(folder.ledger.charges),
+        "refusals": len(folder.log.read("refused", "declined")),
+    }
+    if folder.role == "client":
+        store = Store(folder)
+        data = store.dataset()
+        own: Status = {
+            "users": len(data.users),
+            "interactions": int(data.matrix.nnz),
+            "has_model": store.has_model,
+        }
+        return found | own | {"withdrawn": store.is_withdrawn}
+    enrolled = folder.enrolment()
+    return found | {
+        "nodes": len(enrolled.active),
+        "revoked": len(enrolled.nodes) - len(enrolled.active),
+        "rounds": list({entry["round"]: entry for entry in folder.log.read("released")}.values()),
+        "last_event": next(reversed(folder.log.read()), None),
+    }
+
+
+def status_text(found: Status) -> str:
+    lines = [
+        f"{found['role']} of federation {found['federation']}, under {found['aggregation']}",
+        f"Budget: epsilon {found['total_epsilon']} in all, and at most {found['run_epsilon']} a run",
+        f"Spent in {found['rounds_paid']} rounds: {sentence(found['privacy'])}",
+        f"Requests refused: {found['refusals']}",
+    ]
+    if found["role"] == "client":
+        lines.append(f"Users stored: {found['users']:,}, with {found['interactions']:,} interactions")
+        lines.append(f"Model: {'received' if found['has_model'] else 'none yet'}")
+        return "\n".join([*lines, *(["Withdrawn"] if found["withdrawn"] else [])])
+    lines.append(f"Nodes: {found['nodes']:,} enrolled, {found['revoked']:,} revoked")
+    for entry in found["rounds"][-_ROUNDS_SHOWN:]:
+        counts = {name: entry.get(name) for name in ("accepted", "rejected")} | entry.get("missing", {})
+        turnout = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
+        lines.append(f"  {entry['time']}  {entry['round']}  {entry['name']}: {turnout}")
+    if last := found["last_event"]:
+        lines.append(f"Last event: {last['event']} at {last['time']} {last.get('reason', '')}".rstrip())
+    return "\n".join(lines)
+
+
+def check_health(folder: PartyFolder, address: str | None) -> None:
+    """A service must answer over its own TLS. A client must have heard from the server lately."""
+    if folder.role == "client":
+        contact = folder.path / CONTACT
+        if not contact.exists() or time.time() - contact.stat().st_mtime > _SILENCE_SECONDS:
+            raise UnreachableError(f"the client has not reached the server in {_SILENCE_SECONDS} seconds")
+    elif folder.role == "server":
+        with (
+            reaching(),
+            https_client(checked(address or folder.card.address), folder.card.certificate) as client,
+        ):
+            client.get(HEALTH).raise_for_status()
+    else:
+        Remote(folder, folder.card, address).check_health()
