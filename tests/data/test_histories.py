@@ -149,3 +149,10 @@ NUMBERED = {"user_column": "2", "item_column": "1"}
 def test_a_history_is_read_as_the_runs_data_was(write, pairs, settings, content, liked):
     histories = load_histories(write(content), CATALOGUE, DataOptions().as_trained(settings))
     assert pairs(histories) == {("me", item) for item in liked.split()}
+
+
+def test_one_users_ids_do_not_decide_how_anothers_are_read(write, pairs):
+    rows = "user,item,title\na,2,The Matrix\n"
+    others = "z,1,The Matrix\nz,2,Heat (1995)\nz,4,Amélie\n"
+    assert pairs(load_histories(write(rows), BY_TITLE)) == {("a", "1")}
+    assert pairs(load_histories(write(rows + others), BY_TITLE)) == {("a", "1"), *(("z", i) for i in "124")}

@@ -108,3 +108,9 @@ def test_every_step_carries_what_was_seen(pairs, ratings, k):
         }
         assert (set() if dataset.unliked is None else pairs(dataset, dataset.unliked)) == expected
         assert not pairs(dataset) & low
+
+
+@pytest.mark.parametrize(("cell", "stray"), [('"[1, 2, 3]"', "7"), ("1|2|3", "unknown")])
+def test_one_stray_cell_does_not_turn_lists_into_ids(write, pairs, cell, stray):
+    path = write("user,item\n" + "".join(f"{user},{cell}\n" for user in "abc") + f"z,{stray}\n")
+    assert pairs(load(path)) == {(user, item) for user in "abc" for item in "123"} | {("z", stray)}

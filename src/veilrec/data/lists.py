@@ -76,8 +76,8 @@ def holds_lists(table: Table, column: int, options: DataOptions) -> bool:
     lengths = _entries(cells).list.len()
     # Spaces are also written inside ids such as ISBNs, but then few, and as many in each.
     marked = cells.str.contains(_MARKS).any() or lengths.n_unique() > 1 or (lengths > _WIDEST_ROW).any()
-    only_ids = cells.str.contains(rf"^{_ID}([\s,;|]+{_ID})*$").all()
-    return bool(only_ids and marked and (lengths > 2).any() and (lengths > 1).sum() > len(cells) / 2)
+    several_ids = cells.str.contains(rf"^{_ID}([\s,;|]+{_ID})+$")
+    return bool(marked and (lengths > 2).any() and several_ids.sum() > len(cells) / 2)
 
 
 def _is_nested(column: pl.Series) -> bool:
@@ -85,7 +85,8 @@ def _is_nested(column: pl.Series) -> bool:
     sample = column.head(1000)
     if sample.dtype != pl.String:
         return sample.dtype in (pl.List, pl.Array)
-    return bool(sample.str.contains(r"^\[.*[, ]").any() and sample.str.contains(_BRACKETED + "|^$").all())
+    bracketed = sample.filter(sample != "").str.contains(_BRACKETED)
+    return bool(sample.str.contains(r"^\[.*[, ]").any() and bracketed.sum() > len(bracketed) / 2)
 
 
 def _entries(cells: pl.Series) -> pl.Series:

@@ -94,22 +94,39 @@ def with_catalogue_ids(table: Table, roles: Roles, catalogue: Catalogue) -> tupl
     distinct = rows.unique()
     if title is None:
         ids = [id_or_title(own, catalogue, year) for own, _, year in distinct.iter_rows()]
+        meant = _spread(distinct.with_columns(meant=pl.Series(ids)), rows)["meant"]
+        by_title = False
     else:
-        titles = Titles.of(catalogue)
-        found = [(own, name, titles.find(name, year)) for own, name, year in distinct.iter_rows()]
-        by_id = title != item and _same_ids(found, catalogue)
-        ids = [own if by_id and own else _only(meant, name) for own, name, meant in found]
-    if ids == distinct["id"].to_list():
+        users = table.text(roles["user"]) if "user" in roles else pl.Series([""] * len(table))
+        found = _spread(_looked_up(distinct, catalogue), rows).with_columns(user=users)
+        by_id = found.select(_same_ids() & (title != item)).to_series()
+        meant = found["id"].zip_with(by_id & (found["id"] != ""), found["meant"])
+        by_title = not by_id.all()
+    if meant.equals(rows["id"]):
         return table, roles
-    distinct = distinct.with_columns(meant=pl.Series(ids))
-    meant = rows.join(distinct, on=rows.columns, how="left", maintain_order="left")["meant"]
-    column = item if title is None or by_id else title
+    column = title if title is not None and by_title else item
     columns = [meant if at == column else own for at, own in enumerate(table.columns)]
     return replace(table, columns=columns, notes=(*table.notes, "matched by title")), roles | {"item": column}
 
 
-def _same_ids(found: list[tuple[str, str, list[str]]], catalogue: Catalogue) -> bool:
-    """Another service's numbers can be ids of the catalogue by chance, so titles have a vote."""
-    known = [(own, meant) for own, _, meant in found if own in catalogue.positions]
-    votes = sum(1 if own in meant else -1 for own, meant in known if meant)
-    return votes > 0 if votes else len(known) >= max(1, sum(bool(meant) for _, _, meant in found))
+def _spread(distinct: pl.DataFrame, rows: pl.DataFrame) -> pl.DataFrame:
+    return rows.join(distinct, on=rows.columns, how="left", maintain_order="left")
+
+
+def _looked_up(distinct: pl.DataFrame, catalogue: Catalogue) -> pl.DataFrame:
+    titles = Titles.of(catalogue)
+    found = [(own, name, titles.find(name, year)) for own, name, year in distinct.iter_rows()]
+    return distinct.with_columns(
+        meant=pl.Series([_only(meant, name) for _, name, meant in found]),
+        known_id=pl.Series([own in catalogue.positions for own, _, _ in found]),
+        known_title=pl.Series([bool(meant) for _, _, meant in found]),
+        agree=pl.Series([own in meant for own, _, meant in found]),
+    )
+
+
+def _same_ids() -> pl.Expr:
+    """Another service's numbers can be ids of the catalogue by chance, so each user's own titles vote."""
+    ids, titles = pl.col("known_id"), pl.col("known_title")
+    agree, votes = pl.col("agree").sum(), (ids & titles).sum()
+    tied = ids.sum() >= titles.sum().clip(1)
+    return pl.when(2 * agree == votes).then(tied).otherwise(2 * agree > votes).over("user")
