@@ -114,3 +114,28 @@ def test_every_step_carries_what_was_seen(pairs, ratings, k):
 def test_one_stray_cell_does_not_turn_lists_into_ids(write, pairs, cell, stray):
     path = write("user,item\n" + "".join(f"{user},{cell}\n" for user in "abc") + f"z,{stray}\n")
     assert pairs(load(path)) == {(user, item) for user in "abc" for item in "123"} | {("z", stray)}
+
+
+@pytest.mark.parametrize(("no", "yes"), [(0, 1), ("false", "true"), (-1, 2)])
+def test_a_label_of_an_unusual_name_is_asked_about(write, no, yes):
+    def rows(liked):
+        lines = (
+            f"{user},{item},{yes if liked(user, item) else no}\n" for user in range(6) for item in range(6)
+        )
+        return write("user,item,y\n" + "".join(lines))
+
+    path = rows(lambda user, item: (user + item) % 2)
+    with pytest.raises(VeilrecError, match="'y' may say which rows are likes"):
+        load(path)
+    assert load(path, DataOptions(rating_column="y")).matrix.nnz == 18
+    assert load(path, DataOptions(item_column="2")).matrix.nnz == 36
+    assert load(rows(lambda user, item: user % 2)).matrix.nnz == 36
+
+
+def test_dates_of_eight_digits_and_a_pivot_tables_total_are_no_ids(write, pairs):
+    with pytest.raises(VeilrecError, match="the items would be dates"):
+        load(write("1,20200111,55\n1,20200127,25\n2,20200128,25\n"))
+    assert pairs(load(write("user,item,count\na,1,2\nb,1,3\nGrand Total,All,5\n"))) == {
+        ("a", "1"),
+        ("b", "1"),
+    }

@@ -25,8 +25,11 @@ SAMPLE_LINES = 100
 # Stands between fields once quotes are resolved. Text that holds it has been refused by then.
 FIELD_END = "\0"
 ROWS_PER_BLOCK = 250_000
-# The word among numbers and empty fields.
-TOTALS = r'(?i)^([\d\W]*[\t,;|])?[ "]*(grand )?(totals?|sum|summe|gesamt)[:"]*( *[\t,;|][\d\W]*| +[\d. ]+)$'
+# The word among numbers, empty fields and "All".
+TOTALS = (
+    r'(?i)^([\d\W]*[\t,;|])?[ "]*(grand )?(totals?|sum|summe|gesamt)[:"]*( *[\t,;|][\d\W]*| +[\d. ]+)$'
+    r'|^[ "]*(grand )?totals?[:"]* *[\t,;|]([\d\W]|\ball\b)*$'
+)
 
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))

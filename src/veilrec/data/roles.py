@@ -20,7 +20,8 @@ COORDINATE = r"^-?\d{1,3}\.\d{4,}$"
 IMPRESSIONS = r"^(\w+-[01] )+\w+-[01]$"
 NO_IDS = {
     "times": r"^([89]\d{8}|1\d{9})(\d{3})?$|\d\d:\d\d",
-    "dates": r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ](\d\d?|[A-Za-z]{3,9})[-/. ]\d\d(\d\d)?)$",
+    "dates": r"^(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d$"
+    r"|^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ](\d\d?|[A-Za-z]{3,9})[-/. ]\d\d(\d\d)?)$",
     "coordinates or other measures": r"^-?\d+\.\d\d+$",
 }
 MOST_UNNAMED_COLUMNS = 8
@@ -98,10 +99,12 @@ def _mostly_titles(table: Table, catalogue: Catalogue) -> bool:
 
 
 def check_guess(table: Table, roles: Roles, options: DataOptions, *, training: bool) -> None:
-    """Refuse ids that were taken by position, and cannot be users and items."""
+    """Refuse ids that were taken by position and cannot be users and items, or a label that was missed."""
     guessed = [
         role for role in ("user", "item") if role not in options.columns or options.inherits(f"{role}_column")
     ]
+    if table.header and training and "item" in guessed and not options.keep:
+        _refuse_possible_label(table, roles)
     if table.header or "user" not in roles or not guessed:
         return
     if doubt := _doubt(table, roles, guessed, training):
@@ -191,6 +194,27 @@ def _by_position(table: Table, roles: Roles, ids: tuple[str, ...]) -> Roles:
         if numeric and column not in times:
             roles.setdefault("time" if "rating" in roles else "rating", column)
     return roles
+
+
+def _refuse_possible_label(table: Table, roles: Roles) -> None:
+    """Labels or returns under an unusual name must not all count as likes."""
+    if len(table) < FEW or not roles.keys().isdisjoint(("rating", "label", "quantity")):
+        return
+    for column, values in enumerate(table.columns):
+        if column in roles.values() or values.dtype.is_nested():
+            continue
+        sample = table.sample(column)
+        binary = sample.str.contains(r"(?i)^([01]|true|false)$").all()
+        signed = sample.str.contains(r"^-?\d+$").all() and sample.str.starts_with("-").any()
+        if not (binary or signed):
+            continue
+        rows = pl.DataFrame({role: table.text(roles[role]) for role in ("user", "item")} | {"value": values})
+        # A value that each user or each item keeps is an attribute.
+        if all(rows.n_unique([role, "value"]) > rows[role].n_unique() for role in ("user", "item")):
+            raise DataError(
+                f"{table.source}: {table.label(column)!r} may say which rows are likes. If so, name it with "
+                f"--rating-column; if every row is a like, give --item-column {roles['item'] + 1}"
+            )
 
 
 def _refuse_possible_matrix(table: Table) -> None:
