@@ -226,6 +226,10 @@ class Dataset:
             unliked=None if self.unliked is None else self.unliked[np.flatnonzero(keep)],
         )
 
+    def likers(self) -> "Dataset":
+        """Only the users who like something."""
+        return self.keep_users(np.diff(self.matrix.indptr) > 0)
+
     def keep_items(self, keep: np.ndarray) -> "Dataset":
         """Only the items that a mask keeps."""
         if keep.all():

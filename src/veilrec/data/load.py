@@ -43,7 +43,7 @@ def load(source: Any, options: DataOptions = DEFAULTS) -> Dataset:
     if options.min_rating is not None and dataset.ratings is None:
         raise DataError(f"--min-rating needs ratings, and {name} has none; name them with --rating-column")
     dataset = rated_at_least(dataset, options)
-    dataset = dataset.keep_users(np.diff(dataset.matrix.indptr) > 0)
+    dataset = dataset.likers()
     if item_table := options.items or item_table:
         dataset = _with_items(dataset, item_table, options)
     elif options.listed_only:
@@ -88,7 +88,7 @@ def load_rows(source: Any, options: DataOptions, catalogue: Catalogue | None = N
     Given a catalogue, a list of its items with no user column is one user's.
     """
     dataset = rated_at_least(_read(_resolve(source)[0], options, catalogue, strict=False), options)
-    return dataset.keep_users(np.diff(dataset.matrix.indptr) > 0).keep_items(dataset.used_items())
+    return dataset.likers().keep_items(dataset.used_items())
 
 
 def _listed_history(items: Collection[object], catalogue: Catalogue) -> Dataset:
