@@ -195,7 +195,7 @@ def timing(folder, arguments):
     }
     seconds, indexes, allowed = {name: [] for name in histories}, itertools.count(), []
     clients.allowance = lambda *given: allowed.append(allowance(*given)) or allowed[-1]
-    terms = {"protocol": device.home.federation.protocol, "task": "a", "shape": query.shape, "cohort": 1}
+    terms = {"protocol": device.folder.federation.protocol, "task": "a", "shape": query.shape, "cohort": 1}
     start_local_run()
     for _ in range(arguments.trials):
         for name in rng.permutation(list(histories)):
@@ -207,13 +207,13 @@ def timing(folder, arguments):
             started = time.monotonic()
             with contextlib.redirect_stderr(io.StringIO()):
                 if device.reply_to(message).has_error():
-                    sys.exit(device.home.log.read("declined")[-1]["cause"])
+                    sys.exit(device.folder.log.read("declined")[-1]["cause"])
             seconds[name].append(time.monotonic() - started - allowed[-1])
     print(f"Median allowance, which no history affects: {1e3 * np.median(allowed):.1f} ms")
     for name, own in list(seconds.items())[1:]:
         low, median, high = 1e3 * np.percentile(np.subtract(own, seconds["none"]), [25, 50, 75])
         print(f"{name:12} {median:+6.2f} ms against no history, with quartiles {low:+6.2f} and {high:+6.2f}")
-    print(f"{len(device.home.log.read('overran'))} of {next(indexes)} replies overran their allowance")
+    print(f"{len(device.folder.log.read('overran'))} of {next(indexes)} replies overran their allowance")
 
 
 def accuracy(folder, arguments):

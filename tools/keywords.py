@@ -10,6 +10,8 @@ from pydantic.fields import FieldInfo
 
 from veilrec.client.options import ListOptions, RecommendOptions
 from veilrec.data.options import ITEM_TABLE_SETTINGS, DataOptions, TableSource
+from veilrec.protocol.options import JobOptions
+from veilrec.server.options import AuditJob, FoundingSettings
 from veilrec.simulations.health.options import FrontierOptions
 from veilrec.simulations.options import (
     AttackSettings,
@@ -67,8 +69,10 @@ def spelt(kind: Any) -> str:
 # Each class inherits from earlier ones whose keywords it has too.
 CALLS = {
     "ItemTable": fields(DataOptions, only=ITEM_TABLE_SETTINGS),
+    "History": fields(DataOptions, without={"k_core", "split", "holdout", "items"}),
     "Data": fields(DataOptions),
     "Lists": fields(ListOptions, only=ListOptions.__annotations__),
+    "DeviceLists": fields(RecommendOptions, without=DataOptions.model_fields.keys() - ITEM_TABLE_SETTINGS),
     "Recommend": fields(RecommendOptions),
     "Compare": fields(SplitSettings),
     "Plan": fields(Settings, only=PLANNED),
@@ -78,6 +82,9 @@ CALLS = {
     "Feedback": fields(FeedbackSettings),
     "Audit": fields(AuditSettings),
     "Frontier": fields(FrontierOptions),
+    "Founding": fields(FoundingSettings, without={"items"}),
+    "Job": fields(JobOptions),
+    "AuditJob": fields(AuditJob, without={"epsilon"}),
 }
 
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from parties import PATIENT, Parties
 from support import command
 
-import veilrec
+from veilrec.api import deploy
 from veilrec.cli.deploy import commands
 from veilrec.errors import RefusedError, SettingsError, StorageError
 from veilrec.privacy.ledger import Ledger
@@ -202,7 +202,7 @@ def test_a_party_refuses_a_ledger_with_another_budget(parties, change):
 
 
 def test_python_can_do_what_each_deploy_command_does(tmp_path):
-    deploy, shop, items = veilrec.deploy, str(tmp_path / "shop"), tmp_path / "items.csv"
+    shop, items = str(tmp_path / "shop"), tmp_path / "items.csv"
     assert all(getattr(deploy, own.callback.__name__).__doc__ for own in commands.registered_commands)
     items.write_text("item\n" + "".join(f"i{number}\n" for number in range(16)))
     terms = {"aggregation": "plain", "min_cohort": 1, "total_epsilon": 6, "rounds": 0, "reply_jitter": 0.005}

@@ -84,13 +84,13 @@ def answer(parties, message):
     """The first device's reply, if it has not failed or changed anything in refusing."""
     with restored(parties.folder / "device-1") as before:
         own = Device(parties.home("device-1"))
-        own.home.log = lambda event, **fields: events.append((event, fields.get("cause", "")))
+        own.folder.log = lambda event, **fields: events.append((event, fields.get("cause", "")))
         events = []
         reply = own.reply_to(message)
         assert not [event for event in events if event[0] == "zeros"]
         if reply.has_error():
             assert events[-1][1].partition(":")[0] in REFUSALS
-            assert files(own.home.path) == before
+            assert files(own.folder.path) == before
         else:
             device.recommend(own.store, RecommendOptions())
     return reply

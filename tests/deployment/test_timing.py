@@ -72,7 +72,7 @@ def test_work_past_its_allowance_is_still_sent_and_is_logged(parties, clock, mon
 
 def test_each_reply_is_delayed_at_random_over_the_whole_jitter(parties, clock):
     own, sent_at = Device(parties.home("device-1")), []
-    own.home.log = lambda *_, **__: None
+    own.folder.log = lambda *_, **__: None
     connection = SimpleNamespace(
         receive=lambda: Message(RecordDict(), 2, MODEL), send=lambda _: sent_at.append(sum(clock))
     )

@@ -13,7 +13,7 @@ Example:
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack, cast
+from typing import TYPE_CHECKING, Unpack, cast
 
 from veilrec.client.options import RecommendOptions
 from veilrec.data.options import DataOptions
@@ -39,14 +39,14 @@ def init(
     folder: Folder,
     items: str | Path,
     *,
-    config: str | Path | dict[str, Any] | None = None,
+    config: str | Path | None = None,
     **settings: Unpack[keywords.Founding],
 ) -> str:
     """Make the federation file and each party's folder. Returns the fingerprint and notes, as text.
 
     Args:
         items: The public catalogue: a table with one row for each item.
-        config: A TOML file of settings, or a dict. Keywords win over it.
+        config: A TOML file of settings, which may hold a plugin's own. Keywords win over it.
     """
     from veilrec.server import founding
 

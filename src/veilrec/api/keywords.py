@@ -14,20 +14,27 @@ class ItemTable(TypedDict, total=False):
     items: Table
 
 
-class Data(ItemTable, total=False):
+class History(TypedDict, total=False):
     date_format: str | None
-    holdout: float  # 0.2
-    k_core: int  # 0
+    decimal: Literal["point", "comma"] | None
+    encoding: str | None
+    item_column: str | None
     keep: list[str] | tuple[str, ...] | None
     line_per_user: bool  # False
     listed_only: bool  # False
     min_rating: float | None
     rating_column: str | None
-    split: Literal["random", "time"]  # random
     time_column: str | None
     user_column: str | None
     users: Table
     zeros: Literal["liked", "seen"] | None
+
+
+class Data(History, total=False):
+    holdout: float  # 0.2
+    items: Table
+    k_core: int  # 0
+    split: Literal["random", "time"]  # random
 
 
 class Lists(TypedDict, total=False):
@@ -40,6 +47,12 @@ class Lists(TypedDict, total=False):
     opt_out: bool  # False
     risk_cap: float | None
     top: int  # 10
+
+
+class DeviceLists(Lists, ItemTable, total=False):
+    explain: bool  # False
+    risk: Table
+    unknown_risk: float | None
 
 
 class Recommend(Data, Lists, total=False):
@@ -154,3 +167,82 @@ class Frontier(Data, total=False):
     seed: int | None
     updates: int | None
     workers: int | None
+
+
+class Founding(TypedDict, total=False):
+    adversary_column: str | None
+    adversary_groups: list[str] | tuple[str, ...]
+    adversary_weight: float  # 1.0
+    aggregation: Literal["shares", "ckks", "plain"]  # shares
+    aggregator: list[str] | tuple[str, ...]
+    alpha: float  # 0.95
+    apr: float  # 0.0
+    beta: float  # 0.1
+    card: list[str] | tuple[str, ...]
+    clip: float | None
+    decimal: Literal["point", "comma"] | None
+    defense: Literal["default", "none", "krum", "multi-krum", "median", "trimmed-mean", "detector"]  # default
+    delta: float | None
+    device: Literal["cpu", "cuda"]  # cpu
+    devices: int  # 0
+    encoding: str | None
+    epsilon: float  # 4.0
+    gate_share: float  # 0.1
+    group: str | None
+    group_names: str | None
+    head: int | None
+    helpers: int  # 1
+    hidden: Sequence[int]
+    input_dropout: float | None
+    item_column: str | None
+    item_prior: bool  # True
+    local_steps: int  # 10
+    loss: Literal["pointwise", "bpr"]  # pointwise
+    max_cvar: float | None
+    max_message_mb: int | None
+    max_recgap: float | None
+    max_rounds: int | None
+    mechanism: Literal["gaussian", "laplace"]  # gaussian
+    min_cohort: int | None
+    min_rating: float | None
+    model: str  # mf
+    noise_at: Literal["aggregators", "silo", "device"]  # aggregators
+    optimizer: Literal["sgd", "adam"]  # sgd
+    participation: float  # 1.0
+    popularity_penalty: float  # 0.0
+    rank: int | None
+    rebalance: bool  # False
+    reply_jitter: float  # 0.2
+    risk: Table
+    rounds: int | None
+    sampling_rate: float  # 0.1
+    server: str  # 127.0.0.1:8700
+    silos: bool  # False
+    start: Literal["spectral", "random"]  # spectral
+    step_scale: float  # 1.0
+    tolerated: float  # 0.1
+    total_epsilon: float | None
+    trainer: str | None
+    unknown_risk: float | None
+    users_each: int  # 1
+
+
+class Job(TypedDict, total=False):
+    aggregator: list[str] | tuple[str, ...]
+    listen: str | None
+    patience: float  # 3600
+    round_timeout: float  # 600
+    wait: float  # 30
+
+
+class AuditJob(Job, total=False):
+    alpha: float  # 0.95
+    decimal: Literal["point", "comma"] | None
+    encoding: str | None
+    group: str | None
+    group_names: str | None
+    item_column: str | None
+    max_cvar: float | None
+    max_recgap: float | None
+    risk: Table
+    unknown_risk: float | None

@@ -18,8 +18,8 @@ _LEAST_PAUSE, _LONGEST_PAUSE = 0.2, 10.0
 
 
 class Device:
-    def __init__(self, home: PartyFolder) -> None:
-        self.home, self.store = home, Store(home)
+    def __init__(self, folder: PartyFolder) -> None:
+        self.folder, self.store = folder, Store(folder)
         self._app = client_app(lambda _: DeviceClients.of(self.store), self.store.screen.decode)
 
     def reply_to(self, message: Message) -> Message:
@@ -30,23 +30,23 @@ class Device:
         except Exception as error:
             refused = isinstance(error, RefusedError | ReportError)
             reason = "over budget" if isinstance(error, BudgetError) else "refused" if refused else "failed"
-            self.home.log("declined", reason=reason, cause=f"{type(error).__name__}: {error}"[:300])
+            self.folder.log("declined", reason=reason, cause=f"{type(error).__name__}: {error}"[:300])
             return Message(refusal(reason), reply_to=message)
 
     def run(self, server: str | None = None) -> None:
         """Serve until the owner withdraws. An absent server is tried less often the longer it is away."""
-        home, federation = self.home, self.home.federation
+        folder, federation = self.folder, self.folder.federation
         if self.store.is_withdrawn:
-            raise RefusedError(f"{home.path} has withdrawn; `veilrec deploy rejoin` undoes that")
+            raise RefusedError(f"{folder.path} has withdrawn; `veilrec deploy rejoin` undoes that")
         if federation.protocol.aggregation == "ckks":
             require_extra("ckks", "a device in a ckks federation")
         address = checked(server or federation.server.address)
         client = https_client(address, federation.server.certificate, federation.max_message_bytes)
-        connection = Connection(client, home.keys.node, (home.path / CONTACT).touch)
-        with home.running(), client:
-            home.log("started", server=address, federation=home.fingerprint)
+        connection = Connection(client, folder.keys.node, (folder.path / CONTACT).touch)
+        with folder.running(), client:
+            folder.log("started", server=address, federation=folder.fingerprint)
             self._stay_online(connection)
-            home.log("withdrawn")
+            folder.log("withdrawn")
 
     def _stay_online(self, connection: Connection) -> None:
         last_seen, complaint = time.monotonic(), ""
@@ -59,7 +59,7 @@ class Device:
             except UnreachableError as error:
                 if str(error) != complaint:
                     complaint = str(error)
-                    self.home.log("offline", reason=complaint)
+                    self.folder.log("offline", reason=complaint)
                 pause = min(max((time.monotonic() - last_seen) / 20, _LEAST_PAUSE), _LONGEST_PAUSE)
                 time.sleep(pause * random.uniform(0.5, 1))
 
@@ -67,7 +67,7 @@ class Device:
         message = connection.receive()
         if message and not self.store.is_withdrawn:
             reply = self.reply_to(message)
-            dither(self.home.federation.reply_jitter)
+            dither(self.folder.federation.reply_jitter)
             connection.send(reply)
 
     def _handle(self, message: Message) -> Message:
@@ -75,7 +75,7 @@ class Device:
             raise RefusedError("the message is empty")
         if message.metadata.message_type == MODEL:
             self.store.keep_model(read_model(message.content))
-            self.home.log("model")
+            self.folder.log("model")
             return Message(RecordDict(), reply_to=message)
         if message.metadata.message_type != SUM:
             raise RefusedError("a device answers rounds and takes models, and does nothing else")
