@@ -1,10 +1,11 @@
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
 from audit_support import model, prepared, split
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.sparse import csr_array
 
 from veilrec.client import reranking
 from veilrec.client.explanation import moves, reasons
@@ -13,6 +14,7 @@ from veilrec.client.overview import main_factors, similar_items
 from veilrec.client.ranking import Ranker
 from veilrec.errors import SettingsError
 from veilrec.evaluation.exposure import as_matrix, list_mean
+from veilrec.models.base import Model
 from veilrec.privacy.users import Users
 
 
@@ -162,3 +164,20 @@ def test_what_was_seen_and_not_liked_stays_off_the_list_and_is_no_like(options):
     users = replace(Users.of(histories()), unliked=as_matrix(plain[:, :3], items))
     assert not (as_matrix(ranker.top(users)[0], items) * users.unliked).nnz
     assert np.array_equal(model().top(users)[0], plain[:, 3:])
+
+
+@dataclass(frozen=True, eq=False)
+class NextToLatest(Model):
+    """Scores every item, known or not, by how near it lies to the user's latest."""
+
+    def scores(self, users):
+        latest = (users.histories if users.times is None else users.times).argmax(1)
+        return -abs(np.arange(users.histories.shape[1]) - latest[:, None] - 0.25).astype(np.float32)
+
+
+def test_a_model_with_no_head_ranks_the_whole_catalogue_from_times():
+    likes = csr_array(np.array([[0, 1, 0, 0, 1, 0, 0]], np.float32))
+    users = replace(Users.of(likes), times=likes * np.arange(7), unliked=csr_array(np.eye(1, 7, 3)))
+    whole = NextToLatest(np.ones(5))
+    assert whole.top(users, 3)[0].tolist() == [[5, 6, 2]]
+    assert Ranker(whole, blocked=np.arange(7) == 6).top(users, 3)[0].tolist() == [[5, 2, 0]]

@@ -92,3 +92,9 @@ def test_later_rounds_see_the_named_items_alone(settings, tmp_path):
     veilrec.train(with_user("!"), tmp_path / "run", epsilon=8, risk=risk, **QUICK | settings)
     ids = json.loads((tmp_path / "run" / "catalogue.json").read_text())["ids"]
     assert "!" not in ids and len(veilrec.load(tmp_path / "run").model.popularity) == len(ids)
+
+
+def test_a_selection_leaves_silos_the_delta_that_their_steps_can_take():
+    ledger = veilrec.train(ROWS, epsilon=8, noise_at="silo", silos=2, **QUICK).ledger
+    counts = [charge.leak for charge in ledger.charges.values() if charge.leak]
+    assert counts and 4 * max(counts) <= ledger.budget.leak_delta / 8 * (1 + 1e-9)

@@ -75,3 +75,11 @@ def test_the_command_says_what_is_an_estimate(capsys):
 def test_planning_a_network_does_not_load_torch():
     code = "import sys, veilrec; veilrec.plan(6000, 4000, model='mult-vae'); sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_plan_promises_no_items_where_training_could_give_up():
+    """Short histories in a wide catalogue pass the rule for a first round, but not the one for a second."""
+    planned = veilrec.plan(22_000, 12_000, history_length=9)
+    assert planned["head"] is None and "public catalogue" in planned["estimate"]
+    assert [step["name"] for step in planned["steps"]][-2:] == ["item pairs", "item counts"]
+    assert veilrec.plan(22_000, 12_000, history_length=9, rounds=2)["head"] > 100

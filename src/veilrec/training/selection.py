@@ -25,8 +25,8 @@ from veilrec.privacy.users import Users
 
 # The threshold grows with the number of items that one user can put forward.
 MOST_ITEMS = 512
-# Of the delta that is set aside for leaks, of which shares take at most half.
-_LEAK_SHARE = 0.4
+# Of the delta for leaks, of which shares take at most half, and sampled steps seven eighths.
+_LEAK_SHARE, _LEAK_SHARE_IN_SILOS = 0.4, 0.125
 _PROBE_SHARE, _PROBED_USERS, _PROBE_DEVIATIONS = 0.005, 3000, 3
 # The usual share of the budget is this times the root of the noise for each user, within limits.
 _USUAL_SHARE, _USUAL_LIMITS = 10.0, (0.02, 0.3)
@@ -106,26 +106,19 @@ class Selection:
                 return named, left
         usual = float(np.clip(_USUAL_SHARE * math.sqrt(sums.noise_std(1.0) / sums.users), *_USUAL_LIMITS))
         schedule = [*((math.inf, usual * part) for part in _USUAL_COUNTS), *_FURTHER_COUNTS]
-        delta = _LEAK_SHARE * sums.budget.leak_delta / len(schedule)
+        part = _LEAK_SHARE_IN_SILOS if sums.protocol.noise_at == "silo" else _LEAK_SHARE
+        delta = part * sums.budget.leak_delta / len(schedule)
         deviations = _deviations(delta / MOST_ITEMS, sums.protocol.mechanism)
-        hopeful, totals, weights, noise, spent = (
-            self.candidates,
-            np.zeros(len(self.candidates)),
-            0.0,
-            0.0,
-            0.0,
-        )
+        hopeful, totals = self.candidates, np.zeros(len(self.candidates))
+        weights = noise = spent = 0.0
         for wanted, share in schedule:
             if named.sum() >= wanted:
                 break
             counts = sums(Candidates(unlisted, hopeful), left * share, delta=delta)
             weight = (_LATER_GAIN if spent else 1) / counts.noise_std**2
             totals += weight * counts.parts[0][:-1]
-            weights, noise, spent = (
-                weights + weight,
-                math.hypot(noise, weight * counts.noise_std),
-                spent + share,
-            )
+            weights, spent = weights + weight, spent + share
+            noise = math.hypot(noise, weight * counts.noise_std)
             # One user adds at most 1 to an item in each count.
             passed = totals > weights + deviations * noise
             named[unlisted[hopeful[passed]]] = True

@@ -64,6 +64,8 @@ class Plan:
     """The mean number of head items in a history."""
     is_ample: bool
     """Whether the noise is so slight that the pairs need no prior."""
+    clarity: float
+    """What `Search.clarity` would be if items were independent."""
 
     @property
     def active_share(self) -> float:
@@ -108,7 +110,13 @@ def plan_pairs(counts: Counts, noise: float, budget: float, options: ModelOption
     if rounds is None:
         rounds = 1 if is_ample else 2 if affordable >= TWO_ROUNDS_FROM else ROUNDS
     largest = ONE_ROUND_HEAD if rounds == 1 and not noise else HEADS_BY_ROUNDS.get(rounds, MANY_ROUNDS_HEAD)
-    head = int(min(affordable, largest, _learnable(expected, lengths, counts, noise)))
+    # Short histories hold few pairs. The top eigenvalue is predicted as if items were independent.
+    sizes, active = np.arange(1, items + 1), lengths / (1 + lengths)
+    top_eigenvalue = counts.users * active * lengths * (np.cumsum(expected**2) / np.cumsum(expected) ** 2)
+    # Only active users would be told apart, while everyone loses the counts that the budget could buy.
+    is_clear = active * top_eigenvalue >= LEAST_SIGNAL * noise * np.sqrt(sizes / 2)
+    learnable = sizes[is_clear & (expected >= max(noise, 2 * counts.vote))].max(initial=0)
+    head = int(min(affordable, largest, learnable))
 
     tenth = expected[min(9, items // 2)]
     too_thin = head < min(SMALLEST_HEAD, items / 2) or tenth < LEAST_COUNT * counts.noise
@@ -125,6 +133,7 @@ def plan_pairs(counts: Counts, noise: float, budget: float, options: ModelOption
         rank=rank,
         history_length=float(lengths[head - 1]),
         is_ample=is_ample,
+        clarity=top_eigenvalue[head - 1] / noise / math.sqrt(head / 2) if noise else math.inf,
     )
 
 
@@ -136,17 +145,3 @@ def extended_head(head: int, options: ModelOptions) -> int:
 def published_rank(head: int, rank: int, options: ModelOptions) -> int:
     """The rank of the model that is made from curved loadings of `rank` columns."""
     return min(options.rank or min(RANK_GROWTH * rank, LARGEST_RANK), head)
-
-
-def _learnable(expected: np.ndarray, lengths: np.ndarray, counts: Counts, noise: float) -> int:
-    """The largest head whose items all have users, and whose pairs would stand out of the noise.
-
-    Short histories hold few pairs. The top eigenvalue is predicted as if items were independent.
-    """
-    sizes = np.arange(1, len(expected) + 1)
-    concentration = np.cumsum(expected**2) / np.cumsum(expected) ** 2
-    active = lengths / (1 + lengths)
-    top_eigenvalue = counts.users * active * lengths * concentration
-    # Only active users would be told apart, while everyone loses the counts that the budget could buy.
-    is_clear = active * top_eigenvalue >= LEAST_SIGNAL * noise * np.sqrt(sizes / 2)
-    return int(sizes[is_clear & (expected >= max(noise, 2 * counts.vote))].max(initial=0))

@@ -13,6 +13,7 @@ from veilrec.models.spectral.checks import limit_rows
 from veilrec.models.spectral.counts import TIGHTEST_CEILING, Counts, ItemCounts, ItemPairs
 from veilrec.models.spectral.fitting import Curved
 from veilrec.models.spectral.plan import (
+    LEAST_CLARITY,
     ROUNDS,
     VOTE_SHARE,
     Plan,
@@ -67,6 +68,10 @@ def schedule(task: Task) -> Sizes | None:
     for done, head in enumerate([plan.first_head, *[plan.head] * (plan.rounds - 1)]):
         directions = 4 * head * (2 + (plan.rank if done else 1))
         task.sums(Outline(ItemPairs.name, Shape.square_of(head, plan.cap), directions), plan.share)
+        # With so faint a popularity, training goes on only if it sees a taste, which no plan can promise.
+        if plan.clarity < LEAST_CLARITY and not is_forced(task.options):
+            _popular(task, counts, plan.share * (plan.rounds - 1) + reserve, ())
+            return None
     searched, items = (plan.head, plan.rank), len(task.catalogue)
     sizes = searched if plan.is_ample else (plan.head, published_rank(*searched, task.options))
     if reserve:

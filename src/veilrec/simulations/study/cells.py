@@ -20,6 +20,7 @@ from veilrec.models.base import Model, Popularity
 from veilrec.models.references.methods import method_named
 from veilrec.models.registry import trainer_for
 from veilrec.privacy.private_sum import NoRounds
+from veilrec.privacy.query import query_class
 from veilrec.simulations.attacks.running import exposure, plan_attack, under_attack
 from veilrec.simulations.audit import prepare
 from veilrec.simulations.study.design import NONE, CellSettings, Point
@@ -85,7 +86,8 @@ class Cell:
         """The split comes back on the items that the run names. Beside attacks, it keeps every item."""
         settings = self.settings
         # Imports and compiled code are no part of the time that a cell takes.
-        trainer_for(settings)
+        for name in trainer_for(settings).queries(settings, False):
+            query_class(name)
         _warm_up()
         wall, cpu = time.perf_counter(), time.process_time()
         if settings.attack == NONE:
