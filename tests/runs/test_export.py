@@ -171,3 +171,11 @@ def test_an_export_replaces_unasked_only_an_export_and_shows_damage(run):
         veilrec.load("site")
     veilrec.export(run, "site")
     assert len(veilrec.load("site").catalogue) == 60
+
+
+def test_a_run_on_a_k_core_is_not_exported_as_private():
+    filtered = train(k_core=2)
+    with pytest.raises(RefusedError, match=r"--k-core lets one user .*; pass --not-private"):
+        veilrec.export(filtered, "published", public_catalogue=True)
+    veilrec.export(filtered, "published", not_private=True)
+    assert (about()["privacy"]["private"], about()["settings"]["k_core"]) == (False, 2)

@@ -27,7 +27,7 @@ from veilrec.training.summary import held_back, summary
 WARNING = "NOT-PRIVATE.txt"
 _TENSOR = "$tensor"
 _SETTINGS = (
-    *("model", "trainer", "min_rating", "zeros", "keep"),
+    *("model", "trainer", "min_rating", "zeros", "keep", "k_core"),
     *("user_column", "item_column", "rating_column", "time_column"),
 )
 _PRIVACY = (
@@ -39,7 +39,8 @@ _PRIVACY = (
 def write_export(run: Run, out: Path, *, public_catalogue: bool, not_private: bool, overwrite: bool) -> Run:
     privacy = _privacy(run.result, declared=public_catalogue)
     if not (privacy["private"] or not_private):
-        fix = "--public-catalogue if the items are public, or " if run.result["privacy"]["private"] else ""
+        helps = _privacy(run.result, declared=True)["private"]
+        fix = "--public-catalogue if the items are public, or " if helps else ""
         reason = sentence(privacy).partition("; otherwise")[0]
         raise RefusedError(f"this run is {reason}; pass {fix}--not-private to export it with a warning")
     if out.is_file():
@@ -90,7 +91,9 @@ def _privacy(result: Mapping[str, Any], *, declared: bool) -> dict[str, Any]:
     """A result that does not say where its item ids come from may have taken them from the data."""
     privacy = {name: result["privacy"][name] for name in _PRIVACY if name in result["privacy"]}
     settings = result["settings"]
-    listed = "federation" in result or (settings.get("listed_only") and settings.get("k_core", 0) < 2)
+    listed = "federation" in result or settings.get("listed_only")
+    if privacy["private"] and settings.get("k_core", 0) > 1:
+        privacy |= {"private": False, "void": "--k-core lets one user decide which users and items are kept"}
     if privacy.setdefault("catalogue", "table" if listed else "data") == "data":
         if declared:
             privacy["catalogue"] = "declared"
