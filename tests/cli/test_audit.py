@@ -11,6 +11,7 @@ from support import command
 
 import veilrec
 from veilrec.api.measuring import feedback
+from veilrec.data.synthetic import generate
 from veilrec.privacy.accounting import Release, epsilon_of
 from veilrec.report.audit import audit_page, verdict
 
@@ -233,3 +234,16 @@ def test_the_feedback_loop_follows_the_cap_and_adds_up_its_epsilons():
     assert second["accuracy"]["ndcg@10"] < first["accuracy"]["ndcg@10"]
     assert found["privacy"]["epsilon"] > 5.5 and "CVaR at 0.95" in Path("loop/report.html").read_text()
     assert "holds no feedback loop" in command("feedback", "train.csv", "--out", "run")
+
+
+def test_a_private_audit_does_not_show_that_one_user_is_of_another_group():
+    data = "synthetic:users=200,items=60,rows=3000"
+    rows = generate(200, 60, 3000).matrix.nonzero()
+    history, found = pl.DataFrame({"user": rows[0], "item": rows[1]}), []
+    for last in "MF":
+        run = veilrec.train(data, sums="direct", aggregation="plain", rounds=0, quiet=True)
+        users = pl.DataFrame({"user": range(200), "gender": ["M"] * 199 + [last]})
+        audit = veilrec.audit(run, history, users=users, epsilon=50, workers=1, quiet=True)
+        fairness = audit["fairness"]
+        found.append((fairness["attribute"], [*fairness["groups"]], fairness["too_small"], audit["notes"]))
+    assert found[0] == found[1] and found[0][:3] == ("gender", ["M"], [])

@@ -55,13 +55,18 @@ def exact_figures(model: Model, split: Split, **options: Any) -> dict[str, Any]:
     return values(exact_audit(users, ranker.top, with_exact_popularity(plan, users)))
 
 
-def prepare(model: Model, split: Split, options: ComparisonOptions) -> tuple[Ranker, AuditPlan, Users]:
+def prepare(
+    model: Model, split: Split, options: ComparisonOptions, *, private: bool = False
+) -> tuple[Ranker, AuditPlan, Users]:
     """Unless the options list the groups, the user table's set of names is declared public."""
     data = split.train
-    group = _group(data, options.group)
+    group = _group(data, options.group, private=private)
     found = set(data.user_attributes.get(group or "", ())) - {""}
     if group:
         check_one_spelling("the user table or --group-names", group, [*found, *options.named_groups])
+    if private and not options.group and len(found) < 2:
+        # An empty group then stands where a rare one would, and is as little mentioned.
+        found |= {"(nobody)", "(nobody else)"}
     plan = AuditPlan.of(
         data.catalogue,
         model.popularity,
@@ -129,7 +134,7 @@ def audit_split(
     run: Run, split: Split, settings: AuditSettings, progress: Progress, *, scored: str | None = None
 ) -> dict[str, Any]:
     """What `audit.json` holds. A stored run gets that file and the report."""
-    ranker, plan, users = prepare(run.model, split, settings)
+    ranker, plan, users = prepare(run.model, split, settings, private=settings.epsilon is not None)
     puppets = sock_puppets(ranker.top, split.train.catalogue, plan, settings.trait)
     lists = settings.model_dump(include=set(ListOptions.__annotations__) - {"top"}, exclude_defaults=True)
     scored = scored or ("history" if split.test is None else "test")
@@ -155,8 +160,10 @@ def audit_split(
     return auditor.private(simulate)
 
 
-def _group(data: Dataset, asked: str | None) -> str | None:
+def _group(data: Dataset, asked: str | None, *, private: bool) -> str | None:
+    """A private audit goes by the column's name alone, since one user can add a second value."""
     columns = data.user_attributes
     if asked:
         return column_named(asked, columns, "users")
-    return next((name for name in ("group", "gender") if len(set(columns.get(name, ())) - {""}) > 1), None)
+    usual = (name for name in ("group", "gender") if name in columns)
+    return next((name for name in usual if private or len(set(columns[name]) - {""}) > 1), None)
