@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from veilrec.errors import VeilrecError
 
 if TYPE_CHECKING:
+    from veilrec.api import deploy
     from veilrec.api.lists import factors, load, recommend, similar
     from veilrec.api.measuring import attack, audit, compare, feedback, frontier, privacy_audit, study
     from veilrec.api.training import demo, export, plan, train
@@ -18,6 +19,7 @@ __all__ = [
     "audit",
     "compare",
     "demo",
+    "deploy",
     "export",
     "factors",
     "feedback",
@@ -44,6 +46,8 @@ _MODULES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name == "deploy":
+            return resolve_name("veilrec.api.deploy")
         for module, names in _MODULES.items():
             if name in names:
                 return resolve_name(f"veilrec.{module}:{name}")

@@ -15,7 +15,7 @@ from veilrec.training.run import Guarantee, RunResult
 ROOT = Path(__file__).parents[2]
 DATA = "synthetic:users=200,items=60,rows=3000"
 QUICK = {"sums": "direct", "rounds": 1, "quiet": True}
-CALLS = [name for name in veilrec.__all__ if name.islower()]
+CALLS = [name for name in veilrec.__all__ if inspect.isfunction(getattr(veilrec, name))]
 
 PROGRAM = """
 import veilrec

@@ -8,6 +8,7 @@ from veilrec.api import keywords, results
 from veilrec.api.lists import load
 from veilrec.api.training import Config, configured
 from veilrec.data.load import load as load_data
+from veilrec.errors import require_extra
 from veilrec.evaluation.references import comparison, methods_named
 from veilrec.options import parse
 from veilrec.progress import Progress
@@ -122,6 +123,8 @@ def study(
 
     >>> veilrec.study({"data": "synthetic", "sweep": {"epsilon": [1, 4]}}).summary
     """
+    if out is not None and not dry_run:
+        require_extra("plots", "a study's report")
     execution = parse(options.SimulationOptions, {"workers": workers, "ray": ray})
     return run_study(design, _path(out), data, execution, Progress(quiet), dry_run=dry_run)
 
@@ -194,12 +197,12 @@ def frontier(
 
     >>> veilrec.frontier("synthetic")["at_equal_reward"]
     """
-    # Only this call needs matplotlib.
-    from veilrec.report.frontier import PLOTS
-
     parsed, folder = configured(FrontierOptions, settings, config), _path(out)
-    if folder and folder.exists():
-        for name in ("frontier.json", *PLOTS):
+    if folder:
+        require_extra("plots", "the frontier's figures")
+        from veilrec.report.frontier import PLOTS
+
+        for name in ("frontier.json", *PLOTS) if folder.exists() else ():
             check_new_file(folder / name, inputs_of(parsed, data, config), overwrite=overwrite)
     with Progress(quiet) as progress:
         result = trace(data, parsed, progress)

@@ -180,7 +180,9 @@ def frontier(
 
     It trains small agents in a simulated world, each with its own weight, lambda, on risk.
     """
+    result = veilrec.frontier(data, out, **settings)
+    # After the call, which says how to install matplotlib.
     from veilrec.report.frontier import PLOTS, frontier_text
 
-    print(frontier_text(veilrec.frontier(data, out, **settings)))
+    print(frontier_text(result))
     print(f"Wrote frontier.json, {', '.join(PLOTS)} to {out}")
