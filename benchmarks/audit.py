@@ -37,7 +37,7 @@ from veilrec.evaluation.private import private_audit
 from veilrec.privacy.accounting import Budget
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.users import Users
-from veilrec.report.feedback import feedback_text
+from veilrec.report.comparisons import feedback_text
 from veilrec.simulations.audit import exact_figures, prepare
 from veilrec.simulations.options import ComparisonOptions
 from veilrec.training.job import Training

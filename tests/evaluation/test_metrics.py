@@ -8,7 +8,7 @@ from scipy import stats
 from scipy.sparse import csr_array
 
 from veilrec.errors import DataError
-from veilrec.evaluation import exposure, health, popularity
+from veilrec.evaluation import exposure, health
 from veilrec.evaluation.fairness import recgap
 
 
@@ -42,7 +42,7 @@ def test_popularity_deltas_match_scipy():
     counts = rng.pareto(1, 60) + 1
     lists, histories = rng.random((2, 8, 60)) < 0.3
     histories[-1] = False
-    found = popularity.deltas(csr_array(lists), csr_array(histories), counts)
+    found = exposure.deltas(csr_array(lists), csr_array(histories), counts)
     for name, statistic in zip(found, (np.mean, np.median, np.var, stats.skew, stats.kurtosis), strict=True):
         expected = [
             100 * (statistic(counts[a]) / statistic(counts[b]) - 1)
@@ -59,4 +59,4 @@ def test_exposure_of_small_lists():
     assert exposure.first_position(lists, genres[:, 0]).tolist() == [1, 2, 0]
     assert exposure.list_mean(lists, genres[:, 1]).tolist() == [0.5, 0.5, 1]
     assert (exposure.gini(np.ones(4)), exposure.gini(np.array([0, 9, 0, 0]))) == (0, 0.75)
-    assert popularity.surprisal(np.array([2, 1, 1])).tolist() == [1, 2, 2]
+    assert exposure.surprisal(np.array([2, 1, 1])).tolist() == [1, 2, 2]

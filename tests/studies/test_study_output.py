@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 import veilrec
 from veilrec.evaluation.figures import Figure
-from veilrec.report.study.latex import escaped
-from veilrec.report.study.output import study_text, write_report
+from veilrec.report.study.output import escaped, study_text, write_report
 from veilrec.report.study.summary import Row, Summary
 
 NASTY = r"=SUM(A1) <script>$\input{x}%_"

@@ -71,7 +71,7 @@ def compare(
 
     For example: veilrec compare ratings.csv --reference popularity --reference ease
     """
-    from veilrec.report.references import comparison_text
+    from veilrec.report.comparisons import comparison_text
 
     print(comparison_text(veilrec.compare(data, reference or (), test=test, seed=seed, **settings)))
 
@@ -162,7 +162,7 @@ def feedback(
 
     For example: veilrec feedback synthetic --sums direct --out loop
     """
-    from veilrec.report.feedback import feedback_text
+    from veilrec.report.comparisons import feedback_text
 
     print(feedback_text(veilrec.feedback(data, out, **settings)))
     print(f"Stored in {out}")

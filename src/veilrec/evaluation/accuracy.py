@@ -24,7 +24,8 @@ def hits(lists: np.ndarray, held_out: csr_array) -> np.ndarray:
 def accuracy(lists: np.ndarray, held_out: csr_array, cutoff: int = 10) -> dict[str, np.ndarray]:
     """NDCG, recall, precision and hit rate at `cutoff`; NaN for a user with nothing held out.
 
-    NDCG is the sum of 1 / log2(1 + rank) over the hits, divided by that of a perfect list.
+    NDCG is the sum of 1 / log2(1 + rank) over the hits, divided by that of a perfect list (Järvelin and
+    Kekäläinen 2002). Recall is hits / held-out items, precision is hits / cutoff, and hit rate min(hits, 1).
     """
     found = hits(lists[:, :cutoff], held_out)
     wanted = np.diff(held_out.indptr)
@@ -40,7 +41,7 @@ def accuracy(lists: np.ndarray, held_out: csr_array, cutoff: int = 10) -> dict[s
 
 
 def coverage(lists: np.ndarray, items: int) -> float:
-    """The share of the catalogue that is on at least one list."""
+    """The share of the catalogue that is on at least one list (Herlocker et al. 2004)."""
     return np.count_nonzero(np.bincount(lists[lists >= 0])) / items
 
 

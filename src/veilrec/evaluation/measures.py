@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.sparse import csr_array
 
-from veilrec.evaluation import exposure, popularity
+from veilrec.evaluation import exposure
 from veilrec.evaluation.accuracy import accuracy
 from veilrec.evaluation.health import user_risk
 from veilrec.evaluation.plan import AuditPlan
@@ -56,8 +56,8 @@ def measures(plan: AuditPlan) -> dict[str, Measure]:
     if plan.brief:
         return found
     found |= {f"popular {name}": Measure(0.004, per="tested") for name in accuracy_names(plan)}
-    found |= {f"delta {name}": Measure(0.008, 0.014, edges=_DELTA_EDGES) for name in popularity.STATISTICS}
-    found["novelty"] = Measure(0.005, high=float(popularity.surprisal(plan.popularity).max()) + 1e-9)
+    found |= {f"delta {name}": Measure(0.008, 0.014, edges=_DELTA_EDGES) for name in exposure.STATISTICS}
+    found["novelty"] = Measure(0.005, high=float(exposure.surprisal(plan.popularity).max()) + 1e-9)
     if plan.genres is not None:
         found["diversity"] = Measure(0.005)
     for place in range(len(plan.provider_names)):
@@ -85,9 +85,9 @@ def measure(plan: AuditPlan, top: Top, users: Users) -> tuple[dict[str, np.ndarr
         return found, shown
     popular = _accuracy(Popularity.of(plan.popularity).top(tested, plan.top)[0], tested, plan.top)
     found |= {f"popular {name}": popular[name] for name in accuracy_names(plan)}
-    changes = popularity.deltas(shown, users.histories, plan.popularity)
+    changes = exposure.deltas(shown, users.histories, plan.popularity)
     found |= {f"delta {name}": change for name, change in changes.items()}
-    found["novelty"] = exposure.list_mean(lists, popularity.surprisal(plan.popularity))
+    found["novelty"] = exposure.list_mean(lists, exposure.surprisal(plan.popularity))
     if plan.genres is not None:
         found["diversity"] = exposure.diversity(lists, plan.genres)
     for place, members in enumerate(plan.providers.T):

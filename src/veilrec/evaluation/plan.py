@@ -9,11 +9,10 @@ from pydantic import Field
 
 from veilrec.data.dataset import Catalogue
 from veilrec.errors import SettingsError
-from veilrec.evaluation.exposure import item_groups
+from veilrec.evaluation.exposure import floored, item_groups
 from veilrec.evaluation.fairness import check_groups, column_named
 from veilrec.evaluation.health import Risk, risk_for
 from veilrec.evaluation.options import LimitOptions
-from veilrec.evaluation.popularity import floored
 from veilrec.privacy.fields import (
     Allowed,
     Share,

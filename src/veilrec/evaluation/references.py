@@ -35,17 +35,26 @@ def reference(name: str, split: Split, seed: int = 0) -> dict[str, Any]:
     started, method = time.perf_counter(), method_named(name)
     method.check(split.train)
     _require_test(split)
-    value = method.ladder[len(method.ladder) // 2]
-    if method.setting:
-        validation = hold_out(split.train, DataOptions(holdout=VALIDATION_SHARE), seed)
-        if has_test_rows(validation):
-            value, _ = tune(method, validation, seed)
+    validation = (
+        hold_out(split.train, DataOptions(holdout=VALIDATION_SHARE), seed) if method.setting else None
+    )
+    model, choices = fitted(method, split.train, validation, seed)
     return {
-        "metrics": evaluate(method.prepare(split.train, seed)(value), split),
-        "choices": {method.setting: value} if method.setting else {},
+        "metrics": evaluate(model, split),
+        "choices": choices,
         "private": False,
         "seconds": round(time.perf_counter() - started, 2),
     }
+
+
+def fitted(
+    method: Method, data: Dataset, validation: Split | None, seed: int
+) -> tuple[Model, dict[str, float]]:
+    """A model of `data`, and the setting that it has: tuned if there are validation rows, or the middle one."""
+    value = method.ladder[len(method.ladder) // 2]
+    if validation and has_test_rows(validation):
+        value, _ = tune(method, validation, seed)
+    return method.prepare(data, seed)(value), {method.setting: value} if method.setting else {}
 
 
 def tune(method: Method, validation: Split, seed: int) -> tuple[float, Model]:

@@ -1,15 +1,16 @@
-"""An audit's figures, from statistics that are either exact or private."""
+"""An audit's figures, from statistics that are either exact or private, and the limits on them."""
 
 from typing import Any, Protocol
 
 import numpy as np
 
+from veilrec.evaluation.exposure import STATISTICS
 from veilrec.evaluation.fairness import clearest_gap, recgap_figure
-from veilrec.evaluation.figures import Figure
+from veilrec.evaluation.figures import Figure, values
 from veilrec.evaluation.health import Risk, cvar_from
 from veilrec.evaluation.measures import RISK_EDGES, accuracy_names
+from veilrec.evaluation.options import LimitOptions
 from veilrec.evaluation.plan import AuditPlan
-from veilrec.evaluation.popularity import STATISTICS
 
 SMALLEST_GROUP = 10
 
@@ -141,3 +142,30 @@ def _cvar(var: Figure, excesses: np.ndarray, alpha: float) -> Figure:
         cvar_from(var.low, excess.low, alpha),
         cvar_from(var.value, excess.high, alpha),
     ).within(0, 1)
+
+
+def check_limits(tree: dict[str, Any], plan: AuditPlan, options: LimitOptions) -> dict[str, Any]:
+    """A limit is met only if the whole interval is within it, so that noise alone passes no model."""
+    checks = []
+    if options.max_cvar is not None:
+        figure = tree["health"]["cvar"][str(options.alpha)]
+        checks.append(_check(f"CVaR at {options.alpha}", figure, options.max_cvar))
+    if options.max_recgap is not None:
+        figure = tree["fairness"]["recgap"][plan.ndcg]
+        checks.append(_check(f"RecGap of {plan.ndcg.upper()} by {plan.group}", figure, options.max_recgap))
+    return {"passed": all(check["status"] == "met" for check in checks), "checks": checks}
+
+
+def _check(name: str, figure: Figure, limit: float) -> dict[str, Any]:
+    # A cap of 0.6 must meet a limit of 0.6, whatever the rounding.
+    bound = limit + 1e-9
+    status = "met" if figure.high <= bound else "broken" if figure.low > bound else "unsure"
+    if np.isnan(figure.value):
+        sentence = (
+            f"{name} cannot be told from so few users, so the limit of {limit:g} is not shown to be met"
+        )
+    else:
+        interval = "" if figure.low == figure.high else f" ({figure.low:.3f} to {figure.high:.3f})"
+        relation = {"met": "within", "broken": "over", "unsure": "not clearly within"}[status]
+        sentence = f"{name} is {figure.value:.3f}{interval}, {relation} the limit of {limit:g}"
+    return {"name": name, "limit": limit, "value": values(figure), "status": status, "sentence": sentence}

@@ -1,6 +1,5 @@
 """The feedback loop (Ferraro et al. 2021): users take their lists, the model is retrained, and so on."""
 
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,13 +18,13 @@ from veilrec.privacy.guarantee import OUTSIDE, catalogue_terms
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.rounds import new_task
 from veilrec.progress import Progress
-from veilrec.report.feedback import feedback_page
+from veilrec.report.comparisons import feedback_page
 from veilrec.simulations.audit import prepare
 from veilrec.simulations.options import FeedbackSettings
 from veilrec.simulations.simulation import randomness_for
 from veilrec.simulations.training import SimulatedTraining, split_of, split_seed
-from veilrec.storage import read_json, write_atomically, write_json
-from veilrec.training.folder import make_private
+from veilrec.storage import write_atomically, write_json
+from veilrec.training.folder import make_private, stored_json
 from veilrec.training.job import budget_for
 from veilrec.training.run import REPORT
 
@@ -38,7 +37,8 @@ def feedback_loop(
     """An exact audit after each training. Every cycle reads the same users, so their epsilons compose."""
     if settings.has_limits:
         raise SettingsError("the feedback loop publishes no model, so it takes no --max-cvar or --max-recgap")
-    if out and out.exists() and not _is_loop(out) and (out.is_file() or any(out.iterdir())):
+    is_taken = out and out.exists() and (out.is_file() or any(out.iterdir()))
+    if out and is_taken and "cycles" not in stored_json(out / FEEDBACK):
         raise StorageError(f"{out} exists and holds no feedback loop; choose another --out")
     split = split_of(load(data, settings), settings, split_seed(settings))
     progress.say(f"Read {split.train.description}")
@@ -66,12 +66,6 @@ def feedback_loop(
         write_json(out / FEEDBACK, result, secret=True)
         write_atomically(out / REPORT, feedback_page(result).encode(), secret=True)
     return result
-
-
-def _is_loop(folder: Path) -> bool:
-    with suppress(StorageError):
-        return "cycles" in read_json(folder / FEEDBACK)
-    return False
 
 
 def _taking(split: Split, taken: csr_array) -> Split:

@@ -1,23 +1,21 @@
 """One runner for every audit, simulated or deployed: what it costs, and the files that state it."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from veilrec.errors import StorageError
 from veilrec.evaluation.exact import exact_audit, with_exact_popularity
 from veilrec.evaluation.figures import intervals, values
-from veilrec.evaluation.limits import check_limits
 from veilrec.evaluation.measures import Top
 from veilrec.evaluation.options import LimitOptions
 from veilrec.evaluation.plan import AuditPlan
 from veilrec.evaluation.private import private_audit
 from veilrec.evaluation.puppets import is_personal
 from veilrec.evaluation.query import AuditQuery
-from veilrec.evaluation.summary import SMALLEST_GROUP
+from veilrec.evaluation.summary import SMALLEST_GROUP, check_limits
 from veilrec.privacy.accounting import Budget, Release, epsilon_of
 from veilrec.privacy.guarantee import OUTSIDE, spending, trust
 from veilrec.privacy.journal import Journal
@@ -26,7 +24,7 @@ from veilrec.privacy.private_sum import Collector, PrivateSum
 from veilrec.privacy.rounds import ProtocolTerms
 from veilrec.privacy.users import Users
 from veilrec.storage import read_json, write_atomically, write_json
-from veilrec.training.folder import locked
+from veilrec.training.folder import locked, stored_json
 from veilrec.training.run import AUDIT, AUDITS, EXACT_AUDIT, RESULT, Run
 
 Tree = dict[str, Any]
@@ -135,7 +133,7 @@ class Auditor:
         if folder := self.run.path:
             write_json(folder / RESULT, {**self.run.result}, secret=True)
             for name in AUDITS:
-                if audit := _stored(folder / name):
+                if audit := stored_json(folder / name):
                     self._write(folder / name, audit | {"privacy": privacy})
 
     def _publish(self, tree: Tree, spent: dict[str, Any] | None) -> dict[str, Any]:
@@ -200,11 +198,5 @@ def keep_paid(run: Run, task: str, spent: dict[str, Any], tree: Tree) -> None:
 
 def audit_file(folder: Path, audit: Mapping[str, Any]) -> Path:
     """An exact audit can be made again for free, so it never takes the place of a private one."""
-    is_beside = not audit["spent"] and _stored(folder / AUDIT).get("spent")
+    is_beside = not audit["spent"] and stored_json(folder / AUDIT).get("spent")
     return folder / (EXACT_AUDIT if is_beside else AUDIT)
-
-
-def _stored(path: Path) -> dict[str, Any]:
-    with suppress(StorageError):
-        return read_json(path)
-    return {}

@@ -6,7 +6,6 @@ Everything is chosen by name, so whatever a result gains later stays out until i
 import hashlib
 import json
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ from veilrec.privacy.accounting import Budget, Release
 from veilrec.privacy.guarantee import sentence
 from veilrec.privacy.ledger import Charge, Ledger
 from veilrec.storage import read_json, write_atomically, write_json
-from veilrec.training.folder import check_output, make_private
+from veilrec.training.folder import check_output, make_private, stored_json
 from veilrec.training.run import CATALOGUE, EXPORT, MODEL, Run, check_files
 from veilrec.training.summary import held_back, summary
 
@@ -45,7 +44,7 @@ def write_export(run: Run, out: Path, *, public_catalogue: bool, not_private: bo
         raise RefusedError(f"this run is {reason}; pass {fix}--not-private to export it with a warning")
     if out.is_file():
         raise StorageError(f"{out} is a file; --out must name a folder")
-    own = _is_export(out)
+    own = stored_json(out / EXPORT).keys() >= {"guarantee", "privacy", "model", "files"}
     for name in (EXPORT, MODEL, CATALOGUE, WARNING):
         check_output(out / name, overwrite=overwrite, own=own)
 
@@ -106,12 +105,6 @@ def _ledger(privacy: dict[str, Any]) -> Ledger:
     ledger = Ledger(Budget(float(privacy["epsilon"]), privacy["delta"]))
     ledger.charges = {str(at): Charge(release=Release(**own)) for at, own in enumerate(privacy["releases"])}
     return ledger
-
-
-def _is_export(folder: Path) -> bool:
-    with suppress(StorageError):
-        return read_json(folder / EXPORT).keys() >= {"guarantee", "privacy", "model", "files"}
-    return False
 
 
 def _named(value: Any, place: tuple[object, ...], tensors: dict[str, np.ndarray]) -> Any:

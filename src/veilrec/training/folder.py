@@ -4,12 +4,14 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from veilrec import plugins
 from veilrec.errors import StorageError
+from veilrec.storage import read_json
 from veilrec.training.run import AUDITS, CATALOGUE, EXPORT, LEDGER, MODEL, RESULT, SETTINGS
 
 LOCK = ".training.lock"
@@ -47,6 +49,13 @@ def locked(folder: Path, *, wait: bool) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def stored_json(path: Path) -> dict[str, Any]:
+    """Empty if the file is missing or not veilrec's."""
+    with suppress(StorageError):
+        return read_json(path)
+    return {}
 
 
 def inputs_of(settings: BaseModel, *others: object) -> list[object]:

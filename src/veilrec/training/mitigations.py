@@ -8,11 +8,10 @@ import numpy as np
 from veilrec.data.dataset import Catalogue
 from veilrec.errors import SettingsError
 from veilrec.evaluation.fairness import check_groups
-from veilrec.evaluation.limits import check_limits
 from veilrec.evaluation.options import LimitOptions
 from veilrec.evaluation.plan import AuditPlan
 from veilrec.evaluation.private import private_audit
-from veilrec.evaluation.summary import SMALLEST_GROUP
+from veilrec.evaluation.summary import SMALLEST_GROUP, check_limits
 from veilrec.models.base import Popularity, Trained
 from veilrec.privacy.private_sum import PrivateSum
 from veilrec.privacy.query import GroupSizes

@@ -15,7 +15,7 @@ from veilrec.errors import DataError, SettingsError, VeilrecError
 from veilrec.evaluation.accuracy import has_test_rows
 from veilrec.evaluation.exact import exact_audit, with_exact_popularity
 from veilrec.evaluation.figures import values
-from veilrec.evaluation.references import VALIDATION_SHARE, tune
+from veilrec.evaluation.references import VALIDATION_SHARE, fitted
 from veilrec.models.base import Model, Popularity
 from veilrec.models.references.methods import method_named
 from veilrec.models.registry import trainer_for
@@ -113,11 +113,9 @@ class Cell:
         return trained.model, record, split.on_items(outcome.named)
 
     def _fitted(self, name: str, split: Split) -> tuple[Model, Record]:
-        method, choices = method_named(name), {}
-        value = method.ladder[0]
-        if method.setting:
-            choices[method.setting] = value = tune(method, self.validation_split(split), self.split_seed)[0]
-        model = method.prepare(split.train, self.split_seed)(value)
+        method = method_named(name)
+        validation = self.validation_split(split) if method.setting else None
+        model, choices = fitted(method, split.train, validation, self.split_seed)
         return model, {"metrics": {}, "privacy": None, "choices": choices, "notes": []}
 
     def _measured(self, model: Model, split: Split) -> dict[str, float | None]:

@@ -1,4 +1,4 @@
-"""The feedback loop's figures over its cycles, as text and as a page."""
+"""Figures side by side: the feedback loop's over its cycles, and those of the references."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 from veilrec.privacy.guarantee import sentence
 from veilrec.report.page import metric_name, number, render
 from veilrec.screen import table
+
+_SHOWN = ("ndcg@10", "recall@10", "coverage@10")
 
 
 def series(result: Mapping[str, Any]) -> dict[str, list[float]]:
@@ -37,3 +39,14 @@ def feedback_page(result: Mapping[str, Any]) -> str:
     return render(
         "feedback.html.j2", result=result, series=series(result), privacy=sentence(result["privacy"])
     )
+
+
+def comparison_text(result: Mapping[str, Any]) -> str:
+    rows = [["", *map(metric_name, _SHOWN), "Seconds", "Chosen"]]
+    for name, found in result["references"].items():
+        figures = (number(found["metrics"][key], ".4f") for key in _SHOWN)
+        chosen = ", ".join(f"{setting} {value:g}" for setting, value in found["choices"].items())
+        rows.append([name, *figures, number(found["seconds"], ".1f"), chosen])
+    skipped = [f"Skipped: {why}" for why in result["skipped"].values()]
+    notes = ["Note: The data is synthetic."] if result["data"]["synthetic"] else []
+    return "\n".join([*table(rows), *skipped, *notes, result["privacy"]])
