@@ -72,3 +72,15 @@ def test_a_bad_plugin_is_named(tmp_path, source, message):
     with pytest.raises(SettingsError, match=message):
         plugins.load(tmp_path / "mine.py")
     assert not plugins.loaded()
+
+
+def test_a_plugins_option_reaches_train_and_a_sweep(tmp_path):
+    data, own = "synthetic:users=200,items=60,rows=3000", ("--model", "neighbours", "--damping", 0.25)
+    plugin = EXAMPLES / "neighbours.py"
+    command("--plugin", plugin, "train", data, *own, "--sums", "direct", "--out", tmp_path / "run")
+    assert veilrec.load(tmp_path / "run").result["settings"]["damping"] == 0.25
+    series = {"mine": {"model": "neighbours", "sweep": {"damping": [0.0, 1.0]}}, "usual": {"rounds": 0}}
+    design = {"data": data, "seeds": [0], "references": [], "series": series}
+    cells = veilrec.study(design, workers=1, quiet=True).cells
+    assert cells["damping"].to_list() == [0.0, 1.0, None]
+    assert cells["ndcg@10"][0] != cells["ndcg@10"][1]

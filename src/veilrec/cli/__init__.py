@@ -14,6 +14,7 @@ from typer.core import TyperGroup
 
 from veilrec import plugins
 from veilrec.cli import deploy, lists, measuring, training
+from veilrec.cli.parameters import add_model_options
 from veilrec.errors import VeilrecError
 from veilrec.screen import SafeStream, visible
 from veilrec.startup import collect_rarely
@@ -64,6 +65,7 @@ app.add_typer(deploy.commands, name="deploy", rich_help_panel="Deploy")
 
 @app.callback()
 def _load_plugins(
+    context: typer.Context,
     plugin: Annotated[
         list[Path] | None,
         typer.Option(metavar="FILE", help="Run this Python file first, to add its models and attacks."),
@@ -71,6 +73,11 @@ def _load_plugins(
 ) -> None:
     for path in plugin or ():
         plugins.load(path)
+    if plugin:
+        from veilrec.models.registry import added_options
+
+        for kind in added_options():
+            add_model_options(context.command, kind)
 
 
 def main() -> None:

@@ -62,13 +62,25 @@ def with_options(
 
         @functools.wraps(command)
         def run(**given: Any) -> None:
-            command(**{name: value for name, value in given.items() if value is not None or name in taken})
+            command(
+                **{name: value for name, value in given.items() if value not in (None, ()) or name in taken}
+            )
 
         run.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *added)}
         return run
 
     return decorate
+
+
+def add_model_options(command: Any, kind: type[BaseModel]) -> None:
+    """Give the fields of a plugin's settings class to each command under `command` that takes --model."""
+    for inner in getattr(command, "commands", {}).values():
+        add_model_options(inner, kind)
+    if "model" in (taken := {parameter.name for parameter in command.params}):
+        carrier = typer.Typer(add_completion=False)
+        carrier.command()(with_options(kind, without=taken)(lambda **_: None))
+        command.params += typer.main.get_command(carrier).params
 
 
 def _option(name: str, field: FieldInfo, panel: str) -> inspect.Parameter:

@@ -62,6 +62,6 @@ def cvar_from(var: float, mean_excess: float, alpha: float) -> float:
 
 
 def cvar(risks: np.ndarray, alpha: float) -> float:
-    """The mean risk of the worst 1 - `alpha` share of users, by `cvar_from` (Rockafellar and Uryasev 2000)."""
+    """The mean risk of the worst 1 - `alpha` of users, by `cvar_from` (Rockafellar and Uryasev 2000)."""
     var = value_at_risk(risks, alpha)
     return cvar_from(var, float(excess(risks, var).mean()), alpha)

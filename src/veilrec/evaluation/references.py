@@ -50,7 +50,7 @@ def reference(name: str, split: Split, seed: int = 0) -> dict[str, Any]:
 def fitted(
     method: Method, data: Dataset, validation: Split | None, seed: int
 ) -> tuple[Model, dict[str, float]]:
-    """A model of `data`, and the setting that it has: tuned if there are validation rows, or the middle one."""
+    """A model of `data`, and its setting: tuned if there are validation rows, or the middle one."""
     value = method.ladder[len(method.ladder) // 2]
     if validation and has_test_rows(validation):
         value, _ = tune(method, validation, seed)

@@ -83,7 +83,7 @@ class Point:
     reference: bool = False
 
     def __str__(self) -> str:
-        return describe(self.series, {name: getattr(self.settings, name) for name in self.swept})
+        return describe(self.series, {name: getattr(self.settings, name, None) for name in self.swept})
 
     def as_reference(self, name: str) -> Self:
         context = self.settings.model_dump(include={*CONTEXT, "top"})
@@ -156,13 +156,13 @@ def _parts(series: Series) -> list[dict[str, Any]]:
         if name in parts[2] and name in (*CONTEXT, "epsilon", "delta"):
             raise SettingsError(f"{name} cannot be tuned, as accuracy is no reason to choose it; sweep it")
     for name, value in parts[0].items():
-        if isinstance(value, list) and name in CellSettings.model_fields and not _takes_list(name):
+        if isinstance(value, list) and name in CellSettings.option_fields() and not _takes_list(name):
             raise SettingsError(f"{name} takes one value; to try several, move it under [sweep]")
     return parts
 
 
 def _takes_list(name: str) -> bool:
-    kind = CellSettings.model_fields[name].annotation
+    kind = CellSettings.option_fields()[name].annotation
     return any(get_origin(option) in (list, tuple) for option in (kind, *get_args(kind)))
 
 
@@ -179,7 +179,7 @@ def _settings(given: dict[str, Any]) -> CellSettings:
     """TOML has no null, so "none" stands for it. Sums are direct unless the defence must see updates."""
     if _is_none(given.get("test")):
         raise SettingsError("a study needs test rows; name a file of them, or leave test out")
-    unset = {name for name, field in CellSettings.model_fields.items() if field.default is None}
+    unset = {name for name, field in CellSettings.option_fields().items() if field.default is None}
     given = {name: value for name, value in given.items() if not (name in unset and _is_none(value))}
     settings = parse(CellSettings, given)
     sums = given.get("sums", "protocol" if settings.sees_updates else "direct")

@@ -30,8 +30,9 @@ class Results:
         points = dict.fromkeys(slot.point for slot in self.slots if not slot.point.reference)
         differing = [
             name
-            for name in CellSettings.model_fields
-            if len({spelt(getattr(own.settings, name)) for own in points if name not in _tuned(own)}) > 1
+            for name in CellSettings.option_fields()
+            if len({spelt(getattr(own.settings, name, None)) for own in points if name not in _tuned(own)})
+            > 1
         ]
         return list(dict.fromkeys([*(name for own in points for name in own.swept), "epsilon", *differing]))
 
@@ -115,7 +116,7 @@ class Results:
         return {
             name: None
             if (point.reference and name not in CONTEXT) or name in _tuned(point)
-            else _plain(getattr(point.settings, name))
+            else _plain(getattr(point.settings, name, None))
             for name in self.varied
         }
 

@@ -93,7 +93,7 @@ def _x_axis(study: StudyFile, points: list[Point]) -> str:
         swept = [name for point in points for name in point.swept]
         return "epsilon" if "epsilon" in swept or not swept else swept[0]
     x = study.x.replace("-", "_")
-    if x not in CellSettings.model_fields or not any(x in ("epsilon", *point.swept) for point in points):
+    if x not in CellSettings.option_fields() or not any(x in ("epsilon", *point.swept) for point in points):
         raise SettingsError(f"x must be epsilon or a setting under [sweep], and {study.x!r} is not")
     return x
 
