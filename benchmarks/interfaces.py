@@ -102,7 +102,7 @@ def local_jobs(users, items):
     data, quiet, direct = "train.csv", {"quiet": True}, {"quiet": True, "sums": "direct"}
     fast = f"{data} --sums direct --quiet"
     yield Job("--help")
-    yield Job("demo --out demo-{n} --quiet")
+    yield Job("demo --out demo-{n} --quiet", lambda: veilrec.demo(tempfile.mkdtemp(dir="."), **quiet))
     yield Job(f"plan --users {users} --items {items}", lambda: veilrec.plan(users, items))
     yield Job(f"train {data} --out shared --quiet", lambda: veilrec.train(data, **quiet))
     yield Job(f"train {fast} --out direct", lambda: veilrec.train(data, **direct), "direct sums")

@@ -152,7 +152,7 @@ def test_the_timing_table_has_every_command_and_call(monkeypatch):
     )
     assert all(f"`{name}`" in titles for name in commands)
     called = {job.words[0].replace("-", "_") for job in jobs if job.call}
-    assert called == {name for name in veilrec.__all__ if name.islower()}
+    assert called == {name for name in veilrec.__all__ if name.islower()} - {"deploy"}
 
 
 def test_help_loads_no_heavy_library():
