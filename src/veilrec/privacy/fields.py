@@ -132,7 +132,7 @@ def checked_model(state: Any, allowed: Allowed) -> dict[str, Any]:
 
 
 def _is_head(head: np.ndarray, allowed: Allowed) -> bool:
-    return ((head >= 0) & (head < allowed.limits["items"][-1])).all() and len(np.unique(head)) == len(head)
+    return len(np.unique(head[(head >= 0) & (head < allowed.limits["items"][-1])])) == len(head)
 
 
 def is_text(value: str) -> bool:

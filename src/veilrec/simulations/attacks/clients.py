@@ -40,7 +40,7 @@ class Attackers(Clients):
     def _forged_total(self, round_: Round, query: Query, place: int) -> np.ndarray:
         rows = np.arange(self.sizes[place]) + self.sizes[:place].sum()
         if isinstance(query, SiloTraining):
-            trained = query.train(
+            trained = query.update(
                 self.users[rows], round_.release, self.randomness.child(round_.key, int(place))
             )
             parts = [self._forge(round_, query, clip(trained, round_.bounds), place)]
