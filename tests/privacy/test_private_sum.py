@@ -11,10 +11,9 @@ from support import Pairs, one_sum, random_users, simulation, sketch, with_sums
 from veilrec.errors import BudgetError, RefusedError, StorageError
 from veilrec.privacy.accounting import Budget
 from veilrec.privacy.contribution import Shape, Term
-from veilrec.privacy.groups import GroupSizes
 from veilrec.privacy.journal import Journal
 from veilrec.privacy.ledger import Ledger
-from veilrec.privacy.query import Query, decode_query
+from veilrec.privacy.query import GroupSizes, Query, decode_query
 from veilrec.privacy.users import Users
 from veilrec.storage import pack_arrays, unpack_arrays
 
