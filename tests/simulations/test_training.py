@@ -134,7 +134,7 @@ def test_the_catalogue_can_be_held_to_a_public_list(tmp_path):
     table[["item"]].drop_duplicates().assign(title="x").to_csv(tmp_path / "items.csv", index=False)
     table.loc[len(table)] = [table.user[0], "only mine"]
     settings = {"items": tmp_path / "items.csv", "test": "none", "aggregation": "plain"}
-    assert "only mine" in train(table, **settings).catalogue.ids
+    assert "only mine" in train(table, public_catalogue=True, **settings).catalogue.ids
     assert "only mine" not in train(table, listed_only=True, **settings).catalogue.ids
 
 

@@ -19,42 +19,42 @@ from veilrec.training.draft import digest, plugins_digest
 from veilrec.training.run import Run
 
 
-def audit(home: PartyFolder, folder: Path, settings: AuditJob, page: Page) -> tuple[Run, dict[str, Any]]:
+def audit(party: PartyFolder, folder: Path, settings: AuditJob, page: Page) -> tuple[Run, dict[str, Any]]:
     """Writes `audit.json` and `report.html`. An audit that was cut short resumes with the same command."""
-    server, budget = Server(home, settings), job_budget(home, settings.epsilon)
-    run = own_run(home, folder)
+    server, budget = Server(party, settings), job_budget(party, settings.epsilon)
+    run = own_run(party, folder)
     plan = AuditPlan.of(
         run.catalogue, run.model.popularity, settings, top=min(AuditPlan.top, len(run.catalogue))
     )
     auditor = Auditor(run, plan, settings, page, sock_puppets(run.model.top, run.catalogue, plan))
 
     def connect() -> Respondents:
-        task, journal = _task(home, run, plan, settings, budget), home.journal("audit")
+        task, journal = _task(party, run, plan, settings, budget), party.journal("audit")
         return Respondents(
             lambda work: server.run(work, journal),
-            home.federation.protocol,
+            party.federation.protocol,
             budget,
             task,
             journal=journal,
-            total_budget=home.federation.budget,
+            total_budget=party.federation.budget,
         )
 
-    with home.running(), server.listening():
+    with party.running(), server.listening():
         found = auditor.private(connect)
-        home.journal("audit").discard("job")
+        party.journal("audit").discard("job")
     return run, found
 
 
-def _task(home: PartyFolder, run: Run, plan: AuditPlan, settings: AuditJob, budget: Budget) -> str:
+def _task(party: PartyFolder, run: Run, plan: AuditPlan, settings: AuditJob, budget: Budget) -> str:
     """That of the unfinished audit, if it is this one, and otherwise a new one."""
     request = {"run": run.result["files"], **settings.model_dump(exclude=set(JobOptions.model_fields))}
     request |= {"plan": digest(plan.state()), "plugins": plugins_digest()}
-    job = home.journal("audit").get("job")
+    job = party.journal("audit").get("job")
     # An audit that was begun in format 1 recorded less.
     if job is None or any(request.get(name) != value for name, value in job["request"].items()):
         job = {"request": request, "task": new_task(Randomness.secure())}
-        require_room(home, budget, job["task"], AUDIT_ROUNDS)
-        shutil.rmtree(home.path / "audit")
-        home.journal("audit").put("job", job)
-    home.log("job", task=job["task"], kind="audit")
+        require_room(party, budget, job["task"], AUDIT_ROUNDS)
+        shutil.rmtree(party.path / "audit")
+        party.journal("audit").put("job", job)
+    party.log("job", task=job["task"], kind="audit")
     return job["task"]
