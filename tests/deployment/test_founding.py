@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from parties import PATIENT, Parties
 from support import command
 
-from veilrec.api import deploy
+from veilrec import deploy
 from veilrec.cli.deploy import commands
 from veilrec.errors import RefusedError, SettingsError, StorageError
 from veilrec.privacy.ledger import Ledger

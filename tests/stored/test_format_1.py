@@ -124,9 +124,9 @@ def test_a_federation_goes_on_with_its_keys_and_ledgers(name, aggregator, job):
     paid, here, there = list(charges(f"{name}/server")), free_address(), free_address()
     clients = [f"deploy client {name}/{node} --server {here}" for node in ("phone", "host")]
     with running(f"deploy {aggregator} {name}/{aggregator} --listen {there}", *clients):
-        run(
-            f"deploy server {name}/server {job} --listen {here} --aggregator {there} --wait 120 --patience 60"
-        )
+        # In a process of its own, a server that fails can leave nothing behind in the tests' process.
+        server = f"deploy server {name}/server {job} --listen {here} --aggregator {there} --wait 120"
+        subprocess.run([sys.executable, "-m", "veilrec", *server.split(), "--patience", "60"], check=True)
     assert veilrec.load(job.split()[1]).ledger.spent == pytest.approx(4, rel=1e-3)
     ledgers = [list(charges(f"{name}/{party}")) for party in ("server", aggregator, "phone", "host")]
     assert all(own == ledgers[0] for own in ledgers) and ledgers[0][: len(paid)] == paid != ledgers[0]
