@@ -94,7 +94,7 @@ class Outline(Query):
 
 @dataclass(frozen=True, eq=False)
 class SiloOutline(Outline, SiloTraining):
-    def train(self, *_: object) -> Contribution:  # type: ignore[override]
+    def train(self, *_: object) -> Contribution:
         raise NotImplementedError
 
 
