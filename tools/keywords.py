@@ -10,6 +10,8 @@ from pydantic.fields import FieldInfo
 
 from veilrec.client.options import ListOptions, RecommendOptions
 from veilrec.data.options import ITEM_TABLE_SETTINGS, DataOptions, TableSource
+from veilrec.evaluation.options import LimitOptions
+from veilrec.privacy.options import PrivacyOptions
 from veilrec.protocol.options import JobOptions
 from veilrec.server.options import AuditJob, FoundingSettings
 from veilrec.simulations.health.options import FrontierOptions
@@ -21,7 +23,7 @@ from veilrec.simulations.options import (
     Settings,
     SplitSettings,
 )
-from veilrec.training.options import PLANNED
+from veilrec.training.options import PLANNED, TrainingSettings
 
 TARGET = Path(__file__).parents[1] / "src/veilrec/api/keywords.py"
 HEADER = '''"""The public keywords, with their defaults. Written by tools/keywords.py; do not edit."""
@@ -66,7 +68,7 @@ def spelt(kind: Any) -> str:
     return "None" if kind is NoneType else kind.__name__
 
 
-# Each class inherits from earlier ones whose keywords it has too.
+# Each class inherits from earlier ones whose keywords it has too. Some are here only to be inherited.
 CALLS = {
     "ItemTable": fields(DataOptions, only=ITEM_TABLE_SETTINGS),
     "History": fields(DataOptions, without={"k_core", "split", "holdout", "items"}),
@@ -75,7 +77,10 @@ CALLS = {
     "DeviceLists": fields(RecommendOptions, without=DataOptions.model_fields.keys() - ITEM_TABLE_SETTINGS),
     "Recommend": fields(RecommendOptions),
     "Compare": fields(SplitSettings),
+    "Privacy": fields(PrivacyOptions),
     "Plan": fields(Settings, only=PLANNED),
+    "Limits": fields(LimitOptions),
+    "Training": fields(TrainingSettings),
     "Train": fields(Settings),
     "Attack": fields(AttackSettings),
     "PrivacyAudit": fields(CanarySettings),

@@ -66,17 +66,20 @@ class Compare(Data, total=False):
     test: Table
 
 
-class Plan(TypedDict, total=False):
+class Privacy(TypedDict, total=False):
     aggregation: Literal["shares", "ckks", "plain"]  # shares
     delta: float | None
     epsilon: float  # 4.0
-    head: int | None
     helpers: int  # 1
     mechanism: Literal["gaussian", "laplace"]  # gaussian
     min_cohort: int | None
-    model: str  # mf
     noise_at: Literal["aggregators", "silo", "device"]  # aggregators
     participation: float  # 1.0
+
+
+class Plan(Privacy, total=False):
+    head: int | None
+    model: str  # mf
     rank: int | None
     rounds: int | None
     silos: int | None
@@ -84,40 +87,53 @@ class Plan(TypedDict, total=False):
     trainer: str | None
 
 
-class Train(Compare, Plan, total=False):
+class Limits(TypedDict, total=False):
+    alpha: float  # 0.95
+    group: str | None
+    group_names: str | None
+    max_cvar: float | None
+    max_recgap: float | None
+    risk: Table
+    unknown_risk: float | None
+
+
+class Training(Privacy, Limits, total=False):
     adversary_column: str | None
     adversary_groups: list[str] | tuple[str, ...]
     adversary_weight: float  # 1.0
-    alpha: float  # 0.95
     apr: float  # 0.0
     beta: float  # 0.1
     clip: float | None
     defense: Literal["default", "none", "krum", "multi-krum", "median", "trimmed-mean", "detector"]  # default
     device: Literal["cpu", "cuda"]  # cpu
-    dropout: float  # 0.0
     gate_share: float  # 0.1
-    group: str | None
-    group_names: str | None
+    head: int | None
     hidden: Sequence[int]
     input_dropout: float | None
     item_prior: bool  # True
     local_steps: int  # 10
     loss: Literal["pointwise", "bpr"]  # pointwise
-    max_cvar: float | None
-    max_recgap: float | None
+    model: str  # mf
     optimizer: Literal["sgd", "adam"]  # sgd
     popularity_penalty: float  # 0.0
+    rank: int | None
+    rebalance: bool  # False
+    rounds: int | None
+    sampling_rate: float  # 0.1
+    start: Literal["spectral", "random"]  # spectral
+    step_scale: float  # 1.0
+    tolerated: float  # 0.1
+    trainer: str | None
+
+
+class Train(Training, Compare, total=False):
+    dropout: float  # 0.0
     public_catalogue: bool  # False
     ray: str | None
-    rebalance: bool  # False
-    risk: Table
-    sampling_rate: float  # 0.1
     silo_column: str | None
     silo_skew: float  # 0.0
-    step_scale: float  # 1.0
+    silos: int | None
     sums: Literal["protocol", "direct"]  # protocol
-    tolerated: float  # 0.1
-    unknown_risk: float | None
     workers: int | None
 
 
@@ -139,18 +155,11 @@ class Feedback(Train, Lists, total=False):
     provider: str | None
 
 
-class Audit(Data, Lists, total=False):
-    alpha: float  # 0.95
+class Audit(Data, Lists, Limits, total=False):
     epsilon: float | None
-    group: str | None
-    group_names: str | None
-    max_cvar: float | None
-    max_recgap: float | None
     provider: str | None
-    risk: Table
     seed: int | None
     trait: str | None
-    unknown_risk: float | None
     workers: int | None
 
 
@@ -169,61 +178,20 @@ class Frontier(Data, total=False):
     workers: int | None
 
 
-class Founding(TypedDict, total=False):
-    adversary_column: str | None
-    adversary_groups: list[str] | tuple[str, ...]
-    adversary_weight: float  # 1.0
-    aggregation: Literal["shares", "ckks", "plain"]  # shares
+class Founding(Training, total=False):
     aggregator: list[str] | tuple[str, ...]
-    alpha: float  # 0.95
-    apr: float  # 0.0
-    beta: float  # 0.1
     card: list[str] | tuple[str, ...]
-    clip: float | None
     decimal: Literal["point", "comma"] | None
-    defense: Literal["default", "none", "krum", "multi-krum", "median", "trimmed-mean", "detector"]  # default
-    delta: float | None
-    device: Literal["cpu", "cuda"]  # cpu
     devices: int  # 0
     encoding: str | None
-    epsilon: float  # 4.0
-    gate_share: float  # 0.1
-    group: str | None
-    group_names: str | None
-    head: int | None
-    helpers: int  # 1
-    hidden: Sequence[int]
-    input_dropout: float | None
     item_column: str | None
-    item_prior: bool  # True
-    local_steps: int  # 10
-    loss: Literal["pointwise", "bpr"]  # pointwise
-    max_cvar: float | None
     max_message_mb: int | None
-    max_recgap: float | None
     max_rounds: int | None
-    mechanism: Literal["gaussian", "laplace"]  # gaussian
-    min_cohort: int | None
     min_rating: float | None
-    model: str  # mf
-    noise_at: Literal["aggregators", "silo", "device"]  # aggregators
-    optimizer: Literal["sgd", "adam"]  # sgd
-    participation: float  # 1.0
-    popularity_penalty: float  # 0.0
-    rank: int | None
-    rebalance: bool  # False
     reply_jitter: float  # 0.2
-    risk: Table
-    rounds: int | None
-    sampling_rate: float  # 0.1
     server: str  # 127.0.0.1:8700
     silos: bool  # False
-    start: Literal["spectral", "random"]  # spectral
-    step_scale: float  # 1.0
-    tolerated: float  # 0.1
     total_epsilon: float | None
-    trainer: str | None
-    unknown_risk: float | None
     users_each: int  # 1
 
 
@@ -235,14 +203,7 @@ class Job(TypedDict, total=False):
     wait: float  # 30
 
 
-class AuditJob(Job, total=False):
-    alpha: float  # 0.95
+class AuditJob(Limits, Job, total=False):
     decimal: Literal["point", "comma"] | None
     encoding: str | None
-    group: str | None
-    group_names: str | None
     item_column: str | None
-    max_cvar: float | None
-    max_recgap: float | None
-    risk: Table
-    unknown_risk: float | None
