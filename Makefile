@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint install
+.PHONY: demo test lint install generated
 
 demo: .venv/base
 	$(BIN)/veilrec demo --out demo-run --overwrite
@@ -14,6 +14,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+generated: install
+	$(BIN)/python tools/keywords.py
+	$(BIN)/python tools/options_page.py
 
 install: .venv/installed
 
