@@ -23,7 +23,6 @@ from veilrec.errors import DataError, RefusedError, SettingsError
 from veilrec.evaluation.health import risk_for
 from veilrec.options import parse
 from veilrec.progress import Progress
-from veilrec.training.folder import check_new_file, inputs_of
 from veilrec.training.run import Run
 from veilrec.training.summary import held_back
 
@@ -62,6 +61,9 @@ def recommend(
     """
     parsed, opened = parse(RecommendOptions, options), load(run)
     if out:
+        # Its file locks are slow to import, and a list for the screen needs none.
+        from veilrec.training.folder import check_new_file, inputs_of
+
         check_new_file(Path(out), inputs_of(parsed, history), overwrite=overwrite, own=_has_lists(Path(out)))
     parsed = parsed.as_trained(opened.result.get("settings", {}))
     if history is None and not parsed.opt_out:
