@@ -49,9 +49,10 @@ def read_table(
 
 @contextmanager
 def _library_errors(source: str, *others: type[Exception]) -> Iterator[None]:
+    own: tuple[type[BaseException], ...] = (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError)
     try:
         yield
-    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError, *others) as error:
+    except own + others as error:
         raise DataError(f"cannot read {source}: {str(error).splitlines()[0]}") from error
 
 
