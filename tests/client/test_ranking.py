@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.sparse import csr_array
 
-from veilrec.client import reranking
+from veilrec.client import ranking
 from veilrec.client.explanation import moves, reasons
 from veilrec.client.features import matching
 from veilrec.client.overview import main_factors, similar_items
@@ -62,19 +62,19 @@ def test_any_mix_of_steps_keeps_every_promise(cap, calibrate, discover, position
 
 def test_the_cap_reaches_past_the_best_candidates_before_it_shortens_a_list():
     cost = np.where(np.arange(900) < 897, 0.9, 0.1)[None]
-    assert set(reranking.under_cap(-np.arange(900.0)[None], cost, np.array([0.1]), 3)[0]) == {897, 898, 899}
-    assert reranking.shortened(np.array([[0, 897, 898]]), cost[0], 0.2).tolist() == [[897, 898, -1]]
+    assert set(ranking.under_cap(-np.arange(900.0)[None], cost, np.array([0.1]), 3)[0]) == {897, 898, 899}
+    assert ranking.shortened(np.array([[0, 897, 898]]), cost[0], 0.2).tolist() == [[897, 898, -1]]
 
 
 def test_a_capped_list_takes_back_what_still_fits():
     worth, cost = np.array([[9.0, 8, 7, 6.9]]), np.array([[0.9, 0.9, 0.5, 0]])
     for use_slack, expected in ((False, {0, 3}), (True, {0, 2})):
-        assert set(reranking.under_cap(worth, cost, np.array([0.75]), 2, use_slack=use_slack)[0]) == expected
+        assert set(ranking.under_cap(worth, cost, np.array([0.75]), 2, use_slack=use_slack)[0]) == expected
 
 
 def test_an_item_is_demoted_by_the_positions_asked():
     flagged = np.arange(6)[None] == 1
-    assert reranking.demoted(flagged, np.ones((1, 6), bool), 3).tolist() == [[0, 2, 3, 4, 1, 5]]
+    assert ranking.demoted(flagged, np.ones((1, 6), bool), 3).tolist() == [[0, 2, 3, 4, 1, 5]]
     major = having("provider=major")
     assert major[lists(demote=["provider=major"])].mean() < major[lists()].mean() - 0.05
 

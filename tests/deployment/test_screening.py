@@ -19,7 +19,7 @@ from veilrec.models.factors import FactorModel
 from veilrec.models.gradient.erasure import GroupMoments
 from veilrec.models.gradient.objective import Objective
 from veilrec.models.gradient.queries import GradientStep, SiloSteps
-from veilrec.models.gradient.start import first_weights
+from veilrec.models.gradient.trainer import first_weights
 from veilrec.models.mult_vae import MultVae
 from veilrec.models.spectral.counts import ItemCounts, ItemPairs
 from veilrec.models.validation import Vote

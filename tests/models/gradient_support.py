@@ -15,7 +15,7 @@ from veilrec.evaluation.accuracy import summarize
 from veilrec.models.base import Task
 from veilrec.models.gradient.objective import Objective
 from veilrec.models.gradient.queries import GradientStep, SiloSteps
-from veilrec.models.gradient.start import first_weights, gains
+from veilrec.models.gradient.trainer import first_weights, gains
 from veilrec.models.options import ModelOptions
 from veilrec.privacy.accounting import Release
 from veilrec.privacy.users import Users

@@ -19,7 +19,7 @@ from veilrec.privacy.query import SiloTraining
 from veilrec.privacy.users import Users
 from veilrec.simulations.audit import exact_figures
 from veilrec.training.draft import Identity
-from veilrec.training.mitigations import group_sizes, rebalanced
+from veilrec.training.job import group_sizes, rebalanced
 
 GROUPS = LimitOptions(group="Sex", group_names="f, m")
 QUICK = {"quiet": True, "workers": 1, "aggregation": "plain", "seed": 0}

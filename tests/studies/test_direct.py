@@ -6,7 +6,7 @@ from support import Pairs, one_sum, random_users, simulation, sketch, with_sums
 
 import veilrec
 from veilrec.simulations.attacks.base import Attack
-from veilrec.simulations.attacks.clients import infiltrate
+from veilrec.simulations.attacks.running import infiltrate
 
 USERS = random_users(40)
 

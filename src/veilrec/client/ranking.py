@@ -8,7 +8,6 @@ from typing import Any, Self
 import numpy as np
 from scipy.sparse import csr_array
 
-from veilrec.client import reranking
 from veilrec.client.features import item_features, matching
 from veilrec.client.options import ListOptions
 from veilrec.data.dataset import Catalogue
@@ -127,7 +126,7 @@ class Ranker:
             order[:] = np.take_along_axis(order, moves, axis=1)
         items = np.where(np.isfinite(worth[:, :count]), order[:, :count], -1).astype(np.int32)
         if self.risk is not None and self.risk_cap is not None:
-            items = reranking.shortened(items, self.risk, self.risk_cap)
+            items = shortened(items, self.risk, self.risk_cap)
         return Lists(
             items,
             np.where(items >= 0, np.take_along_axis(scores, items, axis=1), -np.inf).astype(np.float32),
@@ -149,15 +148,15 @@ class Ranker:
         """Each step's permutation of `order`, which the caller applies in place. The cap goes last."""
         usable, (users, items) = np.isfinite(worth), order.shape
         if self.calibrate:
-            yield CALIBRATION, reranking.to_front(self._calibrated(histories, order, worth, count), items)
+            yield CALIBRATION, to_front(self._calibrated(histories, order, worth, count), items)
         if self.demoted is not None:
-            yield DEMOTION, reranking.demoted(self.demoted[order], usable, self.demote_by)
+            yield DEMOTION, demoted(self.demoted[order], usable, self.demote_by)
         if self.features is not None:
             yield DISCOVERY, self._discovered(self.features, histories, order, usable, count)
         if self.risk is not None and self.risk_cap is not None:
             caps = np.full(users, self.risk_cap)
-            chosen = reranking.under_cap(worth, self.risk[order], caps, count, use_slack=True)
-            yield RISK_CAP, reranking.to_front(chosen, items)
+            chosen = under_cap(worth, self.risk[order], caps, count, use_slack=True)
+            yield RISK_CAP, to_front(chosen, items)
 
     def _calibrated(
         self, histories: csr_array, order: np.ndarray, worth: np.ndarray, count: int
@@ -167,9 +166,7 @@ class Ranker:
         shown = cost[:, :count].mean(1)
         gap = np.where(lengths > 0, shown - histories @ popularity / lengths.clip(min=1), 0)
         sign = np.sign(gap)
-        chosen = reranking.under_cap(
-            worth, cost * sign[:, None], (shown - self.calibrate * gap) * sign, count
-        )
+        chosen = under_cap(worth, cost * sign[:, None], (shown - self.calibrate * gap) * sign, count)
         # Where the gap is small, one swap can overshoot it by more than it was.
         closer = abs(np.take_along_axis(cost, chosen, axis=1).mean(1) - shown + gap) < abs(gap)
         return np.where(closer[:, None], chosen, np.arange(count))
@@ -192,9 +189,7 @@ class Ranker:
         best = np.argpartition(-match, count - 1, axis=1)[:, :count]
         best = np.take_along_axis(best, np.argsort(-np.take_along_axis(match, best, axis=1), axis=1), axis=1)
         places = np.arange(count)
-        return reranking.to_front(
-            np.where(places < wanted, best, places - wanted).astype(int), order.shape[1]
-        )
+        return to_front(np.where(places < wanted, best, places - wanted).astype(int), order.shape[1])
 
 
 @dataclass(frozen=True, eq=False)
@@ -206,3 +201,101 @@ class RerankedAudit(AuditQuery):
     @cached_property
     def top(self) -> Top:
         return Ranker.restore(restore(self.model), self.ranker).top
+
+
+# Ways to choose a list from a ranking. Rows are users, and columns are places, best first.
+_CANDIDATES = 200
+_BISECTIONS = 20
+_ROUNDING = 1e-12
+
+
+def to_front(chosen: np.ndarray, places: int) -> np.ndarray:
+    """The permutation that puts the `chosen` places first, and otherwise keeps the order."""
+    behind = np.ones((len(chosen), places), bool)
+    np.put_along_axis(behind, chosen, False, axis=1)
+    return np.argsort(behind, axis=1, kind="stable")
+
+
+def demoted(flagged: np.ndarray, usable: np.ndarray, positions: int) -> np.ndarray:
+    """The permutation that moves each flagged place down by `positions` (Ferraro et al. 2021)."""
+    keys = np.arange(flagged.shape[1]) + flagged * (positions + 0.5)
+    return np.argsort(np.where(usable, keys, np.inf), axis=1, kind="stable")
+
+
+def under_cap(
+    worth: np.ndarray, cost: np.ndarray, cap: np.ndarray, count: int, *, use_slack: bool = False
+) -> np.ndarray:
+    """`count` places of high total worth whose mean cost is within `cap`, or else the cheapest.
+
+    A list that is within its cap stays as it is. Any other gets the least penalty on cost that brings it
+    within, and with `use_slack` then takes back what still fits. Places of worth -inf are unusable, and last.
+    """
+    chosen = np.tile(np.arange(count), (len(worth), 1))
+    full = np.isfinite(worth[:, count - 1])
+    over = np.flatnonzero(full & (cost[:, :count].mean(1) > cap + _ROUNDING))
+    if not len(over):
+        return chosen
+    worth, cost, cap = worth[over], np.where(np.isfinite(worth[over]), cost[over], np.inf), cap[over]
+    near = min(_CANDIDATES + count, worth.shape[1])
+    # The cheapest of the rest join the best, so that a cap that can be met is met.
+    cheapest = near + np.argsort(cost[:, near:], axis=1, kind="stable")[:, :count]
+    window = np.hstack([np.tile(np.arange(near), (len(over), 1)), cheapest])
+    worth, cost = (np.take_along_axis(own, window, axis=1).astype(float) for own in (worth, cost))
+    loss = _losses(worth, count)
+    best = _least_penalty(loss, cost, cap, count)
+    if use_slack:
+        best = _refilled(best, loss, cost, cap)
+    chosen[over] = np.take_along_axis(window, best, axis=1)
+    return chosen
+
+
+def _losses(worth: np.ndarray, count: int) -> np.ndarray:
+    """What a list gives up by showing each place instead of the first."""
+    usable, places = np.isfinite(worth), np.arange(worth.shape[1])
+    # Dropping an item moves all below it up a place, and users heed the first places most.
+    discounts = 1 / np.log2(places.clip(1, count) + 1)
+    loss = (np.diff(_unit_range(-worth, usable), prepend=0) * discounts).cumsum(1)
+    return np.where(usable, loss + 1e-9 * places, np.inf)
+
+
+def _least_penalty(loss: np.ndarray, cost: np.ndarray, cap: np.ndarray, count: int) -> np.ndarray:
+    price = _unit_range(cost, np.isfinite(cost))
+    best = np.argsort(cost, axis=1, kind="stable")[:, :count]
+    low, high = np.full(len(loss), -16.0), np.full(len(loss), 16.0)
+    for _ in range(_BISECTIONS):
+        middle = (low + high) / 2
+        tried = np.argpartition(loss + np.exp(middle)[:, None] * price, count - 1, axis=1)[:, :count]
+        fits = np.take_along_axis(cost, tried, axis=1).mean(1) <= cap + _ROUNDING
+        best[fits] = tried[fits]
+        low, high = np.where(fits, low, middle), np.where(fits, middle, high)
+    return best
+
+
+def _refilled(chosen: np.ndarray, loss: np.ndarray, cost: np.ndarray, cap: np.ndarray) -> np.ndarray:
+    """A penalty overshoots the cap. Each chosen place, worst first, gives way to the best that then fits."""
+    chosen, users = np.sort(chosen, axis=1), np.arange(len(chosen))[:, None]
+    for slot in reversed(range(chosen.shape[1])):
+        spent = cost[users, chosen]
+        fits = cost <= (cap * chosen.shape[1] - spent.sum(1) + spent[:, slot])[:, None]
+        fits[users, chosen] = False
+        fits[users, chosen[:, [slot]]] = True
+        chosen[:, slot] = np.where(fits, loss, np.inf).argmin(1)
+    return chosen
+
+
+def _unit_range(values: np.ndarray, usable: np.ndarray) -> np.ndarray:
+    low = values.min(1, where=usable, initial=np.inf, keepdims=True)
+    shifted = np.where(usable, values - low, 0)
+    return shifted / shifted.max(1, keepdims=True).clip(min=1e-30)
+
+
+def shortened(items: np.ndarray, risk: np.ndarray, cap: float) -> np.ndarray:
+    """Lists less their riskiest items, where no full list was within `cap`. Empty places are -1, and last."""
+    risks = np.where(items >= 0, risk[items], np.inf)
+    order = np.argsort(risks, axis=1, kind="stable")
+    running = np.take_along_axis(risks, order, axis=1).cumsum(1) / np.arange(1, items.shape[1] + 1)
+    dropped = np.empty(items.shape, bool)
+    np.put_along_axis(dropped, order, running > cap + 100 * _ROUNDING, axis=1)
+    return np.take_along_axis(
+        np.where(dropped, -1, items), np.argsort(dropped, axis=1, kind="stable"), axis=1
+    )

@@ -72,10 +72,6 @@ def better_earlier(
     return int(margins.argmin()) if margins.min() < -(_LOST_BY * votes.users + 2 * doubt) else None
 
 
-def collapsed(sums: PrivateSum, before: Model, after: Model, share: float, fraction: float = 1.0) -> bool:
-    return better_earlier(sums, [before], after, share, fraction) is not None
-
-
 def vote_outline(earlier: int, model_bytes: int) -> Outline:
     """For a schedule. `model_bytes` are those of all its models together."""
     return Outline(Vote.name, Vote([{}] * earlier, {}).shape, model_bytes)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.sparse import csr_array
 
-from veilrec.privacy import kernels
+from veilrec.jit import kernel
 from veilrec.privacy.contribution import Contribution, Rows, Shape
 
 # Entries are truncated towards zero, so only floating-point error could cross a bound.
@@ -83,11 +83,11 @@ class Clipped:
         """One user's flat vector, written over `out`, whose padding is left alone. Needs `dense` first."""
         shape = self.bounds.shape
         if shape.square:
-            kernels.write_triangle(self.root(user), out)
+            _write_triangle(self.root(user), out)
             return out
         start = 0
         for left, right, width in zip(self.lefts, self.rights, shape.widths, strict=True):
-            kernels.write_outer(left[user], right[user], shape.blocks, sum(shape.widths), start, out)
+            _write_outer(left[user], right[user], shape.blocks, sum(shape.widths), start, out)
             start += width
         return out
 
@@ -151,9 +151,7 @@ def _dense(rows: Rows) -> np.ndarray:
 def _product(left: Rows, right: np.ndarray) -> np.ndarray:
     if isinstance(left, np.ndarray):
         return left.T @ right
-    return kernels.sparse_product(
-        left.data, left.indptr, left.indices, left.shape[1], np.ascontiguousarray(right)
-    )
+    return _sparse_product(left.data, left.indptr, left.indices, left.shape[1], np.ascontiguousarray(right))
 
 
 def _gram(rows: Rows) -> np.ndarray:
@@ -161,7 +159,7 @@ def _gram(rows: Rows) -> np.ndarray:
     if isinstance(rows, np.ndarray) or rows.nnz > _DENSE_GRAM_ABOVE * rows.shape[0] * rows.shape[1]:
         rows = _dense(rows)
         return rows.T @ rows
-    return kernels.sparse_gram(rows.data, rows.indptr, rows.indices, rows.shape[1])
+    return _sparse_gram(rows.data, rows.indptr, rows.indices, rows.shape[1])
 
 
 def _rows(left: Rows) -> Rows:
@@ -183,12 +181,107 @@ def _energy(shape: Shape, lefts: Sequence[Rows], right_energies: Sequence[np.nda
     """Each user's squared norm in each block."""
     energy = np.zeros((len(right_energies[0]), shape.blocks))
     for left, right_energy in zip(lefts, right_energies, strict=True):
-        energy += kernels.block_energy(*_entries(left), shape.blocks) * right_energy[:, None]
+        energy += _block_energy(*_entries(left), shape.blocks) * right_energy[:, None]
     return energy
 
 
 def _truncated(rows: Rows, scale: np.ndarray) -> Rows:
-    values = kernels.scale_and_truncate(*_entries(rows), scale)
+    values = _scale_and_truncate(*_entries(rows), scale)
     if isinstance(rows, np.ndarray):
         return values.reshape(rows.shape)
     return csr_array((values, rows.indices, rows.indptr), rows.shape)
+
+
+# The inner loops take rows as `_entries` gives them. The number of blocks is a power of two.
+@kernel(fastmath={"reassoc"})
+def _block_energy(
+    values: np.ndarray, starts: np.ndarray, columns: np.ndarray | None, blocks: int
+) -> np.ndarray:
+    energy = np.zeros((len(starts) - 1, blocks))
+    for user in range(len(energy)):
+        own = values[starts[user] : starts[user + 1]]
+        if blocks == 1:
+            total = 0.0
+            for k in range(len(own)):
+                total += np.float64(own[k]) ** 2
+            energy[user, 0] = total
+        else:
+            for k in range(len(own)):
+                column = k if columns is None else columns[starts[user] + k]
+                energy[user, column & (blocks - 1)] += np.float64(own[k]) ** 2
+    return energy
+
+
+@kernel
+def _scale_and_truncate(
+    values: np.ndarray, starts: np.ndarray, columns: np.ndarray | None, scale: np.ndarray
+) -> np.ndarray:
+    whole = np.empty(len(values))
+    blocks = scale.shape[1]
+    for user in range(len(scale)):
+        own, out = values[starts[user] : starts[user + 1]], whole[starts[user] : starts[user + 1]]
+        if not scale[user].any():
+            out[:] = 0
+        elif blocks == 1:
+            factor = scale[user, 0]
+            for k in range(len(own)):
+                out[k] = np.trunc(own[k] * factor)
+        else:
+            for k in range(len(own)):
+                column = k if columns is None else columns[starts[user] + k]
+                out[k] = np.trunc(own[k] * scale[user, column & (blocks - 1)])
+    return whole
+
+
+@kernel
+def _write_outer(
+    left: np.ndarray, right: np.ndarray, blocks: int, stride: int, start: int, out: np.ndarray
+) -> None:
+    columns = right.astype(np.int32)
+    if blocks == len(columns) == 1:
+        target = out[start : start + len(left)]
+        for row in range(len(left)):
+            target[row] = np.int64(np.int32(left[row])) * columns[0]
+        return
+    for row in range(len(left)):
+        at = (row & (blocks - 1)) * stride + start + row // blocks * len(columns)
+        target, factor = out[at : at + len(columns)], np.int64(np.int32(left[row]))
+        for column in range(len(columns)):
+            target[column] = factor * columns[column]
+
+
+@kernel
+def _write_triangle(root: np.ndarray, out: np.ndarray) -> None:
+    at = 0
+    for row in range(len(root) - 1):
+        later, factor = root[row + 1 :], root[row]
+        target = out[at : at + len(later)]
+        for column in range(len(later)):
+            target[column] = factor * later[column]
+        at += len(later)
+
+
+@kernel(fastmath={"contract"})
+def _sparse_product(
+    values: np.ndarray, starts: np.ndarray, columns: np.ndarray, width: int, right: np.ndarray
+) -> np.ndarray:
+    product = np.zeros((width, right.shape[1]))
+    for user in range(len(right)):
+        own = right[user]
+        for k in range(starts[user], starts[user + 1]):
+            target, value = product[columns[k]], values[k]
+            for column in range(len(own)):
+                target[column] += value * own[column]
+    return product
+
+
+@kernel
+def _sparse_gram(values: np.ndarray, starts: np.ndarray, columns: np.ndarray, width: int) -> np.ndarray:
+    """The strict upper triangle. Each user's columns ascend."""
+    gram = np.zeros((width, width))
+    for user in range(len(starts) - 1):
+        for first in range(starts[user], starts[user + 1]):
+            target, value = gram[columns[first]], values[first]
+            for second in range(first + 1, starts[user + 1]):
+                target[np.uint32(columns[np.uint64(second)])] += value * values[np.uint64(second)]
+    return gram

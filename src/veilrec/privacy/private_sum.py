@@ -93,11 +93,8 @@ class PrivateSum:
         self.protocol, self.ledger, self.budget = protocol, ledger, budget or ledger.budget
         self.rounds: list[tuple[Round, Turnout]] = []
         self._collector, self._task, self._journal = collector, task, journal
-        self._participation, self._cohort, self._population = (
-            participation,
-            cohort,
-            int(collector.sizes.sum()),
-        )
+        self._participation, self._cohort = participation, cohort
+        self._population = int(collector.sizes.sum())
         self._total_budget = total_budget if total_budget and math.isfinite(total_budget.epsilon) else None
         self._portion = self._mean_weight = 1.0
         self._riders: dict[str, typing.Any] = {}

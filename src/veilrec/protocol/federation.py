@@ -53,10 +53,6 @@ def verify_key_label(stored: dict[str, Any]) -> bytes:
     return VERIFY_KEY_LABEL + hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).digest()
 
 
-def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
-    return fields | {"format_1": True}
-
-
 def protocol_keys(aggregation: Aggregation, cards: Sequence[Card]) -> dict[str, Any]:
     """The protocol's keys, which are those on the aggregators' cards."""
     return {
@@ -66,7 +62,7 @@ def protocol_keys(aggregation: Aggregation, cards: Sequence[Card]) -> dict[str, 
 
 
 class Federation(Document):
-    migrations = (_from_format_1,)
+    migrations = (lambda fields: fields | {"format_1": True},)
 
     format_1: bool = Field(default=False, exclude=True)
     """Its verify keys and its first enrolment name no federation. Its rounds do, like any other's."""
@@ -138,13 +134,9 @@ class Federation(Document):
         return self
 
     @model_validator(mode="after")
-    def _check_training(self) -> Self:
+    def _check_training_and_catalogue(self) -> Self:
         if self.training.get("device", "cpu") != "cpu":
             raise ValueError("devices train on their CPUs")
-        return self
-
-    @model_validator(mode="after")
-    def _check_catalogue(self) -> Self:
         if len(set(self.items)) < len(self.items):
             raise ValueError("it lists an item twice")
         if any(len(column) != len(self.items) for column in self.item_attributes.values()):

@@ -12,7 +12,7 @@ from veilrec.protocol.federation import FRAMING_BYTES, MAX_ITEM_GROUPS
 from veilrec.protocol.options import LEAST_MESSAGE_MB, MAX_MESSAGE_MB
 from veilrec.server.options import FoundingSettings
 from veilrec.storage import pack_arrays, unpack_arrays
-from veilrec.training.mitigations import Gate
+from veilrec.training.job import Gate
 from veilrec.training.options import Population, TrainingSettings
 from veilrec.training.planning import Rehearsal
 

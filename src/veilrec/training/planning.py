@@ -68,12 +68,8 @@ class Rehearsal:
         )
         self.steps: Counter[Step] = Counter()
         self.queries: list[Query] = []
-        self._settings, self._budget, self._users, self._rng = (
-            settings,
-            budget,
-            users,
-            np.random.default_rng(0),
-        )
+        self._settings, self._budget, self._users = settings, budget, users
+        self._rng = np.random.default_rng(0)
         self._length = min(population.history_length, items / 2)
         shares = 1 / (np.arange(1, items + 1) + _FLAT_SHARE * items)
         self._chances = np.minimum(1, self._length * shares / shares.sum())
@@ -126,11 +122,8 @@ def forecast(population: Population, settings: TrainingSettings) -> dict[str, An
     """`settings` may have a number of `silos`."""
     trainer, budget = trainer_for(settings), budget_for(settings, population.users)
     rehearsal = Rehearsal(population, settings, budget, getattr(settings, "silos", None))
-    task, steps, clients = (
-        rehearsal.task(Catalogue(("",) * population.items)),
-        rehearsal.steps,
-        len(rehearsal.sizes),
-    )
+    task = rehearsal.task(Catalogue(("",) * population.items))
+    steps, clients = rehearsal.steps, len(rehearsal.sizes)
     if trainer.schedule:
         head, rank = trainer.schedule(task) or (None, None)
     else:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -22,12 +21,8 @@ _ITEM_CAP = 0.25
 _DOUBTFUL_VOTE = 0.3
 
 
-@dataclass(frozen=True)
-class Estimate:
-    """The mean clipped gradient, in units of the bound, with noise of deviation `noise` an entry."""
-
-    gradients: Weights
-    noise: float
+Estimate = tuple[Weights, float]
+"""The mean clipped gradient, in units of the bound, and the deviation of the noise in an entry."""
 
 
 class OneStep:
@@ -48,7 +43,7 @@ class OneStep:
         if self._task.options.clip is None:
             too_high = np.clip(released.parts[-1][0] / CLIP_VOTE / users, -1, 1)
             self.clip *= 2.0 ** float(-too_high / (1 + (noise / CLIP_VOTE / _DOUBTFUL_VOTE) ** 2))
-        return Estimate(_mean(released, weights, self._gains, users), noise)
+        return _mean(released, weights, self._gains, users), noise
 
 
 class InSilos:
@@ -81,7 +76,7 @@ class InSilos:
         released = self._sums.train_in_silos(query, self._multiplier)
         users = max(1, released.users)
         gradients = _mean(released, weights, self._gains, self._steps * self._rate * users / unit)
-        return Estimate(gradients, self._noise(released.turnout.accepted, users))
+        return gradients, self._noise(released.turnout.accepted, users)
 
     def _noise(self, silos: int, users: int) -> float:
         return self._multiplier * math.sqrt(silos / self._steps) / (self._rate * users)

@@ -46,8 +46,8 @@ METHODS = {
         Method("popularity", "base:popularity"),
         Method("local-only", "base:local_only", extra="references"),
         Method("item-knn", "linear:item_knn", "neighbours", (5, 15, 50, 150, 500), "references"),
-        Method("bpr", "factors:bpr", "epochs", (10, 20, 40, 80, 160), "references"),
-        Method("als", "factors:als", "penalty", (100, 50, 25, 12, 6, 3, 1), "references"),
+        Method("bpr", "linear:bpr", "epochs", (10, 20, 40, 80, 160), "references"),
+        Method("als", "linear:als", "penalty", (100, 50, 25, 12, 6, 3, 1), "references"),
         Method("slim", "linear:slim", "penalty", (1000, 250, 60, 15), "references", _MOST_PAIRED_ITEMS),
         Method(
             "ease",
