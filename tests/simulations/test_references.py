@@ -13,7 +13,7 @@ from veilrec.data.load import load
 from veilrec.data.options import DataOptions
 from veilrec.data.split import Split, hold_out
 from veilrec.data.synthetic import generate
-from veilrec.errors import DataError, SettingsError, StorageError
+from veilrec.errors import EXTRAS, DataError, SettingsError, StorageError
 from veilrec.evaluation import references
 from veilrec.evaluation.references import reference
 from veilrec.models.references import methods
@@ -29,8 +29,8 @@ def split():
 
 
 def require_library(name):
-    if METHODS[name].library:
-        pytest.importorskip(METHODS[name].library)
+    for module in EXTRAS.get(METHODS[name].extra, ()):
+        pytest.importorskip(module)
 
 
 @pytest.mark.parametrize("name", CENTRAL)
@@ -114,7 +114,7 @@ def test_refusals_name_the_fix(split, monkeypatch):
         reference("popularity", Split(split.train, None))
     with pytest.raises(DataError, match="--k-core"):
         reference("ease", Split(load(csr_array(eye_array(12_001))), split.test))
-    monkeypatch.setattr(methods, "find_spec", lambda _: None)
+    monkeypatch.setattr("veilrec.errors.find_spec", lambda _: None)
     with pytest.raises(SettingsError, match=r"veilrec\[references\]"):
         reference("als", split)
 
