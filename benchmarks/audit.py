@@ -32,7 +32,7 @@ from veilrec.evaluation import query
 from veilrec.evaluation.exact import exact_audit
 from veilrec.evaluation.exposure import as_matrix
 from veilrec.evaluation.figures import intervals, values
-from veilrec.evaluation.measures import measure
+from veilrec.evaluation.plan import measure
 from veilrec.evaluation.private import private_audit
 from veilrec.privacy.accounting import Budget
 from veilrec.privacy.ledger import Ledger

@@ -15,7 +15,7 @@ from veilrec.evaluation.fairness import recgap
 def test_published_examples():
     assert recgap(np.array([0.313, 0.259])) == pytest.approx(0.054)
     risks = np.array([0.7, 0.85, 0.75, 0.67, 0.8])
-    assert health.user_risk(np.array([[0, 1, 2, 3, 4, -1]]), risks) == pytest.approx([0.754])
+    assert exposure.list_mean(np.array([[0, 1, 2, 3, 4, -1]]), risks) == pytest.approx([0.754])
 
 
 @given(st.lists(st.floats(0, 1), min_size=2, max_size=9))

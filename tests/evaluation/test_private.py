@@ -10,8 +10,8 @@ from scipy.sparse import csr_array
 from veilrec.client.ranking import RerankedAudit
 from veilrec.evaluation.exact import exact_audit
 from veilrec.evaluation.figures import Figure
-from veilrec.evaluation.measures import measure
 from veilrec.evaluation.options import LimitOptions
+from veilrec.evaluation.plan import measure
 from veilrec.evaluation.private import private_audit
 from veilrec.evaluation.query import AuditQuery
 from veilrec.evaluation.summary import check_limits

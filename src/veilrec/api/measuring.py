@@ -9,7 +9,8 @@ from veilrec.api.lists import load
 from veilrec.api.training import Config, configured
 from veilrec.data.load import load as load_data
 from veilrec.errors import require_extra
-from veilrec.evaluation.references import comparison, methods_named
+from veilrec.evaluation.references import comparison
+from veilrec.models.references.methods import method_named
 from veilrec.options import parse
 from veilrec.progress import Progress
 from veilrec.simulations import options
@@ -91,7 +92,7 @@ def compare(
     >>> veilrec.compare("synthetic", ["popularity", "ease"])["references"]["ease"]["metrics"]
     """
     parsed = parse(options.SplitSettings, settings)
-    methods = methods_named([references] if isinstance(references, str) else references)
+    methods = [*map(method_named, [references] if isinstance(references, str) else dict.fromkeys(references))]
     if out:
         check_new_file(Path(out), inputs_of(parsed, data), overwrite=overwrite)
     with Progress(quiet) as progress:

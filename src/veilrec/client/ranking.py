@@ -14,7 +14,7 @@ from veilrec.data.dataset import Catalogue
 from veilrec.errors import SettingsError
 from veilrec.evaluation.exposure import floored
 from veilrec.evaluation.health import risk_for
-from veilrec.evaluation.measures import Top
+from veilrec.evaluation.plan import Top
 from veilrec.evaluation.query import AuditQuery
 from veilrec.models.base import Model, Popularity
 from veilrec.models.registry import restore

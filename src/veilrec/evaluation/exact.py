@@ -9,8 +9,7 @@ from scipy.special import stdtrit
 from veilrec.evaluation import health
 from veilrec.evaluation.exposure import gini
 from veilrec.evaluation.figures import CONFIDENCE, UNKNOWN, Figure
-from veilrec.evaluation.measures import RISK_EDGES, Top, measure, measures
-from veilrec.evaluation.plan import AuditPlan
+from veilrec.evaluation.plan import RISK_EDGES, AuditPlan, Top, measure, measures
 from veilrec.evaluation.summary import SMALLEST_GROUP, figures
 from veilrec.privacy.groups import group_of
 from veilrec.privacy.users import Users

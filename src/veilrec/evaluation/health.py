@@ -1,4 +1,7 @@
-"""The risk that a list exposes its user to, and the tail of that risk over users (Singh et al. 2020)."""
+"""The risk that a list exposes its user to, and the tail of that risk over users (Singh et al. 2020).
+
+A user's risk, H, is the mean risk of the items shown.
+"""
 
 from dataclasses import dataclass
 from typing import Annotated, Self
@@ -9,7 +12,6 @@ from veilrec.data.attributes import read_risk
 from veilrec.data.dataset import Catalogue
 from veilrec.data.options import table_reading
 from veilrec.errors import DataError
-from veilrec.evaluation.exposure import list_mean
 from veilrec.evaluation.options import RiskOptions
 from veilrec.privacy.fields import Share, Text, mask, reals
 
@@ -40,11 +42,6 @@ def risk_for(catalogue: Catalogue, options: RiskOptions, *, needed: bool = False
     if not (needed or options.risk or any(catalogue.attributes.get("risk", ()))):
         return None
     return Risk.of(read_risk(options.risk, catalogue, table_reading(options)), options.unknown_risk)
-
-
-def user_risk(lists: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """H: the mean risk of the items shown."""
-    return list_mean(lists, scores)
 
 
 def value_at_risk(risks: np.ndarray, alpha: float) -> float:

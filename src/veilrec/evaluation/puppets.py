@@ -7,9 +7,7 @@ import numpy as np
 from veilrec.data.dataset import Catalogue
 from veilrec.evaluation.exposure import as_matrix, item_groups, list_mean
 from veilrec.evaluation.fairness import column_named
-from veilrec.evaluation.health import user_risk
-from veilrec.evaluation.measures import Top
-from veilrec.evaluation.plan import AuditPlan
+from veilrec.evaluation.plan import AuditPlan, Top
 from veilrec.models.base import Model
 from veilrec.privacy.users import Users
 
@@ -60,7 +58,7 @@ def _compare(top: Top, plan: AuditPlan, mask: np.ndarray, rng: np.random.Generat
     )
 
     def describe(lists: np.ndarray) -> dict[str, float | None]:
-        risk = float(user_risk(lists, plan.risk.scores).mean()) if plan.risk else None
+        risk = float(list_mean(lists, plan.risk.scores).mean()) if plan.risk else None
         return {"trait_share": float(list_mean(lists, mask).mean()), "risk": risk}
 
     common = (as_matrix(without, len(mask)) * as_matrix(with_, len(mask))).nnz

@@ -9,17 +9,10 @@ from scipy.linalg import toeplitz
 from scipy.sparse import csr_array, hstack
 
 from veilrec.evaluation.health import excess
-from veilrec.evaluation.measures import Measure, Top, measure, measures
-from veilrec.evaluation.plan import AuditPlan
+from veilrec.evaluation.plan import AuditPlan, Measure, Top, measure, measures
 from veilrec.models.registry import restore
 from veilrec.privacy.contribution import Contribution, Shape, Term
-from veilrec.privacy.fields import (
-    Allowed,
-    ModelState,
-    Reals,
-    record,
-    require,
-)
+from veilrec.privacy.fields import Allowed, ModelState, Reals, record, require
 from veilrec.privacy.groups import group_of
 from veilrec.privacy.query import Query
 from veilrec.privacy.users import Users

@@ -71,17 +71,13 @@ def tune(method: Method, validation: Split, seed: int) -> tuple[float, Model]:
     return chosen
 
 
-def methods_named(names: Sequence[str]) -> list[Method]:
-    return [method_named(name) for name in dict.fromkeys(names)]
-
-
 def comparison(split: Split, asked: Sequence[Method], seed: int, progress: Progress) -> dict[str, Any]:
     """The `asked` references on one split. With none, all that can run, and why the others cannot."""
     _require_test(split)
     progress.say(f"Read {split.train.description}")
     for method in asked:
         method.check(split.train)
-    methods = asked or methods_named([*METHODS])
+    methods = asked or [*map(method_named, METHODS)]
     rows: dict[str, dict[str, Any]] = {}
     skipped: dict[str, str] = {}
     for method in methods:

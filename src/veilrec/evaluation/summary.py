@@ -8,9 +8,8 @@ from veilrec.evaluation.exposure import STATISTICS
 from veilrec.evaluation.fairness import clearest_gap, recgap_figure
 from veilrec.evaluation.figures import Figure, values
 from veilrec.evaluation.health import Risk, cvar_from
-from veilrec.evaluation.measures import RISK_EDGES, accuracy_names
 from veilrec.evaluation.options import LimitOptions
-from veilrec.evaluation.plan import AuditPlan
+from veilrec.evaluation.plan import RISK_EDGES, AuditPlan, accuracy_names
 
 SMALLEST_GROUP = 10
 

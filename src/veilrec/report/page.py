@@ -1,30 +1,11 @@
 """Text and HTML that every report shares."""
 
-from functools import cache
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from veilrec.evaluation.figures import Figure
 from veilrec.screen import visible
-
-
-def render(template: str, **context: Any) -> str:
-    return visible(_environment().get_template(template).render(context))
-
-
-@cache
-def _environment() -> Environment:
-    environment = Environment(
-        loader=PackageLoader("veilrec.report"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"number": number, "interval": interval, "metric_name": metric_name}
-    return environment
-
 
 MISSING = "\N{EN DASH}"
 _NAMES = {"ndcg": "NDCG", "er": "Target's exposure"}
@@ -46,3 +27,17 @@ def metric_name(key: str) -> str:
     """ndcg@10 as NDCG@10."""
     name, at, cutoff = key.partition("@")
     return _NAMES.get(name, name.replace("_", " ").capitalize()) + at + cutoff
+
+
+_TEMPLATES = Environment(
+    loader=PackageLoader("veilrec.report"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters |= {"number": number, "interval": interval, "metric_name": metric_name}
+
+
+def render(template: str, **context: Any) -> str:
+    return visible(_TEMPLATES.get_template(template).render(context))

@@ -51,7 +51,10 @@ _UNFILTERED = {"items": None, "listed_only": False, "k_core": 0}
 
 def exact_figures(model: Model, split: Split, **options: Any) -> dict[str, Any]:
     """The figures of `audit.json` for a model in memory. `options` are the audit's, such as `group`."""
-    ranker, plan, users = prepare(model, split, parse(ComparisonOptions, options))
+    return figures_of(*prepare(model, split, parse(ComparisonOptions, options)))
+
+
+def figures_of(ranker: Ranker, plan: AuditPlan, users: Users) -> dict[str, Any]:
     return values(exact_audit(users, ranker.top, with_exact_popularity(plan, users)))
 
 

@@ -9,9 +9,7 @@ from scipy.sparse import csr_array
 from veilrec.data.load import load
 from veilrec.data.split import Split
 from veilrec.errors import SettingsError, StorageError
-from veilrec.evaluation.exact import exact_audit, with_exact_popularity
 from veilrec.evaluation.exposure import as_matrix
-from veilrec.evaluation.figures import values
 from veilrec.models.base import Popularity
 from veilrec.models.references.base import item_counts
 from veilrec.privacy.guarantee import OUTSIDE, catalogue_terms
@@ -19,7 +17,7 @@ from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.rounds import new_task
 from veilrec.progress import Progress
 from veilrec.report.comparisons import feedback_page
-from veilrec.simulations.audit import prepare
+from veilrec.simulations.audit import figures_of, prepare
 from veilrec.simulations.options import FeedbackSettings
 from veilrec.simulations.simulation import randomness_for
 from veilrec.simulations.training import SimulatedTraining, split_of, split_seed
@@ -49,7 +47,7 @@ def feedback_loop(
         task = new_task(randomness_for(settings).child("cycle", cycle))
         job = SimulatedTraining.of(split, settings, task, publishes=False)
         ranker, plan, users = prepare(job.run().trained.model, split, settings)
-        cycles.append(values(exact_audit(users, ranker.top, with_exact_popularity(plan, users))))
+        cycles.append(figures_of(ranker, plan, users))
         total.charges |= job.training.ledger.charges
         lists = ranker.top(users, plan.top)[0]
         split = _taking(split, as_matrix(lists, len(plan.popularity)))

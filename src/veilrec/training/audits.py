@@ -9,9 +9,8 @@ from typing import Any
 
 from veilrec.evaluation.exact import exact_audit, with_exact_popularity
 from veilrec.evaluation.figures import intervals, values
-from veilrec.evaluation.measures import Top
 from veilrec.evaluation.options import LimitOptions
-from veilrec.evaluation.plan import AuditPlan
+from veilrec.evaluation.plan import AuditPlan, Top
 from veilrec.evaluation.private import private_audit
 from veilrec.evaluation.puppets import is_personal
 from veilrec.evaluation.query import AuditQuery

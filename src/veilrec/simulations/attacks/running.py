@@ -13,7 +13,7 @@ from veilrec.data.dataset import Dataset
 from veilrec.data.split import Split
 from veilrec.errors import SettingsError
 from veilrec.evaluation.accuracy import accuracy_of
-from veilrec.evaluation.measures import Top
+from veilrec.evaluation.plan import Top
 from veilrec.models.references.base import item_counts
 from veilrec.privacy.clipping import Clipped, clip
 from veilrec.privacy.guarantee import OUTSIDE

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from veilrec.data.attributes import read_risk
-from veilrec.data.dataset import Dataset
 from veilrec.data.load import load
 from veilrec.evaluation.figures import unbeaten
 from veilrec.evaluation.health import cvar, value_at_risk
@@ -54,7 +53,16 @@ def trace(data: Any, options: FrontierOptions, progress: Progress) -> dict[str, 
         policies = train(environment, agents, central_gradients(favourites, rng), schedule, rng, progress)
         privacy = None
     else:
-        policies, privacy = _train_privately(dataset, environment, agents, schedule, options, rng, progress)
+        settings = Settings(**options.model_dump(include={*FederationOptions.model_fields, "seed"}))
+        ledger = Ledger(budget_for(settings, len(dataset.users)))
+        simulation = Simulation(Users.from_dataset(dataset), settings, ledger.budget)
+
+        def work(collector: Collector) -> list[Policy]:
+            sums = PrivateSum(collector, simulation.protocol, ledger)
+            gradients = private_gradients(sums, schedule.updates)
+            return train(environment, agents, gradients, schedule, rng, progress)
+
+        policies, privacy = simulation.run(work), simulation.guarantee(ledger)
     tested = np.resize(testing.permutation(favourites), _TEST_EPISODES)
     draws = testing.random((_TEST_EPISODES, STEPS))
     points = [_measure(*trained, tested, draws) for trained in zip(agents, policies, strict=True)]
@@ -69,26 +77,6 @@ def trace(data: Any, options: FrontierOptions, progress: Progress) -> dict[str, 
         "evaluation": OUTSIDE,
         "seconds": round(time.perf_counter() - started, 2),
     }
-
-
-def _train_privately(
-    dataset: Dataset,
-    environment: Environment,
-    agents: Sequence[Agent],
-    schedule: Schedule,
-    options: FrontierOptions,
-    rng: np.random.Generator,
-    progress: Progress,
-) -> tuple[list[Policy], dict[str, Any]]:
-    settings = Settings(**options.model_dump(include={*FederationOptions.model_fields, "seed"}))
-    ledger = Ledger(budget_for(settings, len(dataset.users)))
-    simulation = Simulation(Users.from_dataset(dataset), settings, ledger.budget)
-
-    def work(collector: Collector) -> list[Policy]:
-        gradients = private_gradients(PrivateSum(collector, simulation.protocol, ledger), schedule.updates)
-        return train(environment, agents, gradients, schedule, rng, progress)
-
-    return simulation.run(work), simulation.guarantee(ledger)
 
 
 def _measure(agent: Agent, policy: Policy, favourites: np.ndarray, draws: np.ndarray) -> dict[str, Any]:

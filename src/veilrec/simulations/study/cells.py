@@ -11,10 +11,8 @@ import numpy as np
 
 from veilrec.data.split import Split, hold_out
 from veilrec.data.synthetic import generate
-from veilrec.errors import DataError, SettingsError, VeilrecError
+from veilrec.errors import DataError, VeilrecError
 from veilrec.evaluation.accuracy import has_test_rows
-from veilrec.evaluation.exact import exact_audit, with_exact_popularity
-from veilrec.evaluation.figures import values
 from veilrec.evaluation.references import VALIDATION_SHARE, fitted
 from veilrec.models.base import Model, Popularity
 from veilrec.models.references.methods import method_named
@@ -22,9 +20,9 @@ from veilrec.models.registry import trainer_for
 from veilrec.privacy.private_sum import NoRounds
 from veilrec.privacy.query import query_class
 from veilrec.simulations.attacks.running import exposure, plan_attack, under_attack
-from veilrec.simulations.audit import prepare
-from veilrec.simulations.study.design import NONE, CellSettings, Point
-from veilrec.simulations.study.sources import FILES, Splits
+from veilrec.simulations.audit import figures_of, prepare
+from veilrec.simulations.study.design import NONE, CellSettings
+from veilrec.simulations.study.sources import Splits
 from veilrec.simulations.training import SimulatedTraining, split_seed
 from veilrec.training.summary import held_back
 
@@ -43,13 +41,6 @@ class Cell:
     validation: bool = False
     """Train on part of the training rows, and score on the rest of them."""
     watches_target: bool = False
-
-    @classmethod
-    def of(cls, point: Point, settings: CellSettings, source: str, seed: int, split_seed: int) -> "Cell":
-        # The source's hash stands for every file.
-        own = dict.fromkeys(FILES) | {"data": "", "seed": seed, "workers": 1}
-        reference = point.series if point.reference else None
-        return cls(source, settings.model_copy(update=own), split_seed, reference)
 
     def identity(self) -> str:
         return json.dumps(vars(self) | {"settings": self.settings.stored()}, sort_keys=True)
@@ -121,8 +112,7 @@ class Cell:
     def _measured(self, model: Model, split: Split) -> dict[str, float | None]:
         """The exact audit of the lists that devices would show."""
         ranker, plan, users = prepare(model, split, self.settings)
-        plan = replace(with_exact_popularity(plan, users), brief=self.validation)
-        audit = values(exact_audit(users, ranker.top, plan))
+        audit = figures_of(ranker, replace(plan, brief=self.validation), users)
         metrics = {
             name.replace(f"@{plan.top}", f"@{self.settings.top}"): own
             for name, own in audit["accuracy"].items()
@@ -162,39 +152,23 @@ def _require_rows(split: Split, kind: str) -> Split:
     return split
 
 
-class Checker:
-    def __init__(self, splits: Splits) -> None:
-        self._splits = splits
-        self._last: dict[tuple[object, ...], Split] = {}
-
-    def check(self, cell: Cell, label: str) -> None:
-        try:
-            self._check(cell)
-        except VeilrecError as error:
-            raise SettingsError(f"{label}: {error}" if label else str(error)) from error
-
-    def _check(self, cell: Cell) -> None:
-        split, settings = self._split(cell), cell.settings
-        prepare(Popularity.of(np.ones(len(split.train.catalogue))), split, settings)
-        if cell.watches_target:
-            target_of(split, settings)
-        if cell.reference:
-            method = method_named(cell.reference)
-            method.check(split.train)
-            if method.setting:
-                cell.validation_split(split)
-            return
-        job = SimulatedTraining.of(split, settings)
-        try:
-            job.training.run(NoRounds(job.simulation.sizes))
-        except VeilrecError:
-            raise
-        except Exception:
-            # The first round, or a plugin's own fault. That is no bad setting, and its cell reports it.
-            return
-
-    def _split(self, cell: Cell) -> Split:
-        key = cell.source, cell.settings.split, cell.settings.holdout, cell.split_seed, cell.validation
-        if key not in self._last:
-            self._last = {key: cell.split(self._splits)}
-        return self._last[key]
+def check(cell: Cell, split: Split) -> None:
+    """Raises what a bad setting would raise when the cell is run."""
+    settings = cell.settings
+    prepare(Popularity.of(np.ones(len(split.train.catalogue))), split, settings)
+    if cell.watches_target:
+        target_of(split, settings)
+    if cell.reference:
+        method = method_named(cell.reference)
+        method.check(split.train)
+        if method.setting:
+            cell.validation_split(split)
+        return
+    job = SimulatedTraining.of(split, settings)
+    try:
+        job.training.run(NoRounds(job.simulation.sizes))
+    except VeilrecError:
+        raise
+    except Exception:
+        # The first round, or a plugin's own fault. That is no bad setting, and its cell reports it.
+        return

@@ -19,10 +19,9 @@ from veilrec.report.study.summary import Summary, check_axes
 from veilrec.simulations.options import SimulationOptions
 from veilrec.simulations.study.design import NONE, CellSettings, Point, StudyFile, points_of
 from veilrec.simulations.study.results import Results, cell_entries, summary_frame
-from veilrec.simulations.study.runner import Runner
 from veilrec.simulations.study.schedule import Slot, schedule
 from veilrec.simulations.study.sources import Sources
-from veilrec.simulations.study.store import Store
+from veilrec.simulations.study.store import Runner, Store
 from veilrec.storage import write_json
 
 _GIVEN = "the given data"
@@ -69,6 +68,7 @@ def run_study(
             runner.run("Tuning", [trial for slot in slots for trial in slot.trials()])
             runner.run("Cells", [(own[0], str(slot)) for slot in slots if (own := slot.chosen(store))])
         results = Results(slots, store)
+        read = [{"sha256": key, "read": str(own.train.description)} for key, own in sources.splits.items()]
         summary = Summary(
             title=study.title,
             x=x,
@@ -77,7 +77,7 @@ def run_study(
             rows=results.rows(x),
             notes=[*_notes(study, points, sources), *skipped],
             failures=results.failures(),
-            provenance={"seeds": study.seeds, "data": _described(sources), **store.code},
+            provenance={"seeds": study.seeds, "data": read, **store.code},
         )
         finished = Study(
             results.cells(), summary_frame(summary.rows, summary.front), summary.failures, study_text(summary)
@@ -132,10 +132,6 @@ def _notes(study: StudyFile, points: list[Point], sources: Sources) -> Iterator[
         yield "All seeds share one split, so intervals cover the noise of training alone."
     if any(split.train.synthetic for split in sources.splits.values()):
         yield "The data is synthetic."
-
-
-def _described(sources: Sources) -> list[dict[str, str]]:
-    return [{"sha256": digest, "read": str(own.train.description)} for digest, own in sources.splits.items()]
 
 
 def _write(out: Path, study: Study, results: Results, summary: Summary) -> None:

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from veilrec.errors import VeilrecError
+from veilrec.data.split import Split
+from veilrec.errors import SettingsError, VeilrecError
 from veilrec.models.references.methods import method_named
-from veilrec.simulations.study.cells import Cell, Checker, Record
+from veilrec.simulations.study.cells import Cell, Record, check
 from veilrec.simulations.study.design import NONE, CellSettings, Point, StudyFile, describe
-from veilrec.simulations.study.sources import Sources
+from veilrec.simulations.study.sources import FILES, Sources
 from veilrec.simulations.study.store import Store
 
 _USUAL_REFERENCES = ("popularity", "local-only", "ease")
@@ -55,21 +56,34 @@ class Slot:
 def schedule(study: StudyFile, points: list[Point], sources: Sources) -> tuple[list[Slot], list[str]]:
     """The slots, each point having been checked on its data, and why any usual reference is left out."""
     watched = any(point.settings.attack != NONE for point in points)
-    checker, slots, skipped = Checker(sources.splits), [], []
+    slots, skipped = [], []
+    last: dict[tuple[object, ...], Split] = {}
 
     def cell(point: Point, settings: CellSettings, seed: int) -> Cell:
         split_seed = study.seeds[0] if study.same_split else seed
-        made = Cell.of(
-            point, settings, sources.digest_of(settings), split_seed if point.reference else seed, split_seed
-        )
-        return replace(made, watches_target=watched and not point.reference)
+        # The source's hash stands for every file.
+        own = dict.fromkeys(FILES) | {"data": "", "seed": seed, "workers": 1}
+        source, settings = sources.digest_of(settings), settings.model_copy(update=own)
+        if point.reference:
+            return Cell(source, settings, split_seed, reference=point.series)
+        return Cell(source, settings, split_seed, watches_target=watched)
+
+    def split(cell: Cell) -> Split:
+        key = cell.source, cell.settings.split, cell.settings.holdout, cell.split_seed, cell.validation
+        if key not in last:
+            last.clear()
+            last[key] = cell.split(sources.splits)
+        return last[key]
 
     def slots_of(point: Point) -> list[Slot]:
         candidates = [settings for _, settings in point.candidates] or [point.settings]
         seeds = study.seeds[:1] if point.reference and study.same_split else study.seeds
         own = [Slot(point, seed, tuple(cell(point, each, seed) for each in candidates)) for seed in seeds]
         for checked, label in (*own[0].trials(), (own[0].options[0], str(point))):
-            checker.check(checked, label)
+            try:
+                check(checked, split(checked))
+            except VeilrecError as error:
+                raise SettingsError(f"{label}: {error}" if label else str(error)) from error
         return own
 
     for point in points:

@@ -35,7 +35,7 @@ class Sources:
         if request not in self._digests:
             split = self._read(settings)
             self._progress.say(f"Read {split.train.description}")
-            self._digests[request] = key = _digest(split)
+            self._digests[request] = key = digest(split.train.fingerprint(), table_inputs(split))
             self.splits[key] = split
         return self._digests[request]
 
@@ -63,7 +63,3 @@ class Sources:
 
     def _path(self, name: str) -> Path:
         return self._folder / Path(name).expanduser()
-
-
-def _digest(split: Split) -> str:
-    return digest(split.train.fingerprint(), table_inputs(split))
