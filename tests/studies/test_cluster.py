@@ -25,7 +25,7 @@ contribute = Histories.contribute
 def dying(self, users):
     if "RAY_JOB_ID" in os.environ:
         marks, node = pathlib.Path(__file__).parent, sys.modules["ray"].get_runtime_context().get_node_id()
-        if self.pairs and not (marks / "killed").exists():
+        if self.head is not None and not (marks / "killed").exists():
             (marks / "killed").touch()
             os.kill(os.getpid(), signal.SIGKILL)
         (marks / f"{node}.node").touch()

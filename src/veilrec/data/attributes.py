@@ -1,5 +1,6 @@
 """Tables with one row per user or item: attributes and risk scores."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +25,7 @@ DEFAULTS = DataOptions()
 class AttributeTable:
     source: str
     rows: dict[str, int]
-    columns: dict[str, list[str]]
+    columns: Mapping[str, Sequence[str]]
 
     def gaps(self, ids: tuple[str, ...], kind: str) -> list[str]:
         """A note on the ids that have no row, if there are any."""

@@ -12,7 +12,7 @@ import polars as pl
 from scipy.sparse import csr_array, issparse
 
 from veilrec.data import download
-from veilrec.data.attributes import DEFAULTS, read_attributes
+from veilrec.data.attributes import DEFAULTS, AttributeTable, read_attributes
 from veilrec.data.dataset import Catalogue, Dataset, Description, binary_matrix, canonical_order
 from veilrec.data.files import locate
 from veilrec.data.interactions import SOLE_USER, from_matrix, from_table, k_core, kept_rows, rated_at_least
@@ -185,11 +185,7 @@ def _with_items(dataset: Dataset, source: Any, options: DataOptions) -> Dataset:
     description = dataset.description.noting(*table.gaps(known, "items"))
     ids = canonical_order([*(() if options.listed_only else known), *table.rows])
     check_size(table.source, items=len(ids))
-    places = [own.positions.get(item) for item in ids]
-    earlier = {
-        name: tuple("" if place is None else values[place] for place in places)
-        for name, values in own.attributes.items()
-    }
+    earlier = AttributeTable(description.source, own.positions, own.attributes).aligned(ids)
     listed = np.array([item in table.rows for item in ids])
     catalogue = Catalogue(ids, earlier | table.aligned(ids))
     if dataset.listed is not None and not options.listed_only:
