@@ -92,7 +92,7 @@ class Aggregator:
                 require_cohort(self.protocol, len(clients))
                 if len(clients) > round_.cohort:
                     raise RefusedError(f"round {round_.index} has more reports than it was planned for")
-                self.ledger.charge(round_.key, round_.charge)
+                self.ledger.charge(round_.key, round_.charge.by(clients))
                 total = add_noise(round_.aggregator_noise(self.randomness))
                 self.journal.put(
                     round_.key, entry := {"request": _id(round_.digest, clients), "total": total}

@@ -75,6 +75,7 @@ class Privacy(TypedDict, total=False):
     min_cohort: int | None
     noise_at: Literal["aggregators", "silo", "device"]  # aggregators
     participation: float  # 1.0
+    visits: int | None
 
 
 class Plan(Privacy, total=False):

@@ -4,16 +4,18 @@ import hashlib
 import json
 import math
 import threading
-from collections.abc import Collection
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Annotated, Any, Self
 
+import numpy as np
 from filelock import FileLock
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from veilrec.errors import BudgetError, RefusedError, StorageError
 from veilrec.privacy.accounting import Budget, Release, epsilon_of
+from veilrec.privacy.participation import pack, totals, unpack
 from veilrec.storage import read_json, write_json
 
 
@@ -22,6 +24,22 @@ class Charge(BaseModel):
 
     release: Release
     leak: Annotated[float, Field(ge=0)] = 0.0
+    clients: str | None = None
+    """Those who pay, packed. None stands for everyone."""
+
+    def by(self, clients: Collection[int] | np.ndarray) -> Self:
+        return self.model_copy(update={"clients": pack(clients)})
+
+    def covers(self, other: Self) -> bool:
+        return self == self.joined(other)
+
+    def joined(self, other: Self) -> Self | None:
+        """One round's charge for the clients of both, or None if they are not the same round's."""
+        if (self.release, self.leak) != (other.release, other.leak):
+            return None
+        if self.clients is None or self.clients == other.clients:
+            return self
+        return other if other.clients is None else self.by(np.r_[unpack(self.clients), unpack(other.clients)])
 
 
 class _Stored(BaseModel):
@@ -64,11 +82,12 @@ class Ledger:
 
     @property
     def releases(self) -> list[Release]:
-        return [charge.release for charge in self.charges.values()]
+        """Those of the client whose epsilon is largest."""
+        return [charge.release for charge in _dearest(self.charges.values(), _price)]
 
     @property
     def spent(self) -> float:
-        """Epsilon so far, at the budget's delta."""
+        """The largest epsilon of any client so far, at the budget's delta."""
         return epsilon_of(self.releases, self.budget.noise_delta)
 
     @property
@@ -76,15 +95,33 @@ class Ledger:
         return _leak(self.charges.values())
 
     def charge(self, key: str, charge: Charge) -> None:
+        """A round that is charged again may name more clients."""
         with self._lock:
             self._reload()
             if key in self.charges:
-                if self.charges[key] != charge:
+                if (joined := self.charges[key].joined(charge)) is None:
                     raise RefusedError(f"round {key} was already charged with other settings")
-                return
+                if joined == self.charges[key]:
+                    return
+                charge = joined
             charges = {**self.charges, key: charge}
             self._check(charge.release.name, list(charges.values()))
             self._write(self.budget, charges)
+
+    def able(self, clients: Collection[int] | np.ndarray, charge: Charge) -> np.ndarray:
+        """A mask of the `clients` who could pay `charge` too."""
+        charges, ids = list(self.charges.values()), np.fromiter(clients, np.int64, len(clients))
+        paid = np.column_stack([_paid(charges, measure, ids) for measure in (_price, _own_leak)])
+        _, examples, kinds = np.unique(paid, axis=0, return_index=True, return_inverse=True)
+        able = np.zeros(len(examples), bool)
+        # The largest leak counts against every client.
+        leakiest = max([*charges, charge], key=_own_leak).by([])
+        for kind, client in enumerate(ids[examples]):
+            with suppress(BudgetError):
+                own = [*_charges_of(client, charges), charge.by([client])]
+                self._check(charge.release.name, own if _is_pooled(own) else [*own, leakiest])
+                able[kind] = True
+        return able[kinds.ravel()]
 
     def extend(self, epsilon: float) -> None:
         """Raise the budget to `epsilon`, for an owner who chooses to release more."""
@@ -95,10 +132,15 @@ class Ledger:
     def _check(self, name: str, charges: list[Charge]) -> None:
         if math.isinf(self.budget.epsilon):
             return
+        # What a client in every round would have spent is quicker to find, and often small enough.
+        everyone = [charge.model_copy(update={"clients": None}) for charge in charges]
         total = epsilon_of([charge.release for charge in charges], self.budget.noise_delta)
+        if total <= self.budget.epsilon and _leak(everyone) <= self.budget.leak_delta:
+            return
+        total = epsilon_of([charge.release for charge in _dearest(charges, _price)], self.budget.noise_delta)
         if not total <= self.budget.epsilon:
             raise BudgetError(
-                f"releasing {name!r} would take epsilon from {self.spent:.4g} to {total:.4g}, "
+                f"releasing {name!r} would take epsilon to {total:.4g}, "
                 f"past the budget of {self.budget.epsilon:g}"
             )
         if _leak(charges) > self.budget.leak_delta:
@@ -107,7 +149,7 @@ class Ledger:
     def _reload(self) -> None:
         if self._path:
             budget, charges = _read(self._path)
-            if not self.charges.items() <= charges.items():
+            if not all(key in charges and charges[key].covers(own) for key, own in self.charges.items()):
                 raise StorageError(
                     f"{self._path} has lost charges since it was read; put the newest copy back"
                 )
@@ -115,16 +157,52 @@ class Ledger:
 
     def _write(self, budget: Budget, charges: dict[str, Charge]) -> None:
         if self._path:
-            entries = {key: charge.model_dump() for key, charge in charges.items()}
+            entries = {key: charge.model_dump(exclude_none=True) for key, charge in charges.items()}
             fields = {"epsilon": json_number(budget.epsilon), "delta": budget.delta, "charges": entries}
             write_json(self._path, fields | {"checksum": _checksum(fields)})
         self.budget, self.charges = budget, charges
 
 
+def _price(charge: Charge) -> float:
+    """Among unsampled releases of one mechanism, epsilon grows with the sum of these."""
+    release = charge.release
+    return (
+        max(release.noise_multiplier, 1e-9) ** (-1 if release.mechanism == "laplace" else -2) * release.steps
+    )
+
+
+def _own_leak(charge: Charge) -> float:
+    return charge.leak
+
+
+def _is_pooled(charges: Collection[Charge]) -> bool:
+    """Prices cannot rank clients under sampled steps or two mechanisms, so then all count as paying all."""
+    kinds = {(charge.release.mechanism, charge.release.sampling_rate < 1) for charge in charges}
+    return len(kinds) > 1 or any(sampled for _, sampled in kinds) or not any(own.clients for own in charges)
+
+
+def _paid(charges: Collection[Charge], measure: Callable[[Charge], float], clients: np.ndarray) -> np.ndarray:
+    return totals([charge.clients for charge in charges], [measure(charge) for charge in charges], clients)
+
+
+def _charges_of(client: int, charges: Collection[Charge]) -> list[Charge]:
+    if _is_pooled(charges):
+        return list(charges)
+    return [charge for charge in charges if charge.clients is None or client in unpack(charge.clients)]
+
+
+def _dearest(charges: Collection[Charge], measure: Callable[[Charge], float]) -> list[Charge]:
+    """The charges of the client who has paid most. Client -1 stands for those whom no charge names."""
+    if _is_pooled(charges):
+        return list(charges)
+    named = np.unique(np.concatenate([[-1], *(unpack(own.clients) for own in charges if own.clients)]))
+    return _charges_of(named[_paid(charges, measure, named).argmax()], charges)
+
+
 def _leak(charges: Collection[Charge]) -> float:
     """One round counts twice: a device shares anew the one that its upgrade from 0.1.0 cut off."""
-    leaks = [charge.leak for charge in charges]
-    return sum(leaks) + max(leaks, default=0)
+    most = max(map(_own_leak, charges), default=0)
+    return sum(map(_own_leak, _dearest(charges, _own_leak))) + most
 
 
 def json_number(value: float) -> float | str:

@@ -42,3 +42,9 @@ class PrivacyOptions(BaseModel):
     participation: float = Field(
         default=1.0, gt=0, le=1, description="Share of the clients asked in each round."
     )
+    visits: int | None = Field(
+        default=None,
+        ge=1,
+        le=10_000,
+        description="Rounds in which each device is online. Default: all of them.",
+    )

@@ -16,6 +16,7 @@ from veilrec.privacy.accounting import Budget, Release
 from veilrec.privacy.contribution import Shape
 from veilrec.privacy.journal import Journal
 from veilrec.privacy.ledger import Charge, Ledger
+from veilrec.privacy.participation import Visits, unpack
 from veilrec.privacy.query import GroupWeights, Query, SiloTraining
 from veilrec.privacy.rounds import PRECISION, ProtocolTerms, Round, read_round
 
@@ -32,11 +33,13 @@ class Turnout:
     users: int = 0
     bytes_up: int = 0
     bytes_down: int = 0
+    asked: int = 0
+    reporters: str | None = None
+    """Who was accepted, packed, from a collector that lets others take the places of those asked."""
 
     def __add__(self, other: Self) -> "Turnout":
-        return Turnout(
-            *(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True))
-        )
+        counts = vars(self).keys() - {"reporters"}
+        return Turnout(**{name: getattr(self, name) + getattr(other, name) for name in counts})
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,8 @@ class NoisySum:
     parts: list[np.ndarray]
     noise_std: float
     turnout: Turnout
+    scale: float = 1.0
+    """How many users each one who was asked stands for. `parts`, `noise_std` and `users` include it."""
 
     @property
     def users(self) -> int:
@@ -65,8 +70,11 @@ class Collector(typing.Protocol):
 
 def public_cohort(round_: Round, clients: int) -> np.ndarray:
     """Who is asked, by a draw that anyone can repeat."""
-    public = np.random.default_rng([int(round_.task, 16), round_.index])
-    return np.sort(public.choice(clients, round_.cohort, False))
+    return np.sort(_public(round_.task, round_.index).choice(clients, round_.cohort, False))
+
+
+def _public(task: str, index: int) -> np.random.Generator:
+    return np.random.default_rng([int(task, 16), index])
 
 
 class PrivateSum:
@@ -75,6 +83,9 @@ class PrivateSum:
     A trainer that depends only on these sums and on public randomness resumes by running again: rounds
     found in the journal are replayed, and cost nothing. `total_budget` is what a deployment's parties
     allow all jobs together, if that is more than this `ledger` knows.
+
+    With `visits`, a client reports in at most that many rounds. A share of the budget then becomes a share of
+    the clients, who alone are charged, and their sum is scaled up to stand for everyone.
     """
 
     def __init__(
@@ -89,6 +100,7 @@ class PrivateSum:
         participation: float = 1.0,
         total_budget: Budget | None = None,
         cohort: Callable[[Round, int], np.ndarray] = public_cohort,
+        visits: int | None = None,
     ) -> None:
         self.protocol, self.ledger, self.budget = protocol, ledger, budget or ledger.budget
         self.rounds: list[tuple[Round, Turnout]] = []
@@ -99,6 +111,10 @@ class PrivateSum:
         self._portion = self._mean_weight = 1.0
         self._riders: dict[str, typing.Any] = {}
         """Fields that every query gets."""
+        if visits and protocol.silos:
+            raise SettingsError("--visits is for devices; a silo is expected in every round")
+        self.visits, least = visits, 2 * protocol.min_cohort
+        self._visits = Visits(visits, len(collector.sizes), self.clients, least) if visits else None
 
     @property
     def users(self) -> int:
@@ -134,18 +150,27 @@ class PrivateSum:
 
     def noise_std(self, share: float) -> float:
         """The `noise_std` that a sum of terms would have at `share`. A square's is sqrt(2) times smaller."""
-        return self.protocol.noise_std(self._noise_multiplier(share), self.clients)
+        each, size = share * self._portion, self.clients
+        if self._visits:
+            each, size = self._visits.usual(each)
+        return self.protocol.noise_std(self._noise_multiplier(each), size) * (self.clients / size)
 
     def __call__(self, query: Query, share: float, *, fraction: float = 1.0, delta: float = 0.0) -> NoisySum:
         """Ask `fraction` of the usual cohort. That saves no budget, as the server sees who is asked.
 
+        With `visits`, the share alone sets how many are asked.
         `delta` is charged too: the chance that the caller's use of the sum gives a user away.
         """
-        multiplier = self._noise_multiplier(share)
+        each, size, asked, scale = share * self._portion, self._cohort_size(fraction), None, 1.0
+        if self._visits:
+            each, asked = self._visits.take(each, _public(self._task, len(self.rounds)))
+            size, scale = len(asked), self.clients / len(asked)
+        multiplier = self._noise_multiplier(each)
         release = Release(name=query.name, noise_multiplier=multiplier, mechanism=self.protocol.mechanism)
-        total = self._release(query, release, fraction, delta)
-        turnout = dataclasses.replace(total.turnout, users=self._weighed(total.users))
-        return dataclasses.replace(total, turnout=turnout)
+        total = self._release(query, release, size, asked, delta)
+        turnout = dataclasses.replace(total.turnout, users=self._weighed(round(total.users * scale)))
+        parts = total.parts if scale == 1 else [part * scale for part in total.parts]
+        return NoisySum(parts, total.noise_std * scale, turnout, scale)
 
     def silo_noise_multiplier(self, share: float, sampling_rate: float, steps: int) -> float:
         """The noise with which `steps` steps of DP-SGD, over all rounds, take `share` of the budget."""
@@ -159,32 +184,40 @@ class PrivateSum:
             sampling_rate=query.sampling_rate,
             steps=query.steps,
         )
-        return dataclasses.replace(self._release(query, release, 1.0), noise_std=0.0)
+        return dataclasses.replace(self._release(query, release, self.clients), noise_std=0.0)
 
     def _weighed(self, users: int) -> int:
         return max(min(1, users), round(users * self._mean_weight))
 
     def _noise_multiplier(self, share: float) -> float:
-        return self.budget.noise_multiplier(share * self._portion, self.protocol.mechanism)
+        return self.budget.noise_multiplier(share, self.protocol.mechanism)
 
     def _cohort_size(self, fraction: float) -> int:
         clients = len(self._collector.sizes)
         wanted = round(clients * self._participation * fraction)
         return min(clients, max(wanted, 2 * self.protocol.min_cohort))
 
-    def _release(self, query: Query, release: Release, fraction: float, delta: float = 0.0) -> NoisySum:
-        clients, size = len(self._collector.sizes), self._cohort_size(fraction)
+    def _release(
+        self, query: Query, release: Release, size: int, asked: np.ndarray | None = None, delta: float = 0.0
+    ) -> NoisySum:
+        """The sum of `size` clients, who are drawn if none are `asked`. Then everyone pays."""
         require_cohort(self.protocol, size)
         round_ = self._plan(query.shape, release, size, _LEAST_PRECISION if query.coarse else PRECISION)
         entry = self._replayed(round_)
         if entry is None:
-            self.ledger.charge(round_.key, Charge(release=release, leak=round_.charge.leak + delta))
+            charge = Charge(release=release, leak=round_.charge.leak + delta)
+            self.ledger.charge(round_.key, charge if asked is None else charge.by([]))
+            cohort = self._cohort(round_, len(self._collector.sizes)) if asked is None else asked
             query = dataclasses.replace(query, **self._riders) if self._riders else query
-            total, turnout = self._collector.collect(round_, query, self._cohort(round_, clients))
+            total, turnout = self._collector.collect(round_, query, cohort)
+            if asked is not None:
+                # Only now is it known who pays. If they cannot, the sum is neither stored nor used.
+                paying = unpack(turnout.reporters) if turnout.reporters else asked
+                self.ledger.charge(round_.key, charge.by(paying))
             entry = {"total": total, "turnout": vars(turnout), "round": round_.model_dump_json()}
             if self._journal:
                 self._journal.put(round_.key, entry)
-        turnout = Turnout(**entry["turnout"])
+        turnout = Turnout(**entry["turnout"] | {"asked": size})
         self.rounds.append((round_, turnout))
         unit = round_.bounds.unit
         noise_std = self.protocol.noise_std(release.noise_multiplier, turnout.accepted) * round_.limit / unit
@@ -232,6 +265,8 @@ class PrivateSum:
         if not (multiplier and round_.charge.leak and math.isfinite(budget.epsilon)):
             return round_
         allowed = budget.leak_delta * (budget.noise_multiplier(1) / multiplier) ** 2 / 2
+        # A client's only round counts twice in a ledger, and may carry a delta of its own.
+        allowed *= 0.75 if self.visits else 1
         limit = max(_LEAST_PRECISION, int(round_.limit * min(1.0, allowed / round_.charge.leak)))
         return Round.model_validate(round_.model_dump() | {"limit": limit})
 

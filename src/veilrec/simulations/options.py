@@ -77,6 +77,8 @@ class Settings(TrainingSettings, SimulationOptions, SplitSettings):
     def _check_silos(self) -> Self:
         if self.silos and self.silo_column:
             raise ValueError("give --silos or --silo-column, not both")
+        if self.visits and self.has_silos:
+            raise ValueError("--visits is for devices; a silo is expected in every round")
         if self.silo_skew and not self.silos:
             raise ValueError("--silo-skew needs --silos")
         if self.noise_at == "silo" and not self.has_silos:
@@ -158,6 +160,8 @@ class CanarySettings(CanaryOptions, Settings):
                 "the auditor must plant devices and subtract everyone else's exact sum, "
                 "so it cannot test silos, local noise, dropouts or a defence that filters updates"
             )
+        if self.visits:
+            raise ValueError("the auditor follows each canary through every round; leave out --visits")
         return self
 
 

@@ -53,7 +53,7 @@ class SimulatedTraining:
 
     def guarantee(self) -> dict[str, Any]:
         ledger = self.training.ledger
-        selected = any(release.name == Candidates.name for release in ledger.releases)
+        selected = any(charge.release.name == Candidates.name for charge in ledger.charges.values())
         return self.simulation.guarantee(ledger) | catalogue_terms("selected" if selected else self.source)
 
 

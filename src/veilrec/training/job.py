@@ -66,6 +66,7 @@ class Outcome:
         return {
             "rounds": len(self.turnouts),
             "clients": self.clients,
+            "asked": total.asked,
             "reports": total.accepted,
             "bytes_up_per_client": round(total.bytes_up / self.clients),
             "bytes_down_per_client": round(total.bytes_down / self.clients),
@@ -106,6 +107,7 @@ class Training:
             journal=self.journal,
             participation=self.settings.participation,
             total_budget=self.total_budget,
+            visits=self.settings.visits,
         )
         catalogue, named = self.catalogue, None
         if self.settings.has_limits:

@@ -25,6 +25,7 @@ from veilrec.protocol.reports import download_bytes, upload_bytes
 from veilrec.screen import table
 from veilrec.training.job import budget_for, protocol_for
 from veilrec.training.options import Population, TrainingSettings
+from veilrec.training.summary import visits_line
 
 # The k-th most popular item has users in proportion to 1 / (k + items * this), as in many catalogues.
 _FLAT_SHARE = 0.01
@@ -85,6 +86,7 @@ class Rehearsal:
             total_budget=self._budget,
             participation=self._settings.participation,
             cohort=lambda *_: np.arange(0),
+            visits=self._settings.visits,
         )
         return Task(
             catalogue, sums, np.random.default_rng(0), self._settings, self._settings.defense != "none"
@@ -138,6 +140,7 @@ def forecast(population: Population, settings: TrainingSettings) -> dict[str, An
         "model": settings.model,
         "trainer": trainer_name(settings),
         "clients": clients,
+        "visits": settings.visits,
         "privacy": {
             "epsilon": json_number(budget.epsilon),
             "delta": budget.delta,
@@ -163,10 +166,11 @@ def forecast(population: Population, settings: TrainingSettings) -> dict[str, An
 
 def forecast_text(plan: dict[str, Any]) -> str:
     privacy, clients = plan["privacy"], plan["clients"]
-    rows = [("", "rounds", "noise multiplier", "noise in the sum", "entries", "up", "down")]
+    rows = [("", "rounds", "clients", "noise multiplier", "noise in the sum", "entries", "up", "down")]
     for step in plan["steps"]:
         in_sum = "in the silos" if step["noise_std"] is None else f"{step['noise_std']:,.1f}"
-        figures = str(step["rounds"]), f"{step['noise_multiplier']:.2f}", in_sum, f"{step['entries']:,}"
+        sizes = str(step["rounds"]), f"{step['clients']:,}"
+        figures = *sizes, f"{step['noise_multiplier']:.2f}", in_sum, f"{step['entries']:,}"
         rows.append((step["name"], *figures, decimal(step["bytes_up"]), decimal(step["bytes_down"])))
     learned = (
         f"up to about {plan['head']:,} items are learned"
@@ -186,6 +190,7 @@ def forecast_text(plan: dict[str, Any]) -> str:
             *table(rows),
             "Noise in the sum is its deviation in each entry. A user's report has a norm of at most 1.",
             f"Privacy: {claim}",
+            *([visits_line(plan["visits"])] if plan["visits"] else []),
             f"Cost: {plan['rounds']} rounds, {decimal(up)} up and {decimal(down)} down per client; "
             f"{decimal(up * clients)} into the server from {clients:,} clients",
             f"Note: {plan['estimate']}",

@@ -117,9 +117,9 @@ class Selection:
             counts = sums(Candidates(unlisted, hopeful), left * share, delta=delta)
             weight = (_LATER_GAIN if spent else 1) / counts.noise_std**2
             totals += weight * counts.parts[0][:-1]
-            weights, spent = weights + weight, spent + share
+            weights, spent = weights + weight * counts.scale, spent + share
             noise = math.hypot(noise, weight * counts.noise_std)
-            # One user adds at most 1 to an item in each count.
+            # One user adds at most its `scale` to an item in each count.
             passed = totals > weights + deviations * noise
             named[unlisted[hopeful[passed]]] = True
             undecided = ~passed & (totals > _HOPEFUL * noise)
@@ -138,7 +138,8 @@ def _put_forward(histories: csr_array, unlisted: np.ndarray) -> csr_array:
 
 def began_unselected(ledger: Ledger) -> bool:
     """Whether a run has spent budget with no selection first, as one of format 1 has."""
-    return bool(ledger.charges) and ledger.releases[0].name not in (UnlistedShare.name, Candidates.name)
+    first = next(iter(ledger.charges.values()), None)
+    return first is not None and first.release.name not in (UnlistedShare.name, Candidates.name)
 
 
 def _deviations(chance: float, mechanism: Mechanism) -> float:

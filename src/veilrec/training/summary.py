@@ -33,6 +33,10 @@ def summary(result: Mapping[str, Any]) -> str:
             "--items or --public-catalogue keeps them."
         )
     lines.append(privacy)
+    if visits := result.get("settings", {}).get("visits"):
+        lines.append(visits_line(visits))
+    if "asked" in cost:
+        lines.append(f"Turnout: {cost['reports']:,} reports counted, of {cost['asked']:,} asked for")
     lines.append(
         f"Cost: {cost['rounds']} rounds, {cost['clients']:,} clients, "
         f"{decimal(cost['bytes_up_per_client'])} up "
@@ -46,6 +50,13 @@ def summary(result: Mapping[str, Any]) -> str:
             f"suspect items {', '.join(defence['suspect_items'][:10]) or 'none'}"
         )
     return "\n".join([*lines, *(f"Note: {note}" for note in result["notes"])])
+
+
+def visits_line(visits: int) -> str:
+    rounds = "one round" if visits == 1 else f"{visits} rounds"
+    return (
+        f"Each device reports in at most {rounds}, and pays for no other. Epsilon is the largest of any user."
+    )
 
 
 def _gate(result: Mapping[str, Any]) -> list[str]:
