@@ -187,6 +187,8 @@ class Task:
     rng: np.random.Generator
     options: ModelOptions = field(default_factory=ModelOptions)
     defend: bool = True
+    evidence: dict[str, Any] | None = None
+    """`Trained.evidence` of the job before, whose catalogue may have lacked the last items."""
 
 
 @dataclass(frozen=True)
@@ -200,6 +202,8 @@ class Trained:
     """Catalogue positions of items that look promoted."""
     rollbacks: tuple[int, ...] = ()
     """Indexes of rounds that were discarded."""
+    evidence: dict[str, Any] | None = None
+    """What the sums so far have shown, as arrays and JSON values, for a later job to add to."""
 
 
 @kernel

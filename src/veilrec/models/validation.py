@@ -65,11 +65,18 @@ def better_earlier(
     sums: PrivateSum, earlier: Sequence[Model], latest: Model, share: float, fraction: float = 1.0
 ) -> int | None:
     """The earlier model that users most prefer to `latest`, if they clearly prefer any. It costs `share`."""
+    margins, doubt = preferences(sums, earlier, latest, share, fraction)
+    return int(margins.argmin()) if margins.min() < -doubt else None
+
+
+def preferences(
+    sums: PrivateSum, earlier: Sequence[Model], latest: Model, share: float, fraction: float
+) -> tuple[np.ndarray, float]:
+    """By how many votes `latest` beats each earlier model, and the margin that is clear."""
     query = Vote([model.state() for model in earlier], latest.state())
     votes = sums(query, share, fraction=fraction)
-    margins = votes.parts[0] / query.weight
-    doubt = np.hypot(votes.noise_std / query.weight, np.sqrt(votes.users))
-    return int(margins.argmin()) if margins.min() < -(_LOST_BY * votes.users + 2 * doubt) else None
+    chance = np.hypot(votes.noise_std / query.weight, np.sqrt(votes.users * votes.scale))
+    return votes.parts[0] / query.weight, _LOST_BY * votes.users + 2 * chance
 
 
 def vote_outline(earlier: int, model_bytes: int) -> Outline:

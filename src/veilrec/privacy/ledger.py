@@ -123,6 +123,15 @@ class Ledger:
                 able[kind] = True
         return able[kinds.ravel()]
 
+    def adopt(self, whole: "Ledger") -> None:
+        """Become a copy of a ledger that holds these rounds and others, on which their results now rest."""
+        with self._lock:
+            if not self.charges.keys() <= whole.charges.keys():
+                raise StorageError(
+                    "the federation's ledger lacks rounds of this job; put the newest copy back"
+                )
+            self._write(whole.budget, dict(whole.charges))
+
     def extend(self, epsilon: float) -> None:
         """Raise the budget to `epsilon`, for an owner who chooses to release more."""
         with self._lock:

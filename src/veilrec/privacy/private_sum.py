@@ -22,6 +22,7 @@ from veilrec.privacy.rounds import PRECISION, ProtocolTerms, Round, read_round
 
 # Coarser integers than this would distort the factors of a term.
 _LEAST_PRECISION = 1 << 14
+_MOST_RAISE = 4
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,7 @@ class PrivateSum:
         self._participation, self._cohort = participation, cohort
         self._population = int(collector.sizes.sum())
         self._total_budget = total_budget if total_budget and math.isfinite(total_budget.epsilon) else None
-        self._portion = self._mean_weight = 1.0
+        self._portion = self._mean_weight = self._growth = self._sharpness = 1.0
         self._riders: dict[str, typing.Any] = {}
         """Fields that every query gets."""
         if visits and protocol.silos:
@@ -119,7 +120,7 @@ class PrivateSum:
     @property
     def users(self) -> int:
         """How many users a round is expected to reach."""
-        return self._weighed(max(1, round(self._population * self._participation)))
+        return self._weighed(max(1, round(self._population * self._participation * self._growth)))
 
     @property
     def clients(self) -> int:
@@ -148,12 +149,28 @@ class PrivateSum:
         part._mean_weight = mean
         return part
 
+    def joining(self, growth: float, sharpness: float) -> Self:
+        """The same sums, scaled up to `growth` times the users, to be pooled with earlier jobs' sums.
+
+        The method `noise_std` then gives that of the pool, which is `sharpness` times less than a sum's own.
+        """
+        part = copy.copy(self)
+        part._growth, part._sharpness = growth, sharpness
+        return part
+
+    def small(self, share: float) -> float:
+        """The share for a small round. With `visits` it buys devices and not precision, so it takes more."""
+        if not self.visits:
+            return share
+        return min(max(share, math.sqrt(share / self.visits)), _MOST_RAISE * share)
+
     def noise_std(self, share: float) -> float:
         """The `noise_std` that a sum of terms would have at `share`. A square's is sqrt(2) times smaller."""
         each, size = share * self._portion, self.clients
         if self._visits:
             each, size = self._visits.usual(each)
-        return self.protocol.noise_std(self._noise_multiplier(each), size) * (self.clients / size)
+        scale = self.clients / size * self._growth / self._sharpness
+        return self.protocol.noise_std(self._noise_multiplier(each), size) * scale
 
     def __call__(self, query: Query, share: float, *, fraction: float = 1.0, delta: float = 0.0) -> NoisySum:
         """Ask `fraction` of the usual cohort. That saves no budget, as the server sees who is asked.
@@ -161,10 +178,10 @@ class PrivateSum:
         With `visits`, the share alone sets how many are asked.
         `delta` is charged too: the chance that the caller's use of the sum gives a user away.
         """
-        each, size, asked, scale = share * self._portion, self._cohort_size(fraction), None, 1.0
+        each, size, asked, scale = share * self._portion, self._cohort_size(fraction), None, self._growth
         if self._visits:
             each, asked = self._visits.take(each, _public(self._task, len(self.rounds)))
-            size, scale = len(asked), self.clients / len(asked)
+            size, scale = len(asked), scale * self.clients / len(asked)
         multiplier = self._noise_multiplier(each)
         release = Release(name=query.name, noise_multiplier=multiplier, mechanism=self.protocol.mechanism)
         total = self._release(query, release, size, asked, delta)

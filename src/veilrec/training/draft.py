@@ -122,7 +122,7 @@ class UnfinishedRun:
         run = Run(trained.model, catalogue, self.ledger, result)
         if self.path is None or self.folder is None:
             return run
-        run.write(self.path)
+        run.write(self.path, trained.evidence if protocol.federation else None)
         if self.path != self.folder:
             for name in (RESULT, *AUDIT_FILES):
                 (self.folder / name).unlink(missing_ok=True)

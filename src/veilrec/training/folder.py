@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from veilrec import plugins
 from veilrec.errors import StorageError
 from veilrec.storage import read_json
-from veilrec.training.run import AUDITS, CATALOGUE, EXPORT, LEDGER, MODEL, RESULT, SETTINGS
+from veilrec.training.run import AUDITS, CATALOGUE, EVIDENCE, EXPORT, LEDGER, MODEL, RESULT, SETTINGS
 
 LOCK = ".training.lock"
 # Holds the noisy sums so far, and goes when the run is finished.
@@ -103,7 +103,7 @@ def _holder(path: Path) -> Path | None:
         if path.exists() and sum((folder / own).exists() for own in _PARTY_FILES) > 1:
             return folder
         is_run = (folder / LOCK).exists() or all((folder / own).exists() for own in (LEDGER, SETTINGS))
-        if is_run and name in (*RUN_FILES, *AUDIT_FILES, WORK, NEXT, LOCK):
+        if is_run and name in (*RUN_FILES, *AUDIT_FILES, EVIDENCE, WORK, NEXT, LOCK):
             return folder
         if name in (EXPORT, MODEL, CATALOGUE) and (folder / EXPORT).exists() and (folder / MODEL).exists():
             return folder

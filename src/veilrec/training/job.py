@@ -21,6 +21,7 @@ from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.private_sum import Collector, PrivateSum, Turnout
 from veilrec.privacy.query import GroupSizes
 from veilrec.privacy.rounds import ProtocolTerms
+from veilrec.training.continuing import VOTE_SHARE, Earlier
 from veilrec.training.options import TrainingSettings
 from veilrec.training.selection import Selection
 
@@ -94,9 +95,13 @@ class Training:
     """None if all of the catalogue may be named."""
     total_budget: Budget | None = None
     """In a deployment, what all jobs together may spend."""
+    earlier: Earlier | None = None
+    """The run whose evidence this job adds to, and whose model it may replace."""
 
     def __post_init__(self) -> None:
         trainer_for(self.settings).require_installed(self.settings)
+        if self.earlier:
+            self.earlier.check(self.catalogue)
 
     def run(self, collector: Collector) -> Outcome:
         sums = whole = PrivateSum(
@@ -118,7 +123,12 @@ class Training:
             named, left = (selection.listed, 1.0) if self.settings.sees_updates else selection.run(sums)
             catalogue, sums = _part(catalogue, named), sums.portion(left)
             sums = sums if named.all() else sums.on_items(np.flatnonzero(named))
-        trained = self._mitigated(catalogue, sums)
+        vote = sums.small(VOTE_SHARE) if self.earlier else 0.0
+        trained = self._mitigated(catalogue, sums.portion(1 - vote))
+        if self.earlier:
+            trained = self.earlier.judge(trained, sums, vote, catalogue)
+            # The model rests on every job so far, so the run's epsilon must too.
+            self.ledger.adopt(self.earlier.ledger)
         return Outcome(trained, [turnout for _, turnout in whole.rounds], len(collector.sizes), named)
 
     def _mitigated(self, catalogue: Catalogue, sums: PrivateSum) -> Trained:
@@ -132,7 +142,8 @@ class Training:
         if settings.rebalance:
             share, weights = rebalanced(share, settings, sizes)
         rng = np.random.default_rng(int(self.task, 16))
-        task = Task(catalogue, share, rng, settings, defend=settings.defense != "none")
+        evidence = self.earlier.evidence if self.earlier else None
+        task = Task(catalogue, share, rng, settings, settings.defense != "none", evidence)
         trained = trainer_for(settings).train(task)
         if settings.rebalance:
             trained = replace(trained, choices=trained.choices | {"group_weights": weights})

@@ -16,6 +16,7 @@ from veilrec.training.summary import summary
 
 RESULT, SETTINGS, LEDGER = "result.json", "settings.json", "ledger.json"
 MODEL, CATALOGUE = "model.safetensors", "catalogue.json"
+EVIDENCE = "evidence.safetensors"
 AUDIT, REPORT, EXPORT = "audit.json", "report.html", "export.json"
 # An exact audit goes beside a private one, which was paid for.
 EXACT_AUDIT = "exact-audit.json"
@@ -112,11 +113,22 @@ class Run:
             self.ledger.charges = stored.ledger.charges
         return self
 
-    def write(self, path: Path) -> None:
+    def evidence(self) -> dict[str, Any] | None:
+        """What a later job adds to. Only a deployment's runs keep any."""
+        if self.path is None or EVIDENCE not in self.result["files"]:
+            return None
+        if checksum(self.path / EVIDENCE) != self.result["files"][EVIDENCE]:
+            raise StorageError(f"{self.path / EVIDENCE} is damaged: its checksum is not the one in {RESULT}")
+        return read_arrays(self.path / EVIDENCE)
+
+    def write(self, path: Path, evidence: dict[str, Any] | None = None) -> None:
         """The result goes last: a folder that has one is whole."""
         write_arrays(path / MODEL, self.model.state())
         self.catalogue.write(path / CATALOGUE)
         checksums = {name: checksum(path / name) for name in (MODEL, CATALOGUE)}
+        if evidence:
+            write_arrays(path / EVIDENCE, evidence)
+            checksums[EVIDENCE] = checksum(path / EVIDENCE)
         write_json(path / RESULT, {**self.result, "files": checksums}, secret=True)
 
 

@@ -23,6 +23,8 @@ from veilrec.privacy.users import Users
 TIGHTEST_CEILING = BLOCKS**-0.5
 # A count this many deviations above zero gains nothing from a prior.
 _CLEAR = 12.0
+# About the variance of what a user adds to an item of the head. It weighs jobs that have no noise.
+_SAMPLING = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,6 +139,21 @@ class Counts:
         means = likelihood @ (prior * atoms) / (likelihood @ prior)
         correction = np.interp(scaled, observed, (means - observed) * np.clip((_CLEAR - observed) / 4, 0, 1))
         return np.maximum(scaled + correction, atoms[0]) * self.noise
+
+    def joined(self, earlier: "Counts") -> "Counts":
+        """With the counts of other users, whose catalogue may have lacked the last items.
+
+        Each job's mean for a user is weighed by its precision, so a job that few answered moves little.
+        """
+        scale, known, users = self.vote / earlier.vote, len(earlier.values), self.users + earlier.users
+        mine, theirs = (
+            own.users**2 / ((factor * own.noise) ** 2 + _SAMPLING * own.users)
+            for own, factor in ((self, 1), (earlier, scale))
+        )
+        values, part = self.values / self.users, theirs / (mine + theirs)
+        values[:known] += part * (scale * earlier.values / earlier.users - values[:known])
+        noise = math.hypot((1 - part) * self.noise / self.users, part * scale * earlier.noise / earlier.users)
+        return Counts(values * users, noise * users, users, self.ceiling)
 
     def recounted(self, task: Task, share: float) -> "Counts":
         """Ask again under a fitting ceiling, and weigh both answers by their precision."""

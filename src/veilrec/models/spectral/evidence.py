@@ -1,9 +1,9 @@
 """Where users should spend their norm, and what the released sum of pairs then says of their Gram matrix."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from scipy.linalg import eigh
@@ -78,19 +78,44 @@ def whitening(loadings: np.ndarray, energy: np.ndarray) -> Stretch:
 class Evidence:
     """A released sum over its noise: `gain * T @ Gram @ T` off the diagonal, where `T` is the stretch.
 
-    It covers the first items of the head.
+    It covers the first items of the head, or the `places` in it if it is from an earlier job.
     """
 
     pairs: np.ndarray
     stretch: Stretch
     gain: float
+    places: np.ndarray | None = None
 
     @classmethod
     def of(cls, released: NoisySum, stretch: Stretch, active_share: float) -> Self:
         pairs, active = released.parts[0], active_share * max(1, released.users)
         # Even an exact sum is only a sample of users.
-        noise = math.hypot(released.noise_std, 0.6 * math.sqrt(active) / len(pairs))
+        noise = math.hypot(released.noise_std, 0.6 * math.sqrt(active * released.scale) / len(pairs))
         return cls((pairs / noise).astype(np.float32), stretch, active / stretch.energy / noise)
+
+    def kept(self, head: np.ndarray, energy: np.ndarray) -> dict[str, Any]:
+        """For a later job, with another head and more users. Every item's `energy` is their common measure."""
+        fields = {"items": head[self.rows], "pairs": self.pairs, "stretch": asdict(self.stretch)}
+        return fields | {"gain": self.gain * float(energy[head[self.rows]].sum())}
+
+    @classmethod
+    def carried(cls, kept: dict[str, Any], head: np.ndarray, energy: np.ndarray) -> Self | None:
+        """On the items that are still in the head, if most are. Those that left it weighed least."""
+        _, places, own = np.intersect1d(head, kept["items"], return_indices=True)
+        if 2 * len(own) < min(len(head), len(kept["items"])):
+            return None
+        own, places, stretch = own[np.argsort(places)], np.sort(places), Stretch(**kept["stretch"])
+        stretch = replace(stretch, directions=stretch.directions[own])
+        gain = kept["gain"] / float(energy[kept["items"]].sum())
+        return cls(kept["pairs"][np.ix_(own, own)], stretch, gain, places)
+
+    @property
+    def rows(self) -> slice | np.ndarray:
+        return slice(len(self.pairs)) if self.places is None else self.places
+
+    @property
+    def block(self) -> tuple[Any, ...]:
+        return (self.rows, self.rows) if self.places is None else np.ix_(self.places, self.places)
 
     @property
     def threshold(self) -> float:
@@ -99,8 +124,7 @@ class Evidence:
 
     def misfit(self, gram: np.ndarray) -> tuple[float, np.ndarray]:
         """A quarter of the squared error of `gram`, and twice its gradient on the items covered."""
-        size = len(self.pairs)
-        error = self.stretch.both_sides(gram[:size, :size], self.gain)
+        error = self.stretch.both_sides(gram[self.block], self.gain)
         error -= self.pairs
         np.fill_diagonal(error, 0)
         loss = np.einsum("ij,ij->i", error, error).sum(dtype=float) / 4
@@ -109,9 +133,9 @@ class Evidence:
     def first_loadings(self, energy: np.ndarray, rank: int) -> np.ndarray:
         """A starting point for a fit, from the eigenvectors of this sum alone."""
         size, noise = len(self.pairs), self.threshold
-        gram = self.pairs / self.gain + np.diag(energy[:size] / 4)
+        gram = self.pairs / self.gain + np.diag(energy[self.rows] / 4)
         values, vectors = eigh(gram, subset_by_index=(size - rank, size - 1))
         loadings = np.zeros((len(energy), rank), np.float32)
         sizes = np.sqrt(np.maximum(values - noise, noise / 20))
-        loadings[:size] = self.stretch.undo(vectors * sizes)[:, ::-1]
+        loadings[self.rows] = self.stretch.undo(vectors * sizes)[:, ::-1]
         return loadings

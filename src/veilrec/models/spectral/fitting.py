@@ -81,7 +81,8 @@ def fit(
     ridge = shrinkage * rounds[0].threshold * rounds[0].gain ** 2
     curvature = np.full(start.shape, ridge, np.float32)
     for evidence in rounds:
-        curvature[: len(evidence.pairs)] += evidence.gain**2 * np.sum(evidence.stretch(start) ** 2, axis=0)
+        stretched = evidence.stretch(start[evidence.rows])
+        curvature[evidence.rows] += evidence.gain**2 * np.sum(stretched**2, axis=0)
     step = curvature**-0.5
 
     def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
@@ -104,6 +105,6 @@ def misfit(form: Form, rounds: Sequence[Evidence], energy: np.ndarray) -> tuple[
     for evidence in rounds:
         loss, part = evidence.misfit(form.gram)
         total += loss
-        pull[: len(part), : len(part)] += part
+        pull[evidence.block] += part
     np.fill_diagonal(pull, 0)
     return total, form.gradient(pull)

@@ -1,6 +1,7 @@
 """Rounds of item pairs, each aimed by the fit to those before it."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,10 @@ FLAT_POOLING, CURVED_POOLING = 3.5, 20.0
 FIRST_DAMPING = 0.3
 # The j-th eigenvalue of real data is near the first over j, so the rank follows the clarity.
 RANK_PER_CLARITY = 0.8
+# A later job gets this many rounds: the strongest, where each counts this much less than the one after it.
+MOST_CARRIED, AGEING = 8, 0.9
+# The ridges suit about so many rounds like the strongest, and grow with the root of any more.
+USUAL_EVIDENCE = 2
 
 
 class Search:
@@ -38,6 +43,25 @@ class Search:
         self.is_hopeless = False
         """Whether the first round showed no more than a faint popularity."""
         self._precision: np.ndarray | None = None
+        self._latest: np.ndarray | None = None
+        self._all_energy = self._unit * counts.at_least_a_vote(np.arange(len(counts.values)))
+        self._stored = (task.evidence or {}).get("pairs", [])
+        found = (Evidence.carried(own, self.head, self._all_energy) for own in self._stored)
+        self._carried = [own for own in found if own]
+        if self._carried:
+            self._begin()
+            self._latest = self._fit(Flat, FLAT_RIDGE, FLAT_POOLING)
+
+    @property
+    def evidence(self) -> list[Evidence]:
+        """This job's rounds in order, or with earlier jobs' all rounds from the strongest down."""
+        own = list(self.kept.values())
+        return sorted([*self._carried, *own], key=lambda one: one.threshold) if self._carried else own
+
+    def for_later(self) -> list[dict[str, Any]]:
+        rounds = [*self._stored, *(own.kept(self.head, self._all_energy) for own in self.kept.values())]
+        worth = [own["gain"] * AGEING ** (len(rounds) - place) for place, own in enumerate(rounds)]
+        return [rounds[place] for place in np.sort(np.argsort(worth)[-MOST_CARRIED:])]
 
     @property
     def rounds(self) -> int:
@@ -53,9 +77,9 @@ class Search:
 
     def step(self) -> None:
         task, plan, energy = self.task, self.plan, self.energy(len(self.head))
-        size = len(self.head) if self.rounds else plan.first_head
-        if self.fits:
-            stretch = whitening(self.fits[-1], energy)
+        size = len(self.head) if self.rounds or self._carried else plan.first_head
+        if self._latest is not None:
+            stretch = whitening(self._latest, energy)
         else:
             density = plan.history_length / float(energy.sum())
             stretch = centring(energy[:size], density, FIRST_DAMPING if self.rounds_left > 1 else 0.0)
@@ -66,9 +90,10 @@ class Search:
             return
         self.kept[index] = Evidence.of(released, stretch, plan.active_share)
         if len(self.kept) == 1:
-            self._begin(self.kept[index])
+            self._begin()
         if self.rounds_left:
-            self.fits.append(self._fit(Flat, FLAT_RIDGE, FLAT_POOLING))
+            self._latest = self._fit(Flat, FLAT_RIDGE, FLAT_POOLING)
+            self.fits.append(self._latest)
 
     def finish(self) -> np.ndarray:
         """The loadings that best explain all the kept rounds. They are curved, unless the data is ample."""
@@ -76,24 +101,37 @@ class Search:
             return self._fit(Flat, FLAT_RIDGE, FLAT_POOLING)
         return self._fit(Curved, CURVED_RIDGE, CURVED_POOLING)
 
-    def _begin(self, first: Evidence) -> None:
+    def _begin(self) -> None:
         """Choose the rank from the noisy eigenvalues. A direction with no taste to find would hold noise."""
-        options, energy = self.task.options, self.energy(len(self.head))
+        options, energy, first = self.task.options, self.energy(len(self.head)), self.evidence[0]
         if options.item_prior and not self.plan.is_ample:
-            self.prior = ItemPrior.learn(self.task.catalogue, self.head, energy, first)
+            self.prior = ItemPrior.learn(
+                self.task.catalogue, self.head[first.rows], energy[first.rows], first
+            )
             self._precision = self.prior.precision(self.head, energy)
-        loadings = first.first_loadings(energy, self.plan.rank)
-        detectable = max(first.threshold / math.sqrt(1 + self.rounds_left), math.sqrt(energy.mean()))
+        loadings = first.first_loadings(energy, min(self.plan.rank, len(first.pairs)))
+        detectable = max(
+            first.threshold / math.sqrt(self._strength + self.rounds_left), math.sqrt(energy.mean())
+        )
         self.clarity = float(np.sum(loadings[:, 0] ** 2)) / detectable
-        eigenvalues = np.sum(first.stretch(loadings) ** 2, axis=0) + first.threshold
+        eigenvalues = np.sum(first.stretch(loadings[first.rows]) ** 2, axis=0) + first.threshold
         clear = int(np.sum(eigenvalues > CLEAR_EIGENVALUE * math.sqrt(first.threshold**2 + energy.max())))
         rank = options.rank or max(int(1 + RANK_PER_CLARITY * self.clarity), RANK_GROWTH * clear)
         self._first_loadings = loadings[:, :rank]
         self.is_hopeless = clear < (2 if self.clarity < LEAST_CLARITY else 1)
 
+    @property
+    def _strength(self) -> float:
+        """How many rounds like the first all the evidence is worth."""
+        return sum((self.evidence[0].threshold / own.threshold) ** 2 for own in self.evidence)
+
     def _fit(self, form: type[Form], ridge: float, pooling: float) -> np.ndarray:
-        latest = self.fits[-1] if self.fits else self._first_loadings
+        latest = self._first_loadings if self._latest is None else self._latest
+        # New evidence may have raised the rank.
+        latest = np.pad(latest, ((0, 0), (0, max(0, self._first_loadings.shape[1] - latest.shape[1]))))
         # A column that the ridge has emptied has no gradient, so it needs a nudge to come back.
         start = latest + self.task.rng.normal(0, 1e-2, latest.shape).astype(np.float32)
         shrinkage = ridge * (1 + pooling * self.prior.pooled)
-        return fit(form, list(self.kept.values()), self.energy(len(start)), start, shrinkage, self._precision)
+        if self._carried:
+            shrinkage *= math.sqrt(max(1, self._strength / USUAL_EVIDENCE))
+        return fit(form, self.evidence, self.energy(len(start)), start, shrinkage, self._precision)
