@@ -94,7 +94,7 @@ class Evidence:
         return cls((pairs / noise).astype(np.float32), stretch, active / stretch.energy / noise)
 
     def kept(self, head: np.ndarray, energy: np.ndarray) -> dict[str, Any]:
-        """For a later job, with another head and more users. Every item's `energy` is their common measure."""
+        """For a later job, with another head and more users. All items' `energy` is the common measure."""
         fields = {"items": head[self.rows], "pairs": self.pairs, "stretch": asdict(self.stretch)}
         return fields | {"gain": self.gain * float(energy[head[self.rows]].sum())}
 
