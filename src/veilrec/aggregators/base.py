@@ -65,7 +65,7 @@ class Aggregator:
 
     def check(self, round_: Round) -> None:
         """Lets the server learn of a refusal before any device has paid for the round."""
-        if round_.protocol != self.protocol:
+        if not self.protocol.agrees(round_.protocol):
             raise RefusedError("the round's federation, protocol or keys are not the ones agreed")
         if self._folder:
             self._folder.federation.admit(round_, self.ledger)

@@ -174,7 +174,7 @@ def export(folder: Folder) -> pl.DataFrame:
     """A device's history, one row for each interaction, with its user's attributes."""
     from veilrec.api import device
 
-    return device.export(_store(folder).dataset())
+    return device.export(_store(folder).dataset(everything=True))
 
 
 def erase(folder: Folder, *, user: str | None = None, everything: bool = False) -> None:

@@ -12,14 +12,12 @@ from veilrec.client.features import with_item_table
 from veilrec.client.lists import list_frame, with_attributes
 from veilrec.client.options import RecommendOptions
 from veilrec.client.ranking import Ranker
-from veilrec.client.store import Store
+from veilrec.client.store import CLOCK_SECONDS, TICKS, Store
 from veilrec.data.dataset import Dataset
 from veilrec.data.load import load_histories
 from veilrec.data.options import DataOptions
 from veilrec.errors import DataError, SettingsError
 
-# From 1973 to 2286.
-_CLOCK_SECONDS = 1e8, 1e10
 _COLUMNS = "user", "item", "liked", "time"
 
 
@@ -33,22 +31,21 @@ def add(
         raise SettingsError("this node holds several users, so it needs a file that names them")
     federation = store.home.federation
     options = options.as_trained({"min_rating": federation.min_rating})
-    new = load_histories(history or items, federation.catalogue, options)
+    new = store.read(history or items, options, None if history else _present(store))
     if (history or items) and not (new.matrix.nnz or (new.unliked is not None and new.unliked.nnz)):
         raise DataError(f"nothing to add from {new.description}")
-    if items:
-        new = replace(new, times=np.full(new.matrix.nnz, _present(store.dataset().times)))
     store.add(with_attributes(new, attributes))
     return f"Read {new.description}"
 
 
-def _present(times: np.ndarray | None) -> float:
+def _present(store: Store) -> float:
     """Now, in the unit of a history's clock. If its times are no clock's, the step after the last."""
-    if times is None:
+    times = store.dataset(everything=True).times
+    if times is None or store.home.federation.protocol.period_days:
         return time.time()
     latest = float(np.nanmax(times))
-    for ticks in (1, 1e3, 1e6, 1e9):
-        if _CLOCK_SECONDS[0] <= latest / ticks < _CLOCK_SECONDS[1]:
+    for ticks in TICKS:
+        if CLOCK_SECONDS[0] <= latest / ticks < CLOCK_SECONDS[1]:
             return max(time.time() * ticks, float(np.nextafter(latest, np.inf)))
     return latest + 1
 
@@ -56,6 +53,9 @@ def _present(times: np.ndarray | None) -> float:
 def recommend(store: Store, options: RecommendOptions) -> pl.DataFrame:
     catalogue = with_item_table(store.home.federation.catalogue, options, new_items=options.discover > 0)
     ranker, stored = Ranker.of(store.model(), catalogue, options), store.dataset()
+    if retired := list(store.home.federation.retired):
+        blocked = np.isin(np.arange(len(catalogue)), retired)
+        ranker = replace(ranker, blocked=blocked if ranker.blocked is None else blocked | ranker.blocked)
     histories = load_histories(stored if stored.users else [], catalogue)
     return list_frame(histories, ranker, options.top, explain=options.explain)
 

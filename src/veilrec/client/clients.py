@@ -114,7 +114,7 @@ class Clients:
         return query.clipped(self.users[rows].reseeded(round_.index), round_.bounds)
 
     def _check(self, round_: Round, query: Query) -> None:
-        if round_.protocol != self.protocol:
+        if not self.protocol.agrees(round_.protocol):
             raise RefusedError("the round's protocol or keys are not the ones agreed")
         if round_.shape != query.shape:
             raise RefusedError("the round's shape is not its query's")

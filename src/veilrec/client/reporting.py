@@ -104,7 +104,7 @@ class DeviceClients(Clients):
     ) -> list[Report]:
         """The only reading of histories. A failure ends the round, so the server cannot time it again."""
         try:
-            self.users = self.store.users()
+            self.users = self.store.users(round_.protocol.period)
             return super().reports(round_, query, round_key, asked)
         except Exception:
             self.store.outbox.close()

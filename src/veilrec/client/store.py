@@ -3,7 +3,7 @@
 import functools
 import itertools
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,7 +15,8 @@ from scipy.sparse import csr_array
 
 from veilrec.client.screening import Screen
 from veilrec.crypto.randomness import SEED_BYTES, Randomness, Stream
-from veilrec.data.dataset import Dataset, binary_matrix
+from veilrec.data.dataset import Catalogue, Dataset, binary_matrix
+from veilrec.data.options import DataOptions
 from veilrec.errors import DataError, RefusedError, StorageError
 from veilrec.models.base import Model
 from veilrec.models.registry import restore
@@ -29,6 +30,7 @@ from veilrec.protocol.folder import PartyFolder
 from veilrec.protocol.keys import Document
 from veilrec.protocol.reports import Report
 from veilrec.storage import read_arrays, write_arrays, write_json
+from veilrec.training.options import TrainingSettings
 
 
 class _Current(Document):
@@ -92,31 +94,46 @@ CONTACT = "last-contact"
 """A file that is touched whenever the server has answered."""
 
 
-_NOTHING = np.zeros(0, np.int32)
+_NO_PERIOD = -1
+_EVENT = np.dtype([("item", "<i4"), ("period", "<i4"), ("liked", "u1"), ("time", "<f8")])
+CLOCK_SECONDS = 1e8, 1e10
+"""From 1973 to 2286."""
+TICKS = 1, 1e3, 1e6, 1e9
+"""A clock's times count seconds, or one of these parts of a second."""
 
 
 @dataclass
 class Person:
-    """`items` and `unliked` are ascending positions in the catalogue. `times` follow `items`."""
+    """`events` has one verdict for each item and period, in the order of their adding."""
 
     place: int
-    items: np.ndarray = field(default_factory=lambda: _NOTHING)
-    times: np.ndarray = field(default_factory=lambda: np.zeros(0))
-    unliked: np.ndarray = field(default_factory=lambda: _NOTHING)
+    events: np.ndarray = field(default_factory=lambda: np.zeros(0, _EVENT))
     attributes: dict[str, str] = field(default_factory=dict)
 
-    def add(self, liked: np.ndarray, times: np.ndarray, unliked: np.ndarray) -> None:
-        """The newer verdict on an item stands. A like that is repeated has its latest time."""
-        items, found = np.unique(np.concatenate([self.items, liked]), return_inverse=True)
-        latest, kept = np.full(len(items), np.nan), ~np.isin(items, unliked)
-        np.fmax.at(latest, found, np.concatenate([self.times, times]))
-        self.items, self.times = items[kept], latest[kept]
-        self.unliked = np.union1d(np.setdiff1d(self.unliked, liked), unliked)
+
+def _events(items: np.ndarray, *, liked: bool, times: Any = np.nan, periods: Any = _NO_PERIOD) -> np.ndarray:
+    events = np.zeros(len(items), _EVENT)
+    events["item"], events["liked"], events["time"], events["period"] = items, liked, times, periods
+    return events
+
+
+def _standing(events: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """For each key, the newer verdict stands. A like that is repeated has its latest time."""
+    _, found = np.unique(keys, return_inverse=True)
+    last, latest = np.zeros(found.max(initial=-1) + 1, int), np.full(len(events), np.nan)
+    np.maximum.at(last, found, np.arange(len(events)))
+    np.fmax.at(latest, found, events["time"])
+    last.sort()
+    kept = events[last]
+    kept["time"] = np.where(kept["liked"], latest[found[last]], np.nan)
+    return kept
 
 
 @dataclass
 class _History:
     people: dict[str, Person] = field(default_factory=dict)
+    items: dict[str, int] = field(default_factory=dict)
+    """The ids that events refer to, with their numbers. The catalogue may not have them all yet."""
     secret: bytes = field(default=b"", repr=False)
     """Keys each round's shuffle. The node draws it, since whoever enrolled the node has seen its keys."""
 
@@ -131,18 +148,19 @@ class _StoredHistory:
     users: Annotated[list[Annotated[tuple[Text, list[_Pair]], Field(strict=False)]], size("users")]
     places: Annotated[np.ndarray, integers("users")]
     ends: Annotated[np.ndarray, integers("users")]
-    items: Annotated[np.ndarray, integers("likes")]
+    ids: list[Text]
+    items: Annotated[np.ndarray, integers("events")]
+    periods: Annotated[np.ndarray, integers("events")]
+    liked: Annotated[np.ndarray, array((np.uint8,), "events")]
     times: np.ndarray
-    unliked_ends: Annotated[np.ndarray, integers("users")]
-    unliked: Annotated[np.ndarray, integers("dislikes")]
     secret: Annotated[np.ndarray, array((np.uint8,), "secret")]
 
     def check_fields(self, allowed: Allowed) -> None:
-        for items, ends in ((self.items, self.ends), (self.unliked, self.unliked_ends)):
-            require(ends[-1] == len(items) and ends.min() >= 0 and (np.diff(ends) >= 0).all())
-            require(((items >= 0) & (items < len(allowed.limits["items"]))).all())
+        items, ends = self.items, self.ends
+        require(ends[-1] == len(items) and ends.min() >= 0 and (np.diff(ends) >= 0).all())
+        require(((items >= 0) & (items < len(self.ids))).all() and len(set(self.ids)) == len(self.ids))
         require(len(np.intersect1d(self.places, np.arange(len(allowed.limits["users"])))) == len(self.places))
-        require((self.times.dtype, self.times.shape) == (np.float64, self.items.shape))
+        require((self.times.dtype, self.times.shape) == (np.float64, items.shape))
         require(len(self.secret) in (0, SEED_BYTES))
 
 
@@ -155,21 +173,52 @@ class Store:
         self._history = home.path / "personal" / "history.safetensors"
         self._model, self._withdrawal = home.path / "model.safetensors", home.path / "withdrawn.json"
         self._read: tuple[object, Users, bytes] | None = None
+        self._screen: tuple[str, Screen] | None = None
 
-    @functools.cached_property
+    @property
     def screen(self) -> Screen:
         """Made when needed, so that a history can be added or erased without the federation's plugin."""
-        return Screen.of(self.home.federation)
+        if self._screen is None or self._screen[0] != self.home.federation.head:
+            self._screen = self.home.federation.head, Screen.of(self.home.federation)
+        return self._screen[1]
 
-    def dataset(self) -> Dataset:
-        people = self._stored().people
-        data = self._dataset(tuple(people), list(people.values()))
-        has_times = any(np.isfinite(person.times).any() for person in people.values())
-        return data if has_times else replace(data, times=None)
+    def read(self, source: Any, options: DataOptions, time: float | None = None) -> Dataset:
+        """A history for `add`, with the items that the catalogue lacks. `time` is that of all its likes."""
+        # It imports polars, which a device that only reports need not hold in memory.
+        from veilrec.data.load import load_histories
 
-    def users(self) -> Users:
-        """One row for each enrolled place. A place that nobody fills has an empty history."""
-        return self._current()[0]
+        new = load_histories(source, self.home.federation.catalogue, options, keep_unknown=True)
+        new, notes = new if time is None else replace(new, times=np.full(new.matrix.nnz, time)), []
+        if unknown := new.description.unmatched:
+            notes.append(f"items kept until the catalogue has them: {len(unknown):,}")
+        untimed = (self._periods(new) == _NO_PERIOD).sum()
+        if untimed and self.home.federation.protocol.period_days:
+            notes.append(f"likes with no clock time, which serve lists but no round: {untimed:,}")
+        return replace(new, description=new.description.noting(*notes))
+
+    def dataset(self, *, everything: bool = False) -> Dataset:
+        """With `everything`, the items that the catalogue lacks follow its own."""
+        history, catalogue = self._stored(), self.home.federation.catalogue
+        if everything:
+            unknown = (item for item in history.items if item not in catalogue.positions)
+            catalogue = Catalogue((*catalogue.ids, *unknown))
+        data = _dataset(tuple(history.people), list(history.people.values()), history.items, catalogue)
+        return data if data.times is not None and np.isfinite(data.times).any() else replace(data, times=None)
+
+    def users(self, period: int | None = None) -> Users:
+        """One row for each enrolled place. A place that nobody fills has an empty history.
+
+        A period's rows hold its own likes, and nothing that depends on any other period: no attributes, and
+        no dislikes, which have no time.
+        """
+        with self.lock:
+            # The file is read once until it changes, or a server could time that request after request.
+            if self._read is None or self._read[0] != (self._version(), period):
+                history = self._stored()
+                if history.people and not history.secret:
+                    self._write(history)
+                self._read = (self._version(), period), self._enrolled_users(history, period), history.secret
+            return self._read[1]
 
     def places(self, round_: Round) -> np.ndarray:
         """The row of `users` for which each of a host's client ids reports in this round.
@@ -177,7 +226,9 @@ class Store:
         The server can sum any subset of the ids. Shuffled in secret and anew for each round, the others'
         ids have one distribution with or without any user (docs/reference/proofs.md).
         """
-        return _shuffled(self.home.keys.users, self._current()[1], round_.digest)
+        with self.lock:
+            self.users(round_.protocol.period)
+            return _shuffled(self.home.keys.users, self._read[2] if self._read else b"", round_.digest)
 
     def add(self, new: Dataset) -> None:
         """Merge `new` into the history. On a device for one user, it is that user's whatever its label."""
@@ -193,10 +244,18 @@ class Store:
             free = (place for place in itertools.count() if place not in taken)
             times = np.full(new.matrix.nnz, np.nan) if new.times is None else new.times
             unliked = csr_array(new.matrix.shape) if new.unliked is None else new.unliked
+            if not all(map(is_text, new.description.unmatched)):
+                raise DataError("an item's id is not UTF-8 text")
+            numbers = np.zeros(len(new.catalogue), np.int32)
+            for at in np.union1d(new.matrix.indices, unliked.indices).tolist():
+                numbers[at] = history.items.setdefault(new.catalogue.ids[at], len(history.items))
+            likes = _events(numbers[new.matrix.indices], liked=True, times=times, periods=self._periods(new))
+            dislikes = _events(numbers[unliked.indices], liked=False)
             for row, name in enumerate(names):
                 person = people[name] = people.get(name) or Person(next(free))
-                likes, seen = (slice(*own.indptr[row : row + 2]) for own in (new.matrix, unliked))
-                person.add(new.matrix.indices[likes], times[likes], unliked.indices[seen])
+                own, seen = (slice(*part.indptr[row : row + 2]) for part in (new.matrix, unliked))
+                events = np.concatenate([person.events, likes[own], dislikes[seen]])
+                person.events = _standing(events, (events["period"].astype(np.int64) << 32) + events["item"])
                 stated = {key.lower(): own[row] for key, own in new.user_attributes.items() if own[row]}
                 if not all(map(is_text, [name, *stated, *stated.values()])):
                     raise DataError("a user's id or attribute is not UTF-8 text")
@@ -227,7 +286,7 @@ class Store:
             raise StorageError(f"{self.home.path} has no model yet; it arrives when a run finishes")
         state = read_arrays(self._model)
         try:
-            self.screen.check_model(state)
+            self._check_model(state)
         except RefusedError as error:
             raise StorageError(f"{self._model} is damaged: {error}") from error
         return restore(state)
@@ -235,7 +294,7 @@ class Store:
     def keep_model(self, packed: bytes) -> None:
         """A model that cannot rank this catalogue never replaces one that can."""
         state = unpack_untrusted(packed)
-        self.screen.check_model(state)
+        self._check_model(state)
         write_arrays(self._model, state)
 
     @property
@@ -250,90 +309,123 @@ class Store:
     def rejoin(self) -> None:
         self._withdrawal.unlink(missing_ok=True)
 
-    def _dataset(self, names: tuple[str, ...], people: Sequence[Person]) -> Dataset:
-        catalogue = self.home.federation.catalogue
+    def _check_model(self, state: dict[str, Any]) -> None:
+        """It may be for an earlier version of the catalogue, whose positions still hold."""
+        popularity, federation = state.get("popularity"), self.home.federation
+        items = popularity.size if isinstance(popularity, np.ndarray) else 0
+        if items == len(federation.items) or items not in self.home.catalogue_sizes:
+            self.screen.check_model(state)
+        else:
+            Screen(TrainingSettings.pinned_by(federation), items).check_model(state)
 
-        def matrix(rows: list[np.ndarray]) -> csr_array:
-            lengths = np.array(list(map(len, rows)), int)
-            return binary_matrix(np.concatenate([_NOTHING, *rows]), lengths, len(catalogue))
+    def _periods(self, new: Dataset) -> np.ndarray:
+        """Each like's period, which its own time fixes for good."""
+        federation, periods = self.home.federation, np.full(new.matrix.nnz, _NO_PERIOD)
+        if federation.protocol.period_days and new.times is not None:
+            for seconds in (new.times / ticks for ticks in TICKS):
+                on_clock = (CLOCK_SECONDS[0] <= seconds) & (seconds < CLOCK_SECONDS[1])
+                periods[on_clock] = list(map(federation.period_of, seconds[on_clock].tolist()))
+        return periods
 
-        columns = dict.fromkeys(name for person in people for name in person.attributes)
-        return Dataset(
-            names,
-            catalogue,
-            matrix([person.items for person in people]),
-            times=np.concatenate([np.zeros(0), *(person.times for person in people)]),
-            user_attributes={name: tuple(p.attributes.get(name, "") for p in people) for name in columns},
-            unliked=matrix([person.unliked for person in people]),
-        )
-
-    def _current(self) -> tuple[Users, bytes]:
-        """The file is read once until it changes, or a server could time that request after request."""
-        with self.lock:
-            if self._read is None or self._read[0] != self._version():
-                history = self._stored()
-                if history.people and not history.secret:
-                    self._write(history)
-                self._read = self._version(), self._enrolled_users(history), history.secret
-            return self._read[1:]
-
-    def _version(self) -> tuple[int, int, int] | None:
+    def _version(self) -> object:
         stat = self._history.stat() if self._history.exists() else None
-        return stat and (stat.st_ino, stat.st_mtime_ns, stat.st_size)
+        return stat and (stat.st_ino, stat.st_mtime_ns, stat.st_size), self.home.federation.head
 
-    def _enrolled_users(self, history: _History) -> Users:
-        keys = self.home.keys
+    def _enrolled_users(self, history: _History, period: int | None) -> Users:
+        keys, federation = self.home.keys, self.home.federation
         names, people = [""] * keys.users, [Person(0)] * keys.users
         for name, person in history.people.items():
+            if federation.protocol.period_days:
+                events = person.events[person.events["period"] == period]
+                # Else whether a user has a name, and so a seed, would depend on other periods.
+                name, person = name if len(events) else "", Person(person.place, events)
             names[person.place], people[person.place] = name, person
-        users = Users.from_dataset(self._dataset(tuple(names), people))
+        users = Users.from_dataset(_dataset(tuple(names), people, history.items, federation.catalogue))
         # Devices for one user all call that user the same, and must not all draw alike.
         return users if keys.users > 1 else replace(users, seeds=np.array([keys.first], np.uint64))
 
     def _stored(self) -> _History:
         if not self._history.exists():
             return _History()
-        stored = read_arrays(self._history, [_from_format_1])
-        limits = {
-            "items": range(len(self.home.federation.items)),
-            "users": range(1, self.home.keys.users + 1),
-        }
+        stored = read_arrays(self._history, [functools.partial(_from_format_1, self.home.federation.items)])
         try:
-            checked(_StoredHistory, stored, Allowed(limits))
+            checked(_StoredHistory, stored, Allowed({"users": range(1, self.home.keys.users + 1)}))
         except RefusedError as error:
             raise StorageError(
                 f"{self._history} is damaged; `veilrec deploy erase --all` clears it"
             ) from error
-        items, times = (np.split(stored[name], stored["ends"][:-1]) for name in ("items", "times"))
-        unliked = np.split(stored["unliked"], stored["unliked_ends"][:-1])
-        rows = zip(stored["users"], stored["places"].tolist(), items, times, unliked, strict=True)
-        people = {name: Person(at, own, when, seen, dict(more)) for (name, more), at, own, when, seen in rows}
-        return _History(people, stored["secret"].tobytes())
+        events = _events(
+            stored["items"], liked=stored["liked"], times=stored["times"], periods=stored["periods"]
+        )
+        rows = zip(
+            stored["users"], stored["places"].tolist(), np.split(events, stored["ends"][:-1]), strict=True
+        )
+        people = {name: Person(at, own, dict(more)) for (name, more), at, own in rows}
+        return _History(
+            people, {item: at for at, item in enumerate(stored["ids"])}, stored["secret"].tobytes()
+        )
 
     def _write(self, history: _History) -> None:
         history.secret = history.secret or Randomness.secure().key()
-        people = history.people.values()
+        people, ids = history.people.values(), list(history.items)
+        events = np.concatenate([person.events for person in people])
+        # An erased user's ids go with them.
+        used, items = np.unique(events["item"], return_inverse=True)
         fields = {
             "users": [(name, list(person.attributes.items())) for name, person in history.people.items()],
             "places": np.array([person.place for person in people]),
-            "ends": np.cumsum([len(person.items) for person in people]),
-            "items": np.concatenate([person.items for person in people]),
-            "times": np.concatenate([person.times for person in people]),
-            "unliked_ends": np.cumsum([len(person.unliked) for person in people]),
-            "unliked": np.concatenate([person.unliked for person in people]),
+            "ends": np.cumsum([len(person.events) for person in people]),
+            "ids": [ids[at] for at in used.tolist()],
+            "items": items.astype(np.int32),
+            "periods": events["period"],
+            "liked": events["liked"],
+            "times": events["time"],
             "secret": as_array(history.secret),
         }
         self._history.parent.mkdir(mode=0o700, exist_ok=True)
         write_arrays(self._history, fields, secret=True, version=2)
 
 
-def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
-    users = len(fields["users"])
+def _dataset(
+    names: tuple[str, ...], people: Sequence[Person], ids: Iterable[str], catalogue: Catalogue
+) -> Dataset:
+    positions = np.array([catalogue.positions.get(item, -1) for item in ids], np.int64)
+    events = np.concatenate([np.zeros(0, _EVENT), *(person.events for person in people)])
+    rows = np.repeat(np.arange(len(people)), [len(person.events) for person in people])
+    known = positions[events["item"]] >= 0
+    cells = (rows * len(catalogue) + positions[events["item"]])[known]
+    # Numbered by cell, the events that stand come out in the order of a matrix.
+    cells, numbers = np.unique(cells, return_inverse=True)
+    events = events[known]
+    events["item"] = numbers
+    events = _standing(events, numbers)
+    events = events[np.argsort(events["item"])]
+    liked = events["liked"] > 0
+
+    def matrix(own: np.ndarray) -> csr_array:
+        row, column = np.divmod(own, len(catalogue))
+        return binary_matrix(column, np.bincount(row, minlength=len(people)), len(catalogue))
+
+    columns = dict.fromkeys(name for person in people for name in person.attributes)
+    return Dataset(
+        names,
+        catalogue,
+        matrix(cells[liked]),
+        times=events["time"][liked],
+        user_attributes={name: tuple(p.attributes.get(name, "") for p in people) for name in columns},
+        unliked=matrix(cells[~liked]),
+    )
+
+
+def _from_format_1(catalogue: Sequence[str], fields: dict[str, Any]) -> dict[str, Any]:
+    """It held the catalogue positions of likes."""
+    count = len(fields["items"])
     return fields | {
-        "places": np.arange(users),
-        "times": np.full(len(fields["items"]), np.nan),
-        "unliked_ends": np.zeros(users, np.int64),
-        "unliked": _NOTHING,
+        "places": np.arange(len(fields["users"])),
+        "ids": list(catalogue),
+        "periods": np.full(count, _NO_PERIOD),
+        "liked": np.ones(count, np.uint8),
+        "times": np.full(count, np.nan),
         "secret": as_array(b""),
     }
 

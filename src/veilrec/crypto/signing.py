@@ -18,6 +18,10 @@ def new_key_pair() -> tuple[bytes, bytes]:
     return private.private_bytes_raw(), private.public_key().public_bytes_raw()
 
 
+def public_key(private: bytes) -> bytes:
+    return _private_key(private).public_key().public_bytes_raw()
+
+
 def sign(private: bytes, message: bytes) -> bytes:
     return _private_key(private).sign(message)
 

@@ -56,17 +56,20 @@ def load(source: Any, options: DataOptions = DEFAULTS) -> Dataset:
     return _with_users(dataset, options.users or user_table, options)
 
 
-def load_histories(source: Any, catalogue: Catalogue, options: DataOptions = DEFAULTS) -> Dataset:
+def load_histories(
+    source: Any, catalogue: Catalogue, options: DataOptions = DEFAULTS, *, keep_unknown: bool = False
+) -> Dataset:
     """Users' histories on a model's catalogue. Every user is kept, even with nothing left.
 
     A list, array or Series of item ids, or a file with no user column, is one user. Titles can stand in
-    for ids. The k-core filter and the item table do not apply.
+    for ids. The k-core filter and the item table do not apply. With `keep_unknown`, other items follow the
+    catalogue's.
     """
     # A pandas Series may hold ratings under an index of items, or lists under an index of users.
     if hasattr(source, "iloc") and _is_vector(source) and simplify(str(source.index.name)) in _ID_NAMES:
         source = source.to_frame()
     if isinstance(source, list | tuple | set | frozenset | range | pl.Series) or _is_vector(source):
-        return _listed_history(source, catalogue)
+        return _listed_history(source, catalogue, keep_unknown)
     source, user_table, _ = _resolve(source)
     dataset = _read(source, options, catalogue, strict=not options.inherits("keep"))
     check_same_ids(dataset.description.source, dataset.catalogue.ids, catalogue.ids)
@@ -75,6 +78,7 @@ def load_histories(source: Any, catalogue: Catalogue, options: DataOptions = DEF
     given = compress(dataset.catalogue.ids, np.bincount(seen.indices, minlength=seen.shape[1]))
     unmatched = tuple(item for item in given if item not in catalogue.positions)
     dataset = replace(dataset, description=replace(dataset.description, unmatched=unmatched))
+    catalogue = Catalogue(catalogue.ids + unmatched) if keep_unknown else catalogue
     return _with_users(_on_catalogue(dataset, catalogue), options.users or user_table, options)
 
 
@@ -91,20 +95,22 @@ def load_rows(source: Any, options: DataOptions, catalogue: Catalogue | None = N
     return dataset.likers().keep_items(dataset.used_items())
 
 
-def _listed_history(items: Collection[object], catalogue: Catalogue) -> Dataset:
+def _listed_history(items: Collection[object], catalogue: Catalogue, keep_unknown: bool) -> Dataset:
     ids = dict.fromkeys(id_or_title(str(plain_cell(item)).strip(), catalogue) for item in items)
-    known = np.array(
-        sorted(catalogue.positions[item] for item in ids if item in catalogue.positions), np.int32
-    )
     unmatched = tuple(item for item in ids if item not in catalogue.positions)
     if unmatched:
         check_same_ids("the list", ids, catalogue.ids)
+    if keep_unknown:
+        catalogue = Catalogue(catalogue.ids + tuple(filter(None, unmatched)))
+    known = np.array(
+        sorted(catalogue.positions[item] for item in ids if item in catalogue.positions), np.int32
+    )
     description = Description("the list", len(items), duplicates=len(items) - len(ids), unmatched=unmatched)
     return Dataset(
         (SOLE_USER,),
         catalogue,
         binary_matrix(known, np.array([len(known)]), len(catalogue)),
-        description=description.dropping("item not in the catalogue", len(unmatched)),
+        description=description.dropping("item not in the catalogue", len(ids) - len(known)),
     )
 
 

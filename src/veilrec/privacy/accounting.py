@@ -1,8 +1,8 @@
-"""Epsilon from releases, and noise from epsilon. dp-accounting is slow to import, so it is loaded late."""
+"""Epsilon from releases, and noise from epsilon. Only sampled steps need SciPy, so it is loaded late."""
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -188,13 +188,32 @@ def _step_price(multiplier: float, rate: float, left: float, slack: float) -> fl
 
 @functools.lru_cache(maxsize=256)
 def _gaussian_epsilon(precision: float, delta: float) -> float:
-    import dp_accounting
-
-    return float(dp_accounting.get_epsilon_gaussian(precision**-0.5, delta)) if precision else 0.0
+    if not precision or _gaussian_delta(0, math.sqrt(precision)) <= delta:
+        return 0.0
+    return _least(lambda epsilon: _gaussian_delta(epsilon, math.sqrt(precision)) <= delta)
 
 
 @functools.cache
 def _gaussian_multiplier(epsilon: float, delta: float) -> float:
-    import dp_accounting
+    return _least(lambda multiplier: _gaussian_delta(epsilon, 1 / multiplier) <= delta)
 
-    return float(dp_accounting.get_sigma_gaussian(epsilon, delta))
+
+def _gaussian_delta(epsilon: float, separation: float) -> float:
+    """Balle and Wang (2018), theorem 8. A library for it would take a fifth of a device's memory."""
+    near, far = ((epsilon / separation + side * separation / 2) / math.sqrt(2) for side in (-1, 1))
+    # exp(epsilon) erfc(far) is exp(-near^2) times this. Past 25, where erfc vanishes, it is a lower bound.
+    scaled = (
+        math.exp(far**2) * math.erfc(far)
+        if far < 25
+        else 2 / math.sqrt(math.pi) / (far + math.sqrt(far**2 + 2))
+    )
+    return (math.erfc(near) - math.exp(-(near**2)) * scaled) / 2
+
+
+def _least(suffices: Callable[[float], bool]) -> float:
+    """The least positive number that suffices, erring upwards."""
+    low, high = 1e-30, 1e30
+    for _ in range(64):
+        middle = math.sqrt(low * high)
+        low, high = (low, middle) if suffices(middle) else (middle, high)
+    return high

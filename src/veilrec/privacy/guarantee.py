@@ -32,6 +32,16 @@ def catalogue_terms(source: str) -> dict[str, str]:
     return {"catalogue": source, "public": f"{_CATALOGUES[source]}; item attributes; who takes part"}
 
 
+def unit(protocol: ProtocolTerms) -> dict[str, str]:
+    """What epsilon is for."""
+    if protocol.period_days is None:
+        return {"unit": "user", "adjacency": "a user's whole history, against contributing nothing"}
+    return {
+        "unit": f"user and period of {protocol.period_days:g} days",
+        "adjacency": "a user's likes in one period, against none in it; their periods add up",
+    }
+
+
 def trust(protocol: ProtocolTerms) -> str:
     """Who must be honest for epsilon to hold."""
     if protocol.noise_at != "aggregators":
@@ -57,8 +67,7 @@ def guarantee(ledger: Ledger, protocol: ProtocolTerms, *, seeded: bool) -> dict[
     noised = math.isfinite(ledger.spent)
     return {
         **spending(ledger),
-        "unit": "user",
-        "adjacency": "a user's whole history, against contributing nothing",
+        **unit(protocol),
         "trust": trust(protocol),
         **catalogue_terms("table"),
         "noise_source": "none" if not noised else "seeded" if seeded else "secure",

@@ -4,7 +4,8 @@ import hashlib
 import json
 import math
 import threading
-from collections.abc import Callable, Collection
+import zlib
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -18,6 +19,8 @@ from veilrec.privacy.accounting import Budget, Release, epsilon_of
 from veilrec.privacy.participation import pack, totals, unpack
 from veilrec.storage import read_json, write_json
 
+_CARRIED = "carried:"
+
 
 class Charge(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -26,6 +29,8 @@ class Charge(BaseModel):
     leak: Annotated[float, Field(ge=0)] = 0.0
     clients: str | None = None
     """Those who pay, packed. None stands for everyone."""
+    period: Annotated[int, Field(ge=0)] | None = None
+    """Each period has the whole budget, since no interaction is in two."""
 
     def by(self, clients: Collection[int] | np.ndarray) -> Self:
         return self.model_copy(update={"clients": pack(clients)})
@@ -35,7 +40,7 @@ class Charge(BaseModel):
 
     def joined(self, other: Self) -> Self | None:
         """One round's charge for the clients of both, or None if they are not the same round's."""
-        if (self.release, self.leak) != (other.release, other.leak):
+        if (self.release, self.leak, self.period) != (other.release, other.leak, other.period):
             return None
         if self.clients is None or self.clients == other.clients:
             return self
@@ -48,6 +53,7 @@ class _Stored(BaseModel):
     epsilon: Annotated[float, Field(gt=0)]
     delta: Annotated[float, Field(gt=0, lt=1)]
     charges: dict[str, Charge]
+    forfeited: int | None = None
 
 
 class Ledger:
@@ -61,6 +67,8 @@ class Ledger:
     def __init__(self, budget: Budget, path: Path | None = None) -> None:
         self.budget = budget
         self.charges: dict[str, Charge] = {}
+        self.forfeited: int | None = None
+        """The last period whose budget counts as spent, as its charges were lost. A lifetime is 0."""
         self._path = path
         self._lock: AbstractContextManager[object] = FileLock(f"{path}.lock") if path else threading.Lock()
 
@@ -75,24 +83,27 @@ class Ledger:
 
     @classmethod
     def open(cls, path: Path) -> Self:
-        budget, charges = _read(path)
+        budget, charges, forfeited = _read(path)
         ledger = cls(budget, path)
-        ledger.charges = charges
+        ledger.charges, ledger.forfeited = charges, forfeited
         return ledger
 
     @property
     def releases(self) -> list[Release]:
-        """Those of the client whose epsilon is largest."""
-        return [charge.release for charge in _dearest(self.charges.values(), _price)]
+        """Those of the client, and the period, whose epsilon is largest."""
+        each = [[charge.release for charge in _dearest(own, _price)] for own in self._by_period()]
+        return max(each, key=lambda own: epsilon_of(own, self.budget.noise_delta)) if each[1:] else each[0]
 
     @property
     def spent(self) -> float:
         """The largest epsilon of any client so far, at the budget's delta."""
+        if self.forfeited is not None:
+            return self.budget.epsilon
         return epsilon_of(self.releases, self.budget.noise_delta)
 
     @property
     def leak(self) -> float:
-        return _leak(self.charges.values())
+        return max(map(_leak, self._by_period()))
 
     def charge(self, key: str, charge: Charge) -> None:
         """A round that is charged again may name more clients."""
@@ -105,12 +116,13 @@ class Ledger:
                     return
                 charge = joined
             charges = {**self.charges, key: charge}
-            self._check(charge.release.name, list(charges.values()))
+            self._check(charge, _in_period(charges.values(), charge.period))
             self._write(self.budget, charges)
 
     def able(self, clients: Collection[int] | np.ndarray, charge: Charge) -> np.ndarray:
         """A mask of the `clients` who could pay `charge` too."""
-        charges, ids = list(self.charges.values()), np.fromiter(clients, np.int64, len(clients))
+        charges = _in_period(self.charges.values(), charge.period)
+        ids = np.fromiter(clients, np.int64, len(clients))
         paid = np.column_stack([_paid(charges, measure, ids) for measure in (_price, _own_leak)])
         _, examples, kinds = np.unique(paid, axis=0, return_index=True, return_inverse=True)
         able = np.zeros(len(examples), bool)
@@ -119,7 +131,7 @@ class Ledger:
         for kind, client in enumerate(ids[examples]):
             with suppress(BudgetError):
                 own = [*_charges_of(client, charges), charge.by([client])]
-                self._check(charge.release.name, own if _is_pooled(own) else [*own, leakiest])
+                self._check(charge, own if _is_pooled(own) else [*own, leakiest])
                 able[kind] = True
         return able[kinds.ravel()]
 
@@ -138,9 +150,37 @@ class Ledger:
             self._reload()
             self._write(Budget(max(epsilon, self.budget.epsilon), self.budget.delta), self.charges)
 
-    def _check(self, name: str, charges: list[Charge]) -> None:
+    def forfeit(self, period: int) -> None:
+        """For an old copy, which cannot know what has been spent since it was made."""
+        with self._lock:
+            self._reload()
+            self.forfeited = max(period, self.forfeited or 0)
+            self._write(self.budget, self.charges)
+
+    def carry(self, charges: Mapping[str, Charge]) -> None:
+        """Take on what another party has recorded. Under keys of their own, these pay for no round here."""
+        with self._lock:
+            self._reload()
+            own = {key.removeprefix(_CARRIED) for key in self.charges}
+            given = {key.removeprefix(_CARRIED): charge for key, charge in charges.items()}
+            try:
+                for charge in given.values():
+                    unpack(charge.clients or pack([]))
+            except (ValueError, zlib.error) as error:
+                raise RefusedError("a charge to carry over cannot be read") from error
+            new = {_CARRIED + key: charge for key, charge in given.items() if key not in own}
+            self._write(self.budget, self.charges | new)
+
+    def _by_period(self) -> list[list[Charge]]:
+        periods = dict.fromkeys(charge.period for charge in self.charges.values())
+        return [_in_period(self.charges.values(), period) for period in periods] or [[]]
+
+    def _check(self, new: Charge, charges: list[Charge]) -> None:
+        name = new.release.name
         if math.isinf(self.budget.epsilon):
             return
+        if self.forfeited is not None and (new.period or 0) <= self.forfeited:
+            raise BudgetError("this device was restored, and its budget up to then counts as spent")
         # What a client in every round would have spent is quicker to find, and often small enough.
         everyone = [charge.model_copy(update={"clients": None}) for charge in charges]
         total = epsilon_of([charge.release for charge in charges], self.budget.noise_delta)
@@ -157,7 +197,7 @@ class Ledger:
 
     def _reload(self) -> None:
         if self._path:
-            budget, charges = _read(self._path)
+            budget, charges, self.forfeited = _read(self._path)
             if not all(key in charges and charges[key].covers(own) for key, own in self.charges.items()):
                 raise StorageError(
                     f"{self._path} has lost charges since it was read; put the newest copy back"
@@ -168,8 +208,13 @@ class Ledger:
         if self._path:
             entries = {key: charge.model_dump(exclude_none=True) for key, charge in charges.items()}
             fields = {"epsilon": json_number(budget.epsilon), "delta": budget.delta, "charges": entries}
-            write_json(self._path, fields | {"checksum": _checksum(fields)})
+            fields["forfeited"] = self.forfeited
+            write_json(self._path, fields | {"checksum": _checksum(fields)}, version=2)
         self.budget, self.charges = budget, charges
+
+
+def _in_period(charges: Iterable[Charge], period: int | None) -> list[Charge]:
+    return [charge for charge in charges if charge.period == period]
 
 
 def _price(charge: Charge) -> float:
@@ -219,8 +264,9 @@ def json_number(value: float) -> float | str:
     return "inf" if math.isinf(value) else value
 
 
-def _read(path: Path) -> tuple[Budget, dict[str, Charge]]:
-    fields = read_json(path)
+def _read(path: Path) -> tuple[Budget, dict[str, Charge], int | None]:
+    # Format 2 only adds fields that may be absent.
+    fields = read_json(path, [dict])
     checksum = fields.pop("checksum", None)
     try:
         stored = _Stored.model_validate(fields)
@@ -228,7 +274,7 @@ def _read(path: Path) -> tuple[Budget, dict[str, Charge]]:
         raise StorageError(f"{path} is damaged: {error.errors()[0]['msg']}") from error
     if checksum != _checksum(fields):
         raise StorageError(f"{path} is damaged: its checksum is for other charges or another budget")
-    return Budget(stored.epsilon, stored.delta), stored.charges
+    return Budget(stored.epsilon, stored.delta), stored.charges, stored.forfeited
 
 
 def _checksum(fields: dict[str, Any]) -> str:

@@ -222,7 +222,7 @@ class PrivateSum:
         round_ = self._plan(query.shape, release, size, _LEAST_PRECISION if query.coarse else PRECISION)
         entry = self._replayed(round_)
         if entry is None:
-            charge = Charge(release=release, leak=round_.charge.leak + delta)
+            charge = Charge(release=release, leak=round_.charge.leak + delta, period=self.protocol.period)
             self.ledger.charge(round_.key, charge if asked is None else charge.by([]))
             cohort = self._cohort(round_, len(self._collector.sizes)) if asked is None else asked
             query = dataclasses.replace(query, **self._riders) if self._riders else query

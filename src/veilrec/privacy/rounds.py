@@ -40,7 +40,7 @@ class ProtocolTerms(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", ser_json_bytes="hex", val_json_bytes="hex")
 
     federation: str = ""
-    """A deployment's fingerprint. Through a round's digest, it is in all that is sealed or signed."""
+    """The digest of a deployment's terms. Through a round's digest, it is in all that is sealed or signed."""
     aggregation: Aggregation = "shares"
     helper_keys: tuple[bytes, ...] = ()
     """Under `shares`, each helper's public sealing key."""
@@ -51,6 +51,13 @@ class ProtocolTerms(BaseModel):
     verify: bool = False
     silos: bool = False
     min_cohort: PositiveInt = 1
+    period_days: Annotated[float, Field(ge=1, allow_inf_nan=False)] | None = None
+    """If set, the budget is for the interactions of each period of this length."""
+    period: NonNegativeInt | None = None
+    """The period that a job learns from. It is the one term that a job chooses."""
+
+    def agrees(self, other: Self) -> bool:
+        return self == other.model_copy(update={"period": self.period})
 
     def noise_draws(self, reports: int) -> int:
         """How many parties each add the full noise to a sum."""
@@ -109,7 +116,8 @@ class Round(BaseModel):
     @property
     def unbound_digest(self) -> bytes:
         """What version 0.1.0 stored its answers under. Nothing is opened or verified with it."""
-        return hashlib.sha256(self.model_dump_json(exclude={"protocol": {"federation"}}).encode()).digest()
+        newer = {"protocol": {"federation", "period_days", "period"}}
+        return hashlib.sha256(self.model_dump_json(exclude=newer).encode()).digest()
 
     def context(self, client: int) -> bytes:
         """What ties a report to this federation, round and client."""
@@ -137,7 +145,7 @@ class Round(BaseModel):
     @property
     def charge(self) -> Charge:
         leak = self.sharing.leak if self.protocol.aggregation == "shares" else 0.0
-        return Charge(release=self.release, leak=leak)
+        return Charge(release=self.release, leak=leak, period=self.protocol.period)
 
     def aggregator_noise(self, randomness: Randomness, draws: int = 1) -> np.ndarray:
         """What an aggregator adds to its sum: nothing, if the clients have added the noise."""

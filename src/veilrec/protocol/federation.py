@@ -1,8 +1,9 @@
-"""The federation file: everything public that the parties agree on once, and then hold each other to."""
+"""A federation's terms: everything public that the parties agree on, and then hold each other to."""
 
 import hashlib
 import json
 import math
+import time
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -43,6 +44,7 @@ def unpack_untrusted(blob: bytes) -> dict[str, Any]:
     raise RefusedError(f"the message is malformed, or has over {MAX_TEXT_BYTES:,} bytes of text")
 
 
+_DAY_SECONDS = 86_400
 FEDERATION = "federation.json"
 VERIFY_KEY_LABEL = b"veilrec verify key"
 
@@ -88,17 +90,34 @@ class Federation(Document):
         tuple[Annotated[str, Field(min_length=1)], ...], Field(min_length=2, max_length=MAX_ITEMS)
     ]
     item_attributes: dict[str, tuple[str, ...]]
+    started: FiniteFloat = 0.0
+    """When the first period began, in seconds since 1970."""
+
+    # What the file's digest and the updates since give. No file can claim these.
+    fingerprint: str = Field(default="", exclude=True)
+    version: int = Field(default=0, exclude=True)
+    retired: tuple[int, ...] = Field(default=(), exclude=True)
+    """Positions of items that no list shows any more."""
+    former: tuple[Card, ...] = Field(default=(), exclude=True)
+    """Before each change of keys: the server's card, and then its aggregators'."""
+    keyed_at: str = Field(default="", exclude=True)
+    """The head that the last change of keys followed."""
+    unsigned: tuple[int, ...] = Field(default=(), exclude=True)
+    """Versions that a lost party could not sign."""
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        """The protocol gets the file's fingerprint, whatever the file says of itself."""
-        terms = super().read(path)
-        protocol = terms.protocol.model_copy(update={"federation": checksum(path)})
-        return terms.model_copy(update={"protocol": protocol})
+        terms, fingerprint = super().read(path), checksum(path)
+        derived = ("version", "retired", "former", "keyed_at", "unsigned")
+        protocol = terms.protocol.model_copy(update={"federation": fingerprint, "period": None})
+        fields = {name: cls.model_fields[name].default for name in derived}
+        return terms.model_copy(update=fields | {"protocol": protocol, "fingerprint": fingerprint})
 
     def verify_key(self, path: Path, helper: int, sealing_key: bytes) -> bytes:
-        """Open one helper's copy. `path` is this file."""
-        label = VERIFY_KEY_LABEL if self.format_1 else verify_key_label(read_json(path, self.migrations))
+        """Open one helper's copy. `path` is the federation file."""
+        label = VERIFY_KEY_LABEL + self.keyed_at.encode()
+        if not (self.keyed_at or self.format_1):
+            label = verify_key_label(read_json(path, self.migrations))
         try:
             return sealing.unseal(sealing_key, self.verify_keys[helper], label)
         except ReportError as error:
@@ -111,8 +130,23 @@ class Federation(Document):
         return enrolled
 
     @property
-    def fingerprint(self) -> str:
+    def head(self) -> str:
+        """The digest of the newest update, or else the fingerprint. Every round and report names it."""
         return self.protocol.federation
+
+    @property
+    def parties(self) -> tuple[Card, ...]:
+        return self.server, *self.aggregators
+
+    def period_of(self, seconds: float) -> int:
+        """All that came before the federation belongs to its first period. A lifetime is one period."""
+        days = self.protocol.period_days
+        return max(0, int((seconds - self.started) // (days * _DAY_SECONDS))) if days else 0
+
+    def protocol_at(self, seconds: float) -> ProtocolTerms:
+        """For a job that starts then. It learns from the last whole period, or the first while that lasts."""
+        period = max(0, self.period_of(seconds) - 1) if self.protocol.period_days else None
+        return self.protocol.model_copy(update={"period": period})
 
     @model_validator(mode="after")
     def _check_protocol(self) -> Self:
@@ -139,6 +173,8 @@ class Federation(Document):
             raise ValueError("devices train on their CPUs")
         if len(set(self.items)) < len(self.items):
             raise ValueError("it lists an item twice")
+        if max(self.retired, default=0) >= len(self.items):
+            raise ValueError("it retires an item that it does not list")
         if any(len(column) != len(self.items) for column in self.item_attributes.values()):
             raise ValueError("an item attribute does not have one value for each item")
         return self
@@ -149,7 +185,7 @@ class Federation(Document):
 
     @property
     def budget(self) -> Budget:
-        """For all runs and audits together."""
+        """For all runs and audits together, or all those of one period."""
         return Budget(self.total_epsilon, self.delta)
 
     def check_size(self, what: str, size: int) -> None:
@@ -158,15 +194,21 @@ class Federation(Document):
 
     def admit(self, round_: Round, ledger: Ledger) -> None:
         """Refuse a round outside these terms, or one that `ledger` cannot pay for. Nothing is charged."""
-        if round_.protocol != self.protocol:
-            raise RefusedError("the round's federation, protocol or keys are not the ones agreed")
+        if not self.protocol.agrees(round_.protocol):
+            raise RefusedError("the round's federation, version, protocol or keys are not the ones agreed")
+        period = round_.protocol.period
+        if (period is None) != (self.protocol.period_days is None) or (period or 0) > self.period_of(
+            time.time()
+        ):
+            raise RefusedError("the round is for no period that has begun")
         self.check_size("a report", report_bytes(round_))
-        if self.max_rounds and len(ledger.charges.keys() | {round_.key}) > self.max_rounds:
+        paid = {key for key, charge in ledger.charges.items() if charge.period == period}
+        if self.max_rounds and len(paid | {round_.key}) > self.max_rounds:
             raise BudgetError(f"the federation's {self.max_rounds:,} rounds are used up")
         if not self._is_accountable(round_):
             raise BudgetError(self._too_little_noise(round_))
         trial = Ledger(ledger.budget)
-        trial.charges = ledger.charges
+        trial.charges, trial.forfeited = ledger.charges, ledger.forfeited
         trial.charge(round_.key, round_.charge)
         run = [charge.release for key, charge in trial.charges.items() if key.startswith(f"{round_.task}-")]
         if (

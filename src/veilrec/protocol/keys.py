@@ -2,19 +2,21 @@
 
 import datetime
 import json
+from contextlib import suppress
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 from cryptography import x509
+from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from veilrec.crypto import sealing, signing
 from veilrec.crypto.sealing import KEY_BYTES
-from veilrec.errors import SettingsError, StorageError
+from veilrec.errors import RefusedError, SettingsError, StorageError
 from veilrec.protocol.options import MAX_CLIENTS, MAX_USERS_EACH, Address, checked
 from veilrec.storage import Migrations, read_json, write_atomically, write_json
 
@@ -41,6 +43,14 @@ class Document(BaseModel):
             raise StorageError(f"{path} is damaged: {place and place + ': '}{reason}") from error
         except SettingsError as error:
             raise StorageError(f"{path} is damaged: {error}") from error
+
+    @classmethod
+    def parse(cls, content: str | bytes) -> Self:
+        """From a peer."""
+        try:
+            return cls.model_validate_json(content)
+        except (ValidationError, SettingsError) as error:
+            raise RefusedError(f"the {cls.__name__.strip('_').lower()} cannot be read") from error
 
     def stored(self) -> dict[str, Any]:
         return json.loads(self.model_dump_json())
@@ -114,6 +124,7 @@ TLS_NAME = "veilrec"
 Role = Literal["server", "aggregator", "client"]
 
 _VALIDITY = datetime.timedelta(days=3650)
+_ECDSA = ec.ECDSA(hashes.SHA256())
 
 
 class Keys(Document):
@@ -124,6 +135,8 @@ class Keys(Document):
     sealing: bytes = Field(default=b"", repr=False)
     verify: bytes = Field(default=b"", repr=False)
     node: bytes = Field(default=b"", repr=False)
+    record: bytes = b""
+    """What a device shows, if it has made these keys itself."""
     first: ClientId = 0
     users: Annotated[int, Field(ge=1, le=MAX_USERS_EACH)] = 1
 
@@ -132,7 +145,7 @@ class Keys(Document):
         own = {"server": [self.verify], "aggregator": [self.signing, self.sealing], "client": [self.signing]}
         if any(len(key) != KEY_BYTES for key in own[self.role]):
             raise ValueError(f"a key is not {KEY_BYTES} bytes long")
-        if self.role == "client":
+        if self.node:
             serialization.load_pem_private_key(self.node, None)
         return self
 
@@ -149,6 +162,20 @@ class Card(Document):
     certificate: Annotated[str, AfterValidator(_certificate)]
     sealing: bytes = b""
     signing: bytes = b""
+
+    def has_signed(self, message: bytes, signature: bytes) -> bool:
+        key = x509.load_pem_x509_certificate(self.certificate.encode()).public_key()
+        with suppress(InvalidSignature):
+            if isinstance(key, ec.EllipticCurvePublicKey):
+                key.verify(signature, message, _ECDSA)
+                return True
+        return False
+
+
+def sign_as(tls: Path, message: bytes) -> bytes:
+    """With the certificate's key. `message` is under 64 bytes, and all that TLS signs is longer."""
+    key = serialization.load_pem_private_key(tls.read_bytes(), None)
+    return cast("ec.EllipticCurvePrivateKey", key).sign(message, _ECDSA)
 
 
 def new_folder(folder: Path) -> None:

@@ -65,6 +65,12 @@ class FederationOptions(BaseModel):
         allow_inf_nan=True,
         description="Budget for all runs and audits together. Default: that of one run.",
     )
+    period_days: float | None = Field(
+        default=None,
+        ge=1,
+        allow_inf_nan=False,
+        description="Give each period of this many days its own budget. Default: one for a user's lifetime.",
+    )
     min_rating: float | None = Field(
         default=None, allow_inf_nan=False, description="Devices take lower ratings as seen, but not liked."
     )

@@ -2,6 +2,7 @@
 
 import math
 import re
+import time
 from pathlib import Path
 
 from filelock import FileLock
@@ -16,7 +17,7 @@ from veilrec.errors import DataError, SettingsError
 from veilrec.flower.wire import new_node_key
 from veilrec.privacy.accounting import Budget, default_delta
 from veilrec.protocol.federation import FEDERATION, Federation, protocol_keys, verify_key_label
-from veilrec.protocol.folder import PartyFolder
+from veilrec.protocol.folder import UPDATES, PartyFolder
 from veilrec.protocol.keys import (
     ENROLMENT,
     KEYS,
@@ -40,7 +41,12 @@ _SPARE_RUNS = 4
 
 
 def create_federation(folder: Path, items: str | Path, settings: FoundingSettings) -> None:
-    catalogue = _catalogue(items, settings.risk, table_reading(settings))
+    if settings.period_days and settings.counts_groups:
+        raise SettingsError(
+            "--rebalance and --max-recgap need users' attributes, which no period's budget covers; "
+            "leave out --period-days"
+        )
+    catalogue = read_catalogue(items, settings.risk, table_reading(settings))
     settings = settings.model_copy(update={"risk": None})
     rounds, megabytes = run_rounds(settings), message_mb(settings, len(catalogue))
     try_settings(catalogue, settings)
@@ -67,7 +73,8 @@ def create_federation(folder: Path, items: str | Path, settings: FoundingSetting
     cards += [new_aggregator(party, address) for party, address in parties.items()]
     protocol = protocol_for(settings, silos=settings.silos, **protocol_keys(settings.aggregation, cards))
     federation = Federation(
-        protocol=protocol,
+        protocol=protocol.model_copy(update={"period_days": settings.period_days}),
+        started=time.time(),
         training=settings.pinned(),
         min_rating=settings.min_rating,
         run_epsilon=settings.epsilon,
@@ -140,7 +147,7 @@ def revoke(folder: Path, names: list[str]) -> Path:
         return _publish(folder, terms, nodes)
 
 
-def _catalogue(items: str | Path, risk: str | None, reading: DataOptions) -> Catalogue:
+def read_catalogue(items: str | Path, risk: str | None, reading: DataOptions) -> Catalogue:
     """Risk scores become part of it, so that every party has them."""
     table = read_attributes(items, "item", reading)
     if not 2 <= len(table.rows) <= MAX_ITEMS:
@@ -211,6 +218,8 @@ def _new_node(folder: Path, name: str, first: int, users: int) -> Node:
 
 def _settle(folder: Path, party: Path) -> None:
     write_atomically(party / FEDERATION, (folder / FEDERATION).read_bytes())
+    if (updates := folder / "server" / UPDATES).exists():
+        write_atomically(party / UPDATES, updates.read_bytes())
     PartyFolder(party)
 
 
