@@ -262,9 +262,9 @@ def test_a_withdrawn_device_answers_nothing_until_it_rejoins(parties):
 
 
 def test_a_device_answers_only_so_many_rounds_however_little_they_cost(tmp_path):
-    parties = Parties(tmp_path / "federation", nodes=1, rounds=0, max_rounds=16)
+    parties = Parties(tmp_path / "federation", nodes=1, rounds=0, max_rounds=40)
     ledger, free = parties.home("device-1").ledger, Release(name="x", noise_multiplier=1e8)
-    for task in range(15):
+    for task in range(39):
         ledger.charge(f"{task}-0", parties.round(release=free).charge)
     for task, reason in (("a", None), ("a", None), ("b", "over budget")):
         assert declined(parties.ask("device-1", parties.round(release=free, task=task))) == reason
@@ -294,7 +294,7 @@ def test_a_device_ranks_with_the_layer_for_its_own_group(tmp_path):
 
 def test_a_history_is_read_once_a_round_and_never_for_a_refusal(parties, monkeypatch):
     users, reads = Store.users, []
-    monkeypatch.setattr(Store, "users", lambda store: reads.append(1) or users(store))
+    monkeypatch.setattr(Store, "users", lambda store, period: reads.append(1) or users(store, period))
     rounds = parties.round(share=2), parties.round(), parties.round()
     assert [declined(parties.ask("device-1", round_)) for round_ in rounds] == ["over budget", None, None]
     monkeypatch.setattr("veilrec.client.clients.Sealer.factors", lambda *_: 1 / 0)

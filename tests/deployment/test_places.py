@@ -147,7 +147,12 @@ def test_the_others_ids_are_uniform_in_each_round_whoever_came_and_went(tmp_path
 
     def ids(rows, rounds):
         seeds = Users.from_dataset(DATA).seeds[rows]
-        reporting = (store.users().seeds[store.places(SimpleNamespace(digest=b"%d" % own))] for own in rounds)
+        reporting = (
+            store.users().seeds[
+                store.places(SimpleNamespace(digest=b"%d" % own, protocol=store.home.federation.protocol))
+            ]
+            for own in rounds
+        )
         return [tuple(own.tolist().index(seed) for seed in seeds) for own in reporting]
 
     before = ids([1, 2], range(360))

@@ -189,6 +189,7 @@ class Founding(Training, total=False):
     max_message_mb: int | None
     max_rounds: int | None
     min_rating: float | None
+    period_days: float | None
     reply_jitter: float  # 0.2
     server: str  # 127.0.0.1:8700
     silos: bool  # False

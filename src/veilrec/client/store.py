@@ -211,14 +211,17 @@ class Store:
         A period's rows hold its own likes, and nothing that depends on any other period: no attributes, and
         no dislikes, which have no time.
         """
+        return self._current(period)[0]
+
+    def _current(self, period: int | None) -> tuple[Users, bytes]:
+        """The file is read once until it changes, or a server could time that request after request."""
         with self.lock:
-            # The file is read once until it changes, or a server could time that request after request.
             if self._read is None or self._read[0] != (self._version(), period):
                 history = self._stored()
                 if history.people and not history.secret:
                     self._write(history)
                 self._read = (self._version(), period), self._enrolled_users(history, period), history.secret
-            return self._read[1]
+            return self._read[1:]
 
     def places(self, round_: Round) -> np.ndarray:
         """The row of `users` for which each of a host's client ids reports in this round.
@@ -226,9 +229,7 @@ class Store:
         The server can sum any subset of the ids. Shuffled in secret and anew for each round, the others'
         ids have one distribution with or without any user (docs/reference/proofs.md).
         """
-        with self.lock:
-            self.users(round_.protocol.period)
-            return _shuffled(self.home.keys.users, self._read[2] if self._read else b"", round_.digest)
+        return _shuffled(self.home.keys.users, self._current(round_.protocol.period)[1], round_.digest)
 
     def add(self, new: Dataset) -> None:
         """Merge `new` into the history. On a device for one user, it is that user's whatever its label."""
