@@ -1,0 +1,1 @@
+"""The default model: popularity, public attributes and learned tastes, under weights that users vote on."""

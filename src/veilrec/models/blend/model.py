@@ -1,0 +1,169 @@
+"""A weighted sum of popularity and of signals that follow the history (docs/reference/model.md)."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Annotated, Any, ClassVar, Self
+
+import numpy as np
+from pydantic import Field
+from scipy.sparse import csr_array
+
+from veilrec.data.dataset import Catalogue
+from veilrec.jit import kernel
+from veilrec.models.base import Model
+from veilrec.models.blend.content import content_digest, content_signal
+from veilrec.models.blend.signals import Signal
+from veilrec.privacy.fields import Allowed, Share, Text, reals, record, require
+from veilrec.privacy.users import Users
+
+ATTRIBUTES = "attributes"
+_MOST_SIGNALS, _MOST_DECAYS = 8, 4
+
+
+@dataclass(frozen=True, eq=False)
+class Blend(Model):
+    """A score is `weights[0] * bias`, plus each signal's score of each decayed history times its weight.
+
+    The other weights go signal by signal, with one for each of `decays`. An item of the history counts
+    `decay` times as much as the one after it.
+    """
+
+    kind: ClassVar[str] = "blend"
+
+    bias: Annotated[np.ndarray, reals("items")]
+    signals: Annotated[Sequence[Annotated[dict[str, Any], record(Signal)]], Field(max_length=_MOST_SIGNALS)]
+    """The fields of each `Signal`."""
+    decays: Annotated[Sequence[Share], Field(min_length=1, max_length=_MOST_DECAYS)]
+    weights: Annotated[np.ndarray, reals("blend weights")]
+    content: Text = ""
+    """The digest of the attributes that its signal of that name was made from."""
+
+    def check_fields(self, allowed: Allowed) -> None:
+        _ = self._weighted
+
+    @cached_property
+    def _weighted(self) -> list[tuple[Signal, np.ndarray, np.ndarray]]:
+        """Each signal, each item's row in it or -1, and its weights. Compiled loops trust these checks."""
+        known, found = len(self.popularity), []
+        require(self.bias.shape == (known,), "its bias does not fit its items")
+        weights = self.weights[1:].astype(np.float32).reshape(len(self.signals), len(self.decays))
+        for fields, own in zip(self.signals, weights, strict=True):
+            signal = Signal(**fields)
+            signal.check(known)
+            rows = np.full(known + 1, -1, np.int32)
+            rows[signal.items] = np.arange(len(signal.items))
+            found.append((signal, rows, own))
+        return found
+
+    @cached_property
+    def personal(self) -> np.ndarray:
+        return _union([own["items"] for own in self.signals])
+
+    @cached_property
+    def head(self) -> np.ndarray:
+        """The items whose tastes were learned from sums."""
+        return _union([own["items"] for own in self.signals if own["name"] != ATTRIBUTES])
+
+    def named_weights(self) -> dict[str, list[float]]:
+        named = {"popularity": self.weights[:1]} | {signal.name: own for signal, _, own in self._weighted}
+        return {name: [round(float(weight), 3) for weight in own] for name, own in named.items()}
+
+    def scores(self, users: Users) -> np.ndarray:
+        known, scores = len(self.bias), np.empty(users.histories.shape, np.float32)
+        require(known <= scores.shape[1], "the model has more items than the catalogue")
+        scores[:, :known] = self._popular
+        for signal, rows, inputs, weights in self._inputs(users):
+            signal.add_scores(scores, users.histories.indptr, rows, inputs, weights)
+        if known < scores.shape[1]:
+            scores[:, known:] = scores[:, :known].min(1, keepdims=True) - 1
+        return scores
+
+    def features(self, users: Users, candidates: np.ndarray) -> np.ndarray:
+        """Users by their `candidates` by weights. The candidates' scores are this times the weights."""
+        found = [self.bias[candidates][..., None]]
+        for (signal, rows, inputs, _), (_, places, _) in zip(
+            self._inputs(users), self._weighted, strict=True
+        ):
+            found.append(signal.features(users.histories.indptr, rows, inputs, places[candidates]))
+        return np.concatenate(found, axis=2, dtype=np.float32)
+
+    def on_catalogue(self, catalogue: Catalogue) -> "Blend":
+        """Newer items get the middle item's popularity, and all items the attributes that they have now."""
+        last = vars(self).get("_last")
+        if last is None or last[0] is not catalogue:
+            last = vars(self)["_last"] = catalogue, self._remade(catalogue)
+        return last[1]
+
+    def _remade(self, catalogue: Catalogue) -> Self:
+        if not self.content or (digest := content_digest(catalogue)) == self.content:
+            return self
+        if (signal := content_signal(catalogue)) is None:
+            return self
+        newer = 0, len(catalogue) - len(self.bias)
+        return replace(
+            self,
+            popularity=np.pad(self.popularity, newer),
+            bias=np.pad(self.bias, newer, "median"),
+            signals=[signal.state() if own["name"] == ATTRIBUTES else own for own in self.signals],
+            content=digest,
+        )
+
+    @cached_property
+    def _popular(self) -> np.ndarray:
+        return (self.weights[0] * self.bias).astype(np.float32)
+
+    def _inputs(self, users: Users) -> Iterator[tuple[Signal, np.ndarray, np.ndarray, np.ndarray]]:
+        """Each signal, with a row of it and an input for each decay for every like, and its weights."""
+        starts, known = users.histories.indptr.astype(np.int64), len(self.bias)
+        decayed = _decayed(starts, users.moments, np.array(self.decays, float))
+        items = np.minimum(users.histories.indices, known)
+        for signal, places, weights in self._weighted:
+            rows = places[items]
+            yield signal, np.maximum(rows, 0), _scaled(starts, rows, decayed, float(signal.power)), weights
+
+
+def _union(items: Sequence[np.ndarray]) -> np.ndarray:
+    return np.unique(np.concatenate([np.arange(0), *items]))
+
+
+def in_order(items: Sequence[np.ndarray], catalogue: int) -> Users:
+    """Made-up users, each with their items oldest first."""
+    starts, order = np.cumsum([0, *map(len, items)]), [np.argsort(own) for own in items]
+    columns, shape = np.concatenate([np.sort(own) for own in items]), (len(items), catalogue)
+    histories = csr_array((np.ones(len(columns), np.float32), columns, starts), shape)
+    times = csr_array((np.concatenate(order).astype(float), columns, starts), shape)
+    return replace(Users.of(histories), times=times)
+
+
+@kernel
+def _decayed(starts: np.ndarray, moments: np.ndarray, decays: np.ndarray) -> np.ndarray:
+    """Likes by decays. Likes of the same moment share their weight equally, so no order is made up."""
+    decayed = np.empty((len(moments), len(decays)), np.float32)
+    for user in range(len(starts) - 1):
+        order = starts[user] + np.argsort(-moments[starts[user] : starts[user + 1]], kind="mergesort")
+        for column in range(len(decays)):
+            first, weight, total = 0, 1.0, 0.0
+            for age in range(len(order)):
+                total += weight
+                weight = weight * decays[column] if weight > 1e-12 else 0.0
+                if age + 1 == len(order) or moments[order[age + 1]] != moments[order[age]]:
+                    for tied in range(first, age + 1):
+                        decayed[order[tied], column] = total / (age + 1 - first)
+                    first, total = age + 1, 0.0
+    return decayed
+
+
+@kernel
+def _scaled(starts: np.ndarray, rows: np.ndarray, decayed: np.ndarray, power: float) -> np.ndarray:
+    """Zero for the likes that have no row. The others are divided by a power of their sum plus a half."""
+    scaled = np.zeros_like(decayed)
+    for user in range(len(starts) - 1):
+        for column in range(decayed.shape[1]):
+            total = 0.5
+            for at in range(starts[user], starts[user + 1]):
+                total += decayed[at, column] * (rows[at] >= 0)
+            scale = total**-power
+            for at in range(starts[user], starts[user + 1]):
+                scaled[at, column] = decayed[at, column] * (rows[at] >= 0) * scale
+    return scaled

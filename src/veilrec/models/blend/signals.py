@@ -1,0 +1,235 @@
+"""One way in which a history speaks for items: through dense or sparse factors, or a small network."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Annotated, Any, Self
+
+import numpy as np
+from pydantic import Field
+from scipy.sparse import csr_array
+
+from veilrec.jit import kernel
+from veilrec.privacy.fields import Reals, Share, Text, array, record, require
+
+Integers = Annotated[np.ndarray, array((np.int32, np.int64), ...)]
+_MOST_PARTS, _MOST_LAYERS = 4, 8
+
+
+@dataclass(frozen=True)
+class Sparse:
+    """A matrix in compressed rows."""
+
+    values: Reals
+    columns: Integers
+    starts: Integers
+
+
+Matrix = Reals | Annotated[dict[str, Any], record(Sparse)]
+Layer = Annotated[Sequence[Reals], Field(min_length=2, max_length=2)]
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """`history @ encoder * gains @ factors.T`. With no `encoder`, the factors are their own.
+
+    Each of `layers` is a bias and a matrix, and turns the encoded `v` into `tanh(v + bias) @ matrix`. What
+    they make of an empty history is taken off.
+    """
+
+    factors: Matrix
+    encoder: Matrix | None
+    gains: Reals
+    layers: Annotated[Sequence[Layer], Field(max_length=_MOST_LAYERS)] = ()
+
+    @classmethod
+    def of(cls, factors: Any, encoder: Any = None, gains: Any = 1.0, layers: Sequence[Layer] = ()) -> Self:
+        """From dense or sparse matrices."""
+        gains = np.full(factors.shape[1], gains, np.float32)
+        return cls(_stored(factors), None if encoder is None else _stored(encoder), gains, list(layers))
+
+    @cached_property
+    def right(self) -> Any:
+        return self._matrix(self.factors)
+
+    @cached_property
+    def left(self) -> Any:
+        return self.right if self.encoder is None else self._matrix(self.encoder)
+
+    @cached_property
+    def by_column(self) -> Any:
+        return self.right.tocsc()
+
+    @property
+    def is_sparse(self) -> bool:
+        return isinstance(self.factors, dict)
+
+    def check(self, items: int) -> None:
+        width = self.left.shape[-1]
+        for bias, matrix in self.layers:
+            require(not self.is_sparse and matrix.ndim == 2 and bias.shape == matrix.shape[:1] == (width,))
+            width = matrix.shape[1]
+        require(type(self.left) is type(self.right) and self.left.ndim == 2 and self.left.shape[0] == items)
+        require(self.right.shape == (items, width) and self.gains.shape == (width,))
+
+    def vectors(self, histories: csr_array) -> np.ndarray:
+        vectors = histories @ self.left
+        if self.is_sparse:
+            return vectors.toarray() * self.gains
+        empty = np.zeros(vectors.shape[1], np.float32)
+        for bias, matrix in self.layers:
+            vectors, empty = np.tanh(vectors + bias) @ matrix, np.tanh(empty + bias) @ matrix
+        return (vectors - empty) * self.gains
+
+    def _matrix(self, stored: Any) -> Any:
+        if not isinstance(stored, dict):
+            return np.ascontiguousarray(stored, np.float32)
+        values, columns, starts = stored["values"].astype(np.float32), stored["columns"], stored["starts"]
+        require(starts.ndim == self.gains.ndim == 1 and len(starts) > 1 and (np.diff(starts) >= 0).all())
+        matrix = csr_array((values, columns, starts), (len(starts) - 1, len(self.gains)))
+        matrix.check_format()
+        return matrix
+
+
+@dataclass(frozen=True, eq=False)
+class Signal:
+    """The sum of its parts, whose matrices have a row for each of `items`.
+
+    They take the history on those items, divided by its sum plus a half, to the `power`.
+    """
+
+    name: Text
+    items: Integers
+    power: Share
+    parts: Annotated[Sequence[Annotated[dict[str, Any], record(Part)]], Field(max_length=_MOST_PARTS)]
+
+    @classmethod
+    def of(cls, name: str, items: np.ndarray, power: float, *parts: Part) -> Self:
+        return cls(name, items.astype(np.int32), power, [_fields(part) for part in parts])
+
+    def state(self) -> dict[str, Any]:
+        return _fields(self)
+
+    @cached_property
+    def _parts(self) -> list[Part]:
+        return [Part(**own) for own in self.parts]
+
+    def check(self, catalogue: int) -> None:
+        items = self.items
+        require(
+            items.ndim == 1 and 0 < len(items) == len(np.unique(items[(items >= 0) & (items < catalogue)]))
+        )
+        for part in self._parts:
+            part.check(len(items))
+
+    def add_scores(
+        self,
+        scores: np.ndarray,
+        starts: np.ndarray,
+        rows: np.ndarray,
+        inputs: np.ndarray,
+        weights: np.ndarray,
+    ) -> None:
+        """`rows` and `inputs` have an entry for each like, and `starts` says where each user's begin."""
+        folded, starts = inputs @ weights, starts.astype(np.int64)
+        for part in self._parts:
+            if part.is_sparse:
+                left, right = ((own.indptr, own.indices, own.data) for own in (part.left, part.by_column))
+                _add_sparse(scores, self.items, starts, rows, folded, *left, part.gains, *right)
+                continue
+            if part.layers:
+                each = [part.vectors(self._histories(starts, rows, own)) for own in inputs.T]
+                vectors = np.tensordot(weights, each, 1)
+            else:
+                vectors = _encoded(starts, rows, folded, part.left) * part.gains
+            _add_dense(scores, self.items, vectors @ part.right.T)
+
+    def features(
+        self, starts: np.ndarray, rows: np.ndarray, inputs: np.ndarray, candidates: np.ndarray
+    ) -> np.ndarray:
+        """Users by candidates by decays. A candidate is a row, or -1."""
+        found, places = np.zeros((*candidates.shape, inputs.shape[1]), np.float32), np.maximum(candidates, 0)
+        histories = [self._histories(starts, rows, own) for own in inputs.T]
+        for part in self._parts:
+            vectors = np.stack([part.vectors(own) for own in histories], axis=2)
+            if part.is_sparse:
+                _gather(found, places, vectors, part.right.indptr, part.right.indices, part.right.data)
+            else:
+                found += part.right[places] @ vectors
+        return found * (candidates >= 0)[..., None]
+
+    def _histories(self, starts: np.ndarray, rows: np.ndarray, values: np.ndarray) -> csr_array:
+        return csr_array((np.ascontiguousarray(values), rows, starts), (len(starts) - 1, len(self.items)))
+
+
+def _fields(instance: Any) -> dict[str, Any]:
+    return {field.name: getattr(instance, field.name) for field in fields(instance)}
+
+
+def _stored(matrix: Any) -> Any:
+    if isinstance(matrix, np.ndarray):
+        return np.ascontiguousarray(matrix, np.float32)
+    rows = csr_array(matrix, dtype=np.float32)
+    return _fields(Sparse(rows.data, rows.indices.astype(np.int32), rows.indptr.astype(np.int32)))
+
+
+@kernel
+def _encoded(starts: np.ndarray, rows: np.ndarray, inputs: np.ndarray, encoder: np.ndarray) -> np.ndarray:
+    vectors = np.zeros((len(starts) - 1, encoder.shape[1]), np.float32)
+    for user in range(len(vectors)):
+        for at in range(starts[user], starts[user + 1]):
+            vector, row, weight = vectors[user], encoder[rows[at]], inputs[at]
+            for column in range(len(row)):
+                vector[column] += weight * row[column]
+    return vectors
+
+
+@kernel
+def _add_dense(scores: np.ndarray, items: np.ndarray, values: np.ndarray) -> None:
+    for user in range(len(scores)):
+        row, own = scores[user], values[user]
+        for place in range(len(items)):
+            row[np.uint32(items[place])] += own[place]
+
+
+@kernel
+def _add_sparse(
+    scores: np.ndarray,
+    items: np.ndarray,
+    starts: np.ndarray,
+    rows: np.ndarray,
+    inputs: np.ndarray,
+    row_starts: np.ndarray,
+    columns: np.ndarray,
+    encoder: np.ndarray,
+    gains: np.ndarray,
+    column_starts: np.ndarray,
+    places: np.ndarray,
+    factors: np.ndarray,
+) -> None:
+    vector = np.zeros(len(gains), np.float32)
+    for user in range(len(scores)):
+        row = scores[user]
+        for at in range(starts[user], starts[user + 1]):
+            for entry in range(row_starts[rows[at]], row_starts[rows[at] + 1]):
+                vector[columns[entry]] += inputs[at] * encoder[entry]
+        for column in range(len(vector)):
+            if vector[column]:
+                weight, vector[column] = vector[column] * gains[column], 0
+                for entry in range(np.uint32(column_starts[column]), np.uint32(column_starts[column + 1])):
+                    row[np.uint32(items[np.uint32(places[entry])])] += weight * factors[entry]
+
+
+@kernel
+def _gather(
+    found: np.ndarray,
+    places: np.ndarray,
+    vectors: np.ndarray,
+    starts: np.ndarray,
+    columns: np.ndarray,
+    factors: np.ndarray,
+) -> None:
+    for user, candidate in np.ndindex(places.shape):
+        for entry in range(starts[places[user, candidate]], starts[places[user, candidate] + 1]):
+            for decay in range(found.shape[2]):
+                found[user, candidate, decay] += vectors[user, columns[entry], decay] * factors[entry]

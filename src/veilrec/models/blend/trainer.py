@@ -1,0 +1,291 @@
+"""The default trainer. Counts say whether histories are dense or sparse, and so which rounds can learn tastes."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from veilrec.models.base import Model, Popularity, Task, Trained
+from veilrec.models.blend import content, groups, queries
+from veilrec.models.blend.counting import CLOCK_SHARE, TREND_SHARE, ZOOMS, Clock, Habits, popularity
+from veilrec.models.blend.groups import GroupPlan, Groups, learnable, pair_head
+from veilrec.models.blend.model import Blend
+from veilrec.models.blend.signals import Part, Signal
+from veilrec.models.blend.weights import ROUNDS, WeightPlan, fit_weights
+from veilrec.models.factors import FactorModel
+from veilrec.models.gradient import plan as gradient
+from veilrec.models.mult_vae import MultVae
+from veilrec.models.options import ModelOptions
+from veilrec.models.spectral import trainer as spectral
+from veilrec.models.spectral.counts import Counts
+from veilrec.models.spectral.plan import (
+    COUNT_SHARE_LIMITS,
+    LARGEST_HEAD,
+    VOTE_SHARE,
+    Plan,
+    check_options,
+    count_share,
+    is_forced,
+    plan_pairs,
+    vote_fraction,
+)
+from veilrec.models.trainer import Limits, Outline, Sizes, Trainer
+from veilrec.models.validation import collapsed, vote_outline
+from veilrec.privacy.contribution import BLOCKS, MAX_ENTRIES, Shape
+
+DECAYS = (1.0, 0.8, 0.3)
+# Histories are dense with so many items of the pairs' head. A catalogue this small needs no groups.
+DENSE_FROM, SMALL_CATALOGUE = 8.0, 500
+# With so many learnable items, dense data gets groups too, beside one round of pairs on this head.
+WIDE_FROM, NARROW_HEAD = 5000, 560
+# Groups need this many learnable items.
+LEAST_LEARNABLE = 3
+# Counts get this much more of the budget where a like counts for more than this, as in short histories.
+SHORT_BONUS, SHORT_CEILING = 4 / 3, 0.2
+# On sparse data, gradient steps get this part of the budget for tastes.
+SPARSE_STEPS_SHARE = 0.2
+# Each signal's weight before any vote, over all its decays.
+PRIORS = {"attributes": 4.0, "factors": 4.5, "neighbours": 0.5, "group lift": 1.0, "group favourites": 1.5}
+EXACT_NEIGHBOURS_PRIOR = 2.0
+# Popularity's, which factors hold most of already.
+POPULARITY_PRIOR, BESIDE_FACTORS = 0.5, 0.1
+# A trend is carried on past what was seen, and makes popularity count this much more.
+TREND_GAIN, TREND_PRIOR = 1.3, 2.4
+# These bring the scores of the spectral trainer, and the logits of gradient steps, to the prior's scale.
+_SPECTRAL_GAIN, _LOGIT_GAIN = 10.0, 0.22
+
+_TOO_THIN = "The data is too thin to learn tastes at this budget, so "
+_ONLY = {False: "everyone gets the most popular items.", True: "lists follow item attributes and popularity."}
+
+
+@dataclass(frozen=True)
+class _Start:
+    """What the first rounds found, and how the budget for tastes is divided."""
+
+    habits: Habits
+    clock: Clock | None
+    counts: Counts
+    weights: WeightPlan
+    reserve: float
+    """For the last vote."""
+    pairs: Plan | None
+    for_factors: float
+    for_groups: float
+    spare: float
+
+
+def _begin(task: Task, *, by_steps: bool) -> _Start:
+    sums, options, items = task.sums, task.options, len(task.catalogue)
+    if by_steps:
+        gradient.Plan.of(task)
+        options = options.model_copy(update={"rounds": None, "head": None})
+    check_options(options.model_copy(update={"head": None}), items)
+    habits, weights = Habits.ask(sums), WeightPlan.of(sums)
+    share = count_share(sums.users, items, sums.noise_std(1.0))
+    share = min(share * (SHORT_BONUS if habits.ceiling > SHORT_CEILING else 1), COUNT_SHARE_LIMITS[1])
+    counts, clock = Counts.ask(task, share, habits.ceiling), None
+    reserve = VOTE_SHARE if task.defend and weights.rounds else 0.0
+    budget = 1 - habits.share - share - weights.share - reserve
+    if habits.last_times is not None:
+        clock = Clock.ask(sums, habits.last_times)
+        budget -= (ZOOMS + 1) * CLOCK_SHARE + (TREND_SHARE if clock else 0)
+
+    def pairs(part: float, own: ModelOptions) -> Plan | None:
+        part -= VOTE_SHARE * task.defend
+        return (
+            plan_pairs(counts, sums.noise_std(part), part, own) if (own.head or 0) <= LARGEST_HEAD else None
+        )
+
+    plan, reach = pairs(budget, options), learnable(task, budget, counts.expected)
+    for_factors, for_groups = 0.0, 0.0
+    if plan and (plan.history_length >= DENSE_FROM or items <= SMALL_CATALOGUE):
+        for_factors = budget
+        if reach > WIDE_FROM and not options.head:
+            for_factors = for_groups = budget / 2
+            narrow = {"rounds": options.rounds or 1, "head": NARROW_HEAD} if sums.is_private else {}
+            plan = pairs(for_factors, options.model_copy(update=narrow))
+    elif (reach >= LEAST_LEARNABLE or is_forced(options)) and items > SMALL_CATALOGUE:
+        plan, for_factors = None, SPARSE_STEPS_SHARE * budget * by_steps
+        for_groups = budget - for_factors
+    elif by_steps:
+        for_factors = budget
+    spare = 0.0 if for_factors or for_groups else budget
+    return _Start(habits, clock, counts, weights, reserve, plan, for_factors, for_groups, spare)
+
+
+def train(task: Task, *, by_steps: bool = False) -> Trained:
+    """Spends all of `task.sums`. With `by_steps`, the factors or the network come from gradient steps."""
+    if alone := _alone(task.options, by_steps=by_steps):
+        return alone.train(task)
+    labels = content.shared_labels(task.catalogue) if task.options.item_prior else None
+    start = _begin(task, by_steps=by_steps)
+    counts, spare, learned = start.counts, start.spare, Trained(Popularity.of(start.counts.expected))
+    signals = [] if labels is None else [content.content_signal(task.catalogue, labels)]
+    if start.for_factors and by_steps:
+        learned = gradient.TRAINER.train(replace(task, sums=task.sums.portion(start.for_factors)))
+        signals.append(_factors(learned.model, _LOGIT_GAIN))
+    elif start.for_factors and start.pairs:
+        learned, counts = spectral.from_counts(task, counts, start.pairs)
+        signals.append(_factors(learned.model, _SPECTRAL_GAIN))
+    own = task.options.model_copy(update={"rounds": None}) if by_steps else task.options
+    found = Groups(
+        replace(task, options=own), counts, popularity(counts, labels), labels, start.weights.hiding
+    )
+    if start.for_groups:
+        spare += found.learn(start.for_groups)
+    # A group's favourites are those of all time, and would undo a trend.
+    signals += [signal for signal in found.signals if not (start.clock and signal.name == "group favourites")]
+    kept = [signal for signal in signals if signal]
+    if not kept:
+        spare, start = spare + start.weights.share + start.reserve, replace(start, reserve=0.0)
+    expected = popularity(counts.recounted(task, spare), labels) if spare else found.expected
+    model = _unweighted(task, start, kept, expected)
+    if kept and start.weights.rounds:
+        since = start.clock.recent if start.clock else None
+        model = fit_weights(task, start.weights, model, counts.history_length, since)
+    notes = [note for note in learned.notes if "most popular items" not in note]
+    rollbacks = [*learned.rollbacks, *found.rollbacks]
+    if not len(model.head):
+        notes.append(_TOO_THIN + _ONLY[bool(kept)])
+    if start.reserve and collapsed(
+        task.sums, Popularity.of(expected), model, start.reserve, vote_fraction(task.sums, 1)
+    ):
+        model, notes = replace(model, signals=[], weights=model.weights[:1], content=""), [spectral.NO_BETTER]
+    choices = {"rank": 0, "rounds": 0} | found.choices | learned.choices
+    choices |= {"head": len(model.head), "weights": model.named_weights(), "trend": bool(start.clock)}
+    return Trained(
+        model, choices, tuple(notes), tuple(sorted({*learned.suspects, *found.suspects})), tuple(rollbacks)
+    )
+
+
+def _alone(options: ModelOptions, *, by_steps: bool) -> Trainer | None:
+    """No rounds means popularity, and the rest of a blend would undo what a mitigation does to a loss."""
+    if by_steps:
+        mitigates = options.apr or options.popularity_penalty or options.adversary_column
+        return gradient.TRAINER if mitigates else None
+    return spectral.TRAINER if options.rounds == 0 else None
+
+
+def _unweighted(task: Task, start: _Start, signals: list[Signal], expected: np.ndarray) -> Blend:
+    """The blend with the weights of its prior."""
+    names, bias = [signal.name for signal in signals], np.log(expected)
+    has_factors = "factors" in names and start.pairs and task.options.start == "spectral"
+    weight = BESIDE_FACTORS if has_factors else POPULARITY_PRIOR
+    if start.clock:
+        bias += TREND_GAIN * start.clock.trend(task, expected, min(1.0, 2 * start.habits.ceiling))
+        weight *= TREND_PRIOR
+    decays = DECAYS if start.habits.is_ordered else DECAYS[:1]
+    priors = PRIORS if task.sums.is_private else PRIORS | {"neighbours": EXACT_NEIGHBOURS_PRIOR}
+    return Blend(
+        popularity=expected,
+        bias=bias,
+        signals=[signal.state() for signal in signals],
+        decays=list(decays),
+        weights=np.array(
+            [weight, *(priors[name] / len(decays) for name in names for _ in decays)], np.float32
+        ),
+        content=content.content_digest(task.catalogue) if "attributes" in names else "",
+    )
+
+
+def _factors(model: Model, gain: float) -> Signal | None:
+    """What a history adds to a model's scores. The blend has a bias of its own."""
+    if isinstance(model, FactorModel) and model.factors.any():
+        return Signal.of("factors", model.head, 0.5, Part.of(model.factors, model.encoder, gain))
+    if not isinstance(model, MultVae):
+        return None
+    (encoder, bias), *inner = model.encoder
+    layers = []
+    for matrix, following in inner:
+        layers.append([bias, matrix])
+        bias = following
+    if layers:
+        # No tanh stands between the halves, so their matrices there become one.
+        (matrix, following), *later = model.decoder
+        layers[-1][1], bias = layers[-1][1] @ matrix, bias @ matrix + following
+        for matrix, following in later[:-1]:
+            layers.append([bias, matrix])
+            bias = following
+        layers.append([bias, np.eye(len(bias), dtype=np.float32)])
+    return Signal.of("factors", model.head, 0.5, Part.of(model.decoder[-1][0].T, encoder, gain, layers))
+
+
+def schedule(task: Task, *, by_steps: bool = False) -> Sizes | None:
+    """For histories with no times and items with no attributes, whose pairs show a few tastes."""
+    if (alone := _alone(task.options, by_steps=by_steps)) and alone.schedule:
+        return alone.schedule(task)
+    sums, start, sizes, items = task.sums, _begin(task, by_steps=by_steps), None, len(task.catalogue)
+    if start.for_factors and by_steps and gradient.TRAINER.schedule:
+        sizes = gradient.TRAINER.schedule(replace(task, sums=sums.portion(start.for_factors)))
+    elif start.for_factors and start.pairs:
+        sizes = spectral.schedule_pairs(task, start.counts, start.pairs)
+    numbers, spare = 2 * math.prod(sizes or (0,)), start.spare
+    if start.for_groups:
+        expected, head = np.sort(start.counts.expected)[::-1], pair_head(task, start.counts)
+        cap = 1.0 if task.defend else None
+        sums(
+            Outline(queries.NearPairs.name, Shape.square_of(head, cap), 8 * head),
+            groups.PAIR_SHARE * start.for_groups,
+        )
+        plan = GroupPlan.of(task, start.for_groups, expected, tastes=2)
+        for known, width, share in zip([head, *plan.widths], plan.widths, plan.shares, strict=False):
+            shape = Shape(terms=((width, plan.groups),), cap=cap)
+            sums(Outline(queries.GroupItems.name, shape, 4 * known * (plan.groups + 2) + 8 * width), share)
+        # The rounds cover more items than stand out of their noise.
+        reach = min(plan.widths[-1], learnable(task, start.for_groups, expected))
+        sizes, numbers = (
+            max(sizes or (0, 0), (reach, plan.groups)),
+            numbers + 4 * plan.widths[-1] * plan.groups,
+        )
+    if not sizes:
+        start.counts.recounted(
+            task, spare + start.weights.share + start.reserve
+        ) if spare or start.reserve else None
+        return None
+    model = 4 * (numbers + 2 * items)
+    for _ in range(start.weights.rounds):
+        vote = Outline(queries.WeightVote.name, Shape.vector(5), model)
+        sums(vote, start.weights.share / start.weights.rounds, fraction=start.weights.fraction)
+    if start.reserve:
+        sums(vote_outline(1, model + 4 * items), start.reserve, fraction=vote_fraction(sums, 1))
+    return sizes
+
+
+def _limits(inner: Callable[[ModelOptions, int], Limits], options: ModelOptions, items: int) -> Limits:
+    narrow = options.model_copy(update={"head": options.head and min(options.head, LARGEST_HEAD)})
+    most = inner(options if inner is gradient.TRAINER.limits else narrow, items)
+    rank, table, pairs = max(2, most.rank), 0, 0
+    if items > SMALL_CATALOGUE:
+        is_exact = math.isinf(getattr(options, "epsilon", 0))
+        width = options.head or (groups.EXACT_WIDTHS[1] if is_exact else groups.WIDEST)
+        table = max(groups.ENTRIES, (min(width, items) + BLOCKS) * (rank if is_exact or options.rank else 2))
+        pairs = MAX_ENTRIES if is_exact and items >= LARGEST_HEAD else math.comb(items, 2) * is_exact
+    links = 2 * groups.MOST_NEIGHBOURS * min(items, LARGEST_HEAD)
+    attributes = items * (3 * content.LABELS_PER_ITEM // 2 + content.LABELS_PER_ITEM + 8)
+    damped = min(content.DAMPED * items, content.MOST_DAMPED_NUMBERS + items)
+    weights = most.weights + 4 * table + links + attributes + damped
+    return replace(most, rank=rank, entries=max(most.entries, table, pairs, 2048), weights=weights)
+
+
+def _declared(inner: Trainer, *, by_steps: bool) -> Trainer:
+    own = queries.Profile, queries.LastTimes, queries.Returns, queries.RecentCounts
+    names = [query.wire_name for query in (*own, queries.NearPairs, queries.GroupItems, queries.WeightVote)]
+    # Beside the inner trainer's: the profile, the clock, the trend, the pairs and groups, and the weights.
+    more = 1 + ZOOMS + 1 + 1 + 1 + 4 + ROUNDS
+    return replace(
+        inner,
+        train=partial(train, by_steps=by_steps),
+        queries=lambda options, in_silos: [*inner.queries(options, in_silos), *names],
+        limits=partial(_limits, inner.limits),
+        rounds=lambda options, is_private: inner.rounds(options, is_private) + more + (options.rounds or 0),
+        schedule=partial(schedule, by_steps=by_steps),
+        models=(Blend.kind,),
+    )
+
+
+TRAINER, STEPS_TRAINER = (
+    _declared(spectral.TRAINER, by_steps=False),
+    _declared(gradient.TRAINER, by_steps=True),
+)
