@@ -9,6 +9,7 @@ from scipy.sparse import csr_array
 from veilrec.models.base import Task
 from veilrec.models.blend.content import among_peers
 from veilrec.models.blend.queries import (
+    ACTIVE_SCALE,
     CLOCK_SCALE,
     FIRST_EDGES,
     LENGTH_SCALE,
@@ -79,6 +80,8 @@ class Habits:
     """What the first round tells of histories."""
 
     share: float
+    active: float
+    """The share of users who have a like."""
     ceiling: float
     """What a typical user adds to each of their items, at a norm of 1."""
     is_ordered: bool
@@ -90,13 +93,17 @@ class Habits:
         scarcity = sums.noise_std(1.0) / sums.users
         share = float(np.clip((PROFILE_SHARE * scarcity) ** 2, *PROFILE_SHARE_LIMITS))
         released = sums(Profile(), share, fraction=sample(sums, share))
-        users = max(1, released.users)
-        (vote, ordered), noise = released.parts[0] / users, released.noise_std / users
-        tally = released.parts[1] / users
+        (vote, ordered, active), asked = released.parts[0], max(1, released.users)
+        doubt = released.noise_std / ACTIVE_SCALE
+        # It errs on the high side, since checks on sums take it for a bound.
+        users = float(np.clip(active / ACTIVE_SCALE + doubt, 1, asked))
+        users = users if users < asked - 2 * doubt else asked
+        vote, ordered, noise, tally = (own / users for own in (vote, ordered, released.noise_std, released.parts[1]))
         # Most buckets are empty, and hold only noise.
         tally = np.where(tally > 4.5 * noise, tally / CLOCK_SCALE, 0)
         return cls(
             share,
+            active=users / asked,
             ceiling=float(np.clip(vote / LENGTH_SCALE, TIGHTEST_CEILING, 1)),
             is_ordered=bool(ordered > max(LEAST_ORDERED * ORDER_SCALE, 2 * noise)),
             last_times=tally if tally.sum() > _ZOOM_FROM and noise < 0.02 else None,

@@ -29,7 +29,7 @@ from veilrec.privacy.users import Users
 # Times of any unit fall into these buckets, each 4% wider than the last.
 FIRST_EDGES = 2 ** np.arange(0, 64, 1 / 16)
 # How a profile's norm is divided.
-LENGTH_SCALE, ORDER_SCALE, CLOCK_SCALE = 0.7, 0.4, 0.59
+LENGTH_SCALE, ORDER_SCALE, ACTIVE_SCALE, CLOCK_SCALE = 0.62, 0.33, 0.5, 0.5
 # How a vote on the weights is divided between its direction and the mark that there is one.
 GRADIENT_SCALE, HIT_SCALE = 0.95, 0.3
 MOST_CANDIDATES = 200
@@ -42,20 +42,20 @@ Items = Annotated[np.ndarray, distinct_items("wide head")]
 
 @dataclass(frozen=True, eq=False)
 class Profile(Query):
-    """One over the root of the history's length, whether it has an order, and the bucket of its last time."""
+    """Of a history: one over the root of its length, whether it has an order or any like, and its last time."""
 
     name = "history profile"
     wire_name = "blend.profile"
 
     @property
     def shape(self) -> Shape:
-        return Shape(terms=((2, 1), (len(FIRST_EDGES) + 1, 1)))
+        return Shape(terms=((3, 1), (len(FIRST_EDGES) + 1, 1)))
 
     def contribute(self, users: Users) -> Contribution:
         last = _last_two(users)[0]
         is_ordered = _reduced(np.minimum, users.moments, users, np.inf) < last
-        vote = np.maximum(users.lengths, 1) ** -0.5
-        facts = np.column_stack([LENGTH_SCALE * vote, ORDER_SCALE * is_ordered])
+        vote = np.maximum(users.lengths, 1) ** -0.5 * (users.lengths > 0)
+        facts = np.column_stack([LENGTH_SCALE * vote, ORDER_SCALE * is_ordered, ACTIVE_SCALE * (users.lengths > 0)])
         return [Term(facts), Term(CLOCK_SCALE * _buckets(users, last, FIRST_EDGES))]
 
 

@@ -64,6 +64,8 @@ _ONLY = {False: "everyone gets the most popular items.", True: "lists follow ite
 class _Start:
     """What the first rounds found, and how the budget for tastes is divided."""
 
+    task: Task
+    """Its sums count only the users who have a like."""
     habits: Habits
     clock: Clock | None
     counts: Counts
@@ -82,7 +84,9 @@ def _begin(task: Task, *, by_steps: bool) -> _Start:
         gradient.Plan.of(task)
         options = options.model_copy(update={"rounds": None, "head": None})
     check_options(options.model_copy(update={"head": None}), items)
-    habits, weights = Habits.ask(sums), WeightPlan.of(sums)
+    habits = Habits.ask(sums)
+    task = replace(task, sums=sums.among(habits.active))
+    sums, weights = task.sums, WeightPlan.of(task.sums)
     share = count_share(sums.users, items, sums.noise_std(1.0))
     share = min(share * (SHORT_BONUS if habits.ceiling > SHORT_CEILING else 1), COUNT_SHARE_LIMITS[1])
     counts, clock = Counts.ask(task, share, habits.ceiling), None
@@ -112,7 +116,7 @@ def _begin(task: Task, *, by_steps: bool) -> _Start:
     elif by_steps:
         for_factors = budget
     spare = 0.0 if for_factors or for_groups else budget
-    return _Start(habits, clock, counts, weights, reserve, plan, for_factors, for_groups, spare)
+    return _Start(task, habits, clock, counts, weights, reserve, plan, for_factors, for_groups, spare)
 
 
 def train(task: Task, *, by_steps: bool = False) -> Trained:
@@ -121,14 +125,17 @@ def train(task: Task, *, by_steps: bool = False) -> Trained:
         return alone.train(task)
     labels = content.shared_labels(task.catalogue) if task.options.item_prior else None
     start = _begin(task, by_steps=by_steps)
-    counts, spare, learned = start.counts, start.spare, Trained(Popularity.of(start.counts.expected))
+    task, counts, spare, learned = start.task, start.counts, start.spare, Trained(Popularity.of(start.counts.expected))
     signals = [] if labels is None else [content.content_signal(task.catalogue, labels)]
     if start.for_factors and by_steps:
         learned = gradient.TRAINER.train(replace(task, sums=task.sums.portion(start.for_factors)))
         signals.append(_factors(learned.model, _LOGIT_GAIN))
     elif start.for_factors and start.pairs:
-        learned, counts = spectral.from_counts(task, counts, start.pairs)
+        learned = spectral.from_counts(task, counts, start.pairs)
         signals.append(_factors(learned.model, _SPECTRAL_GAIN))
+    if start.for_factors and not signals[-1]:
+        # That budget went to counting again.
+        counts = Counts(learned.model.popularity, 0.0, counts.users, counts.ceiling)
     own = task.options.model_copy(update={"rounds": None}) if by_steps else task.options
     found = Groups(
         replace(task, options=own), counts, popularity(counts, labels), labels, start.weights.hiding
@@ -216,7 +223,8 @@ def schedule(task: Task, *, by_steps: bool = False) -> Sizes | None:
     """For histories with no times and items with no attributes, whose pairs show a few tastes."""
     if (alone := _alone(task.options, by_steps=by_steps)) and alone.schedule:
         return alone.schedule(task)
-    sums, start, sizes, items = task.sums, _begin(task, by_steps=by_steps), None, len(task.catalogue)
+    start = _begin(task, by_steps=by_steps)
+    task, sums, sizes, items = start.task, start.task.sums, None, len(task.catalogue)
     if start.for_factors and by_steps and gradient.TRAINER.schedule:
         sizes = gradient.TRAINER.schedule(replace(task, sums=sums.portion(start.for_factors)))
     elif start.for_factors and start.pairs:
