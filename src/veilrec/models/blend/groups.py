@@ -122,7 +122,7 @@ class Groups:
         anchors = 1.5 * np.eye(len(known), plan.groups - started, dtype=np.float32)
         affinity = np.hstack([_first_groups(pairs[part, part] + noisy[part, part], started), anchors])
         if (table := self._table(plan, order, known, affinity)) is not None:
-            self._publish(order[: len(table)], table)
+            self._publish(order[: len(table)], table, task.sums.noise_std(budget / 2))
             self.choices = {"rank": plan.groups, "rounds": len(plan.widths)}
         return 0.0
 
@@ -168,11 +168,11 @@ class Groups:
             table = denoised(values, noise, guess + trust * hint)
         return (table + 1e-4 * guess).astype(np.float32)
 
-    def _publish(self, head: np.ndarray, table: np.ndarray) -> None:
+    def _publish(self, head: np.ndarray, table: np.ndarray, noise: float) -> None:
         counts = self.expected[head]
         if self.task.defend:
             mass = table.sum(1, keepdims=True)
-            limited, is_suspect = limit_rows(mass, counts, self.counts.noise)
+            limited, is_suspect = limit_rows(mass, counts, 2 * math.hypot(self.counts.noise, noise))
             table, self.suspects = table * (limited / mass), head[is_suspect].tolist()
         sizes, belongs, tastes = (
             table.sum(0) / table.sum(),

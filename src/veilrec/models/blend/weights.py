@@ -22,7 +22,7 @@ EXACT_CANDIDATES = 40
 # With less noise than this in a whole budget's sum, a model can remember one user's like, so voters hide it.
 REMEMBERING_NOISE, MOST_HIDING = 0.3, 0.25
 # However users vote, a weight ends between these multiples of its prior.
-LEAST_RATIO, MOST_RATIO = 1 / 20, 4
+LEAST_RATIO, MOST_RATIO = 1 / 20, 6
 # A vote is clipped at this many times the usual one.
 _CLIP = 1.3
 _IMAGINED_USERS = 300
