@@ -34,7 +34,7 @@ class Screen:
             "providers": item_groups,
         }
         # Any trainer may fall back to popularity, or start from factors.
-        models = {kind: model_class(kind) for kind in ("popularity", "mf", settings.model)}
+        models = {kind: model_class(kind) for kind in ("popularity", "mf", settings.model, *trainer.models)}
         self._allowed = Allowed(limits, settings.model_dump(mode="json"), models)
 
     @classmethod

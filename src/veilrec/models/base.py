@@ -101,7 +101,9 @@ class Model(ABC):
             raise ValueError(f"this model cannot list {count} items from a catalogue of {catalogue}")
         shape = len(users), min(count, catalogue)
         items, scores = np.full(shape, -1, np.int32), np.full(shape, -np.inf, np.float32)
-        step = max(64, _BATCH_SCORES // max(1, len(self.personal)))
+        step = max(
+            64, _BATCH_SCORES // max(1, len(self.personal) if isinstance(self, HeadModel) else catalogue)
+        )
         for start in range(0, len(users), step):
             rows = slice(start, start + step)
             batch = users if len(users) <= step else users[rows]

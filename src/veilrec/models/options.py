@@ -16,7 +16,8 @@ class ModelOptions(GradientOptions):
 
     model: str = Field(default="mf", description="mf or mult-vae.")
     trainer: str | None = Field(
-        default=None, description="spectral or dp-sgd. Default: the first for mf, the second for mult-vae."
+        default=None,
+        description="blend (default for mf), blend-sgd (for mult-vae), or spectral or dp-sgd, which blend nothing.",
     )
     rank: int | None = Field(
         default=None, ge=1, le=512, description="Latent factors. Default: chosen privately."
@@ -28,7 +29,7 @@ class ModelOptions(GradientOptions):
         default=None, ge=0, le=10_000, description="Training rounds. Default: chosen for you."
     )
     item_prior: bool = Field(
-        default=True, description="Let alike items, by genre, year and so on, learn from each other."
+        default=True, description="Use the items' attributes, such as genres and titles."
     )
 
     _added: dict[str, Any] = PrivateAttr(default={})

@@ -37,6 +37,9 @@ def register(name: str, models: Mapping[str, str], entry: Entry) -> None:
 
 
 _MF, _VAE = {"mf": "veilrec.models.factors:FactorModel"}, {"mult-vae": "veilrec.models.mult_vae:MultVae"}
+MODELS["blend"] = "veilrec.models.blend.model:Blend"
+register("blend", _MF, Entry("veilrec.models.blend.trainer:TRAINER"))
+register("blend-sgd", _MF | _VAE, Entry("veilrec.models.blend.trainer:STEPS_TRAINER", GradientOptions))
 register("spectral", _MF, Entry("veilrec.models.spectral.trainer:TRAINER"))
 register("dp-sgd", _MF | _VAE, Entry("veilrec.models.gradient.plan:TRAINER", GradientOptions))
 

@@ -58,6 +58,8 @@ class Trainer:
 
     Without it, a plan runs `train` itself on made-up users.
     """
+    models: tuple[str, ...] = ()
+    """The kinds that it publishes, beside the one that it was asked for."""
     extra: str | None = None
     """The optional install that the server and the devices need."""
 

@@ -6,7 +6,7 @@ limits some names, and within one query or model a name means one size.
 
 import dataclasses
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, partial
 from types import EllipsisType
 from typing import Annotated, Any, Self, get_type_hints
 
@@ -86,12 +86,12 @@ def rule(holds: Any) -> AfterValidator:
 
 def array(dtypes: tuple[type, ...], *axes: str | EllipsisType) -> AfterValidator:
     """A finite array with these sizes, or with `...` of any shape."""
+    return rule(partial(_holds, dtypes, axes))
 
-    def holds(value: np.ndarray, allowed: Allowed) -> bool:
-        shaped = axes == (...,) or (value.ndim == len(axes) and all(map(allowed.fits, axes, value.shape)))  # type: ignore[arg-type]
-        return shaped and value.dtype in dtypes and bool(np.isfinite(value).all())
 
-    return rule(holds)
+def _holds(dtypes: tuple[type, ...], axes: tuple[Any, ...], value: np.ndarray, allowed: Allowed) -> bool:
+    shaped = axes == (...,) or (value.ndim == len(axes) and all(map(allowed.fits, axes, value.shape)))
+    return shaped and value.dtype in dtypes and bool(np.isfinite(value).all())
 
 
 def reals(*axes: str | EllipsisType) -> AfterValidator:
@@ -135,6 +135,15 @@ def _is_head(head: np.ndarray, allowed: Allowed) -> bool:
     return len(np.unique(head[(head >= 0) & (head < allowed.limits["items"][-1])])) == len(head)
 
 
+def distinct_items(name: str) -> AfterValidator:
+    """Distinct catalogue positions, as many as the size `name`."""
+    return rule(
+        lambda value, allowed: (
+            _holds((np.int32, np.int64), (name,), value, allowed) and _is_head(value, allowed)
+        )
+    )
+
+
 def is_text(value: str) -> bool:
     """Half a surrogate pair is valid in JSON, and cannot be printed."""
     return value.encode(errors="replace").decode() == value
@@ -146,6 +155,6 @@ Share = Annotated[Number, Field(ge=0, le=1)]
 Cap = Annotated[Number, Field(ge=1e-6, le=1)]
 Text = Annotated[str, rule(lambda value, _: is_text(value))]
 Reals = Annotated[np.ndarray, reals(...)]
-Head = Annotated[np.ndarray, integers("head"), rule(_is_head)]
+Head = Annotated[np.ndarray, distinct_items("head")]
 """Distinct catalogue positions."""
 ModelState = Annotated[dict[str, Any], PlainValidator(lambda state, info: checked_model(state, info.context))]

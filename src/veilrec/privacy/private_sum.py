@@ -164,6 +164,12 @@ class PrivateSum:
             return share
         return min(max(share, math.sqrt(share / self.visits)), _MOST_RAISE * share)
 
+    def among(self, active: float) -> Self:
+        """The same sums, where only this share of the users has anything to report. It scales `users`."""
+        part = copy.copy(self)
+        part._mean_weight = self._mean_weight * active
+        return part
+
     def noise_std(self, share: float) -> float:
         """The `noise_std` that a sum of terms would have at `share`. A square's is sqrt(2) times smaller."""
         each, size = share * self._portion, self.clients

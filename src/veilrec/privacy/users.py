@@ -60,6 +60,17 @@ class Users:
         )
 
     @property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.histories.indptr)
+
+    @property
+    def moments(self) -> np.ndarray:
+        """The time of each like. An unknown one is before all others, whether or not anyone has times."""
+        if self.times is None:
+            return np.full(self.histories.nnz, -np.inf)
+        return np.where(np.isfinite(self.times.data), self.times.data, -np.inf).astype(float, copy=False)
+
+    @property
     def seen(self) -> csr_array:
         """What stays off each user's list."""
         return self.histories if self.unliked is None else self.histories + self.unliked

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ from veilrec.simulations.simulation import randomness_for
 from veilrec.simulations.training import SimulatedTraining, split_of
 from veilrec.training.draft import Identity, UnfinishedRun, check_destination, digest, draft
 from veilrec.training.job import Outcome
-from veilrec.training.run import Run
+from veilrec.training.run import RESULT, Run
 from veilrec.training.selection import began_unselected
 
 
@@ -73,7 +73,7 @@ def experiment(
     publishes: bool = True,
 ) -> Iterator[Experiment]:
     started = time.perf_counter()
-    settings = settings.model_copy(update={"trainer": trainer_name(settings)})
+    settings = settings.model_copy(update={"trainer": _trainer(settings, None if overwrite else out)})
     if out:
         check_destination(out, overwrite=overwrite)
     dataset = load(data, settings)
@@ -101,6 +101,16 @@ def experiment(
                 )
             training = replace(training, selection=None)
         yield Experiment(unstored.simulation, training, unstored.source, split, begun, started, rows)
+
+
+def _trainer(settings: Settings, out: Path | None) -> str:
+    """An unfinished run goes on with the trainer that was the default when it began."""
+    if out and not settings.trainer and not (out / RESULT).exists():
+        with suppress(StorageError):
+            begun = Identity.read(out).settings
+            if begun.get("model") == settings.model and begun.get("trainer"):
+                return begun["trainer"]
+    return trainer_name(settings)
 
 
 def table_inputs(split: Split) -> dict[str, str]:

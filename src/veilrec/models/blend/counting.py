@@ -98,7 +98,9 @@ class Habits:
         # It errs on the high side, since checks on sums take it for a bound.
         users = float(np.clip(active / ACTIVE_SCALE + doubt, 1, asked))
         users = users if users < asked - 2 * doubt else asked
-        vote, ordered, noise, tally = (own / users for own in (vote, ordered, released.noise_std, released.parts[1]))
+        vote, ordered, noise, tally = (
+            own / users for own in (vote, ordered, released.noise_std, released.parts[1])
+        )
         # Most buckets are empty, and hold only noise.
         tally = np.where(tally > 4.5 * noise, tally / CLOCK_SCALE, 0)
         return cls(

@@ -55,7 +55,9 @@ class Profile(Query):
         last = _last_two(users)[0]
         is_ordered = _reduced(np.minimum, users.moments, users, np.inf) < last
         vote = np.maximum(users.lengths, 1) ** -0.5 * (users.lengths > 0)
-        facts = np.column_stack([LENGTH_SCALE * vote, ORDER_SCALE * is_ordered, ACTIVE_SCALE * (users.lengths > 0)])
+        facts = np.column_stack(
+            [LENGTH_SCALE * vote, ORDER_SCALE * is_ordered, ACTIVE_SCALE * (users.lengths > 0)]
+        )
         return [Term(facts), Term(CLOCK_SCALE * _buckets(users, last, FIRST_EDGES))]
 
 

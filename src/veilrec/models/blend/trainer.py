@@ -125,7 +125,12 @@ def train(task: Task, *, by_steps: bool = False) -> Trained:
         return alone.train(task)
     labels = content.shared_labels(task.catalogue) if task.options.item_prior else None
     start = _begin(task, by_steps=by_steps)
-    task, counts, spare, learned = start.task, start.counts, start.spare, Trained(Popularity.of(start.counts.expected))
+    task, counts, spare, learned = (
+        start.task,
+        start.counts,
+        start.spare,
+        Trained(Popularity.of(start.counts.expected)),
+    )
     signals = [] if labels is None else [content.content_signal(task.catalogue, labels)]
     if start.for_factors and by_steps:
         learned = gradient.TRAINER.train(replace(task, sums=task.sums.portion(start.for_factors)))

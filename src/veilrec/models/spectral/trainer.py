@@ -39,17 +39,21 @@ UNCLEAR_BIAS, LEAST_BIAS = 0.4, 0.02
 VARIANCE_POWER = 0.4
 
 _TOO_THIN = "The data is too thin to learn tastes at this budget, so everyone gets the most popular items."
-_NO_BETTER = "The trained model failed validation, so everyone gets the most popular items."
+NO_BETTER = "The trained model failed validation, so everyone gets the most popular items."
 _ALL_FORGED = "Every round of item pairs held forged reports, so everyone gets the most popular items."
 
 
 def train(task: Task) -> Trained:
     """Spends all of `task.sums`. The model is a `FactorModel`, whose factors are zero if it is popularity."""
-    counts, budget, reserve, plan = _begin(task)
+    counts, budget, plan = _begin(task)
     if plan is None:
         return _popular(task, counts, budget, () if task.options.rounds == 0 else (_TOO_THIN,))
+    return from_counts(task, counts, plan)
 
-    search = Search(task, plan, counts)
+
+def from_counts(task: Task, counts: Counts, plan: Plan) -> Trained:
+    """Spends the plan's budget, and with `task.defend` that of a vote."""
+    search, reserve = Search(task, plan, counts), VOTE_SHARE * task.defend
     while search.rounds_left:
         search.step()
         if search.is_hopeless and not is_forced(task.options):
@@ -61,10 +65,15 @@ def train(task: Task) -> Trained:
 
 
 def schedule(task: Task) -> Sizes | None:
-    counts, budget, reserve, plan = _begin(task)
+    counts, budget, plan = _begin(task)
     if plan is None:
         counts.recounted(task, budget)
         return None
+    return schedule_pairs(task, counts, plan)
+
+
+def schedule_pairs(task: Task, counts: Counts, plan: Plan) -> Sizes | None:
+    reserve = VOTE_SHARE * task.defend
     for done, head in enumerate([plan.first_head, *[plan.head] * (plan.rounds - 1)]):
         directions = 4 * head * (2 + (plan.rank if done else 1))
         task.sums(Outline(ItemPairs.name, Shape.square_of(head, plan.cap), directions), plan.share)
@@ -93,13 +102,13 @@ TRAINER = Trainer(
 )
 
 
-def _begin(task: Task) -> tuple[Counts, float, float, Plan | None]:
-    """The counts, the budget left, the part of that kept for the vote, and the plan for the rest."""
+def _begin(task: Task) -> tuple[Counts, float, Plan | None]:
+    """The counts, the budget left, and the plan for all of that but the vote's share."""
     check_options(task.options, len(task.catalogue))
     counts, budget = count_items(task)
     reserve = VOTE_SHARE if task.defend else 0.0
     plan = plan_pairs(counts, task.sums.noise_std(budget - reserve), budget - reserve, task.options)
-    return counts, budget, reserve, plan
+    return counts, budget, plan
 
 
 def count_items(task: Task) -> tuple[Counts, float]:
@@ -113,7 +122,7 @@ def count_items(task: Task) -> tuple[Counts, float]:
 
 def _validated(task: Task, search: Search, last: Trained) -> Trained:
     """The last fit, unless users clearly prefer an earlier one or plain popularity."""
-    stages = [_popular(task, search.counts, 0.0, (_NO_BETTER,), search)]
+    stages = [_popular(task, search.counts, 0.0, (NO_BETTER,), search)]
     stages += [_fitted(task, search, loadings) for loadings in search.fits[: len(search.kept) - 1]]
     fraction = vote_fraction(task.sums, len(stages))
     better = better_earlier(task.sums, [stage.model for stage in stages], last.model, VOTE_SHARE, fraction)
