@@ -20,7 +20,14 @@ COMBINATIONS = list(
         ["shares", "ckks", "plain"],
         ["aggregators", "silo", "device"],
     )
-)
+) + [
+    ("mf", "blend", "device", "shares", "aggregators"),
+    ("mf", "blend", "device", "ckks", "aggregators"),
+    ("mf", "blend", "device", "plain", "device"),
+    ("mf", "blend", "silo", "shares", "silo"),
+    ("mf", "blend-sgd", "silo", "plain", "silo"),
+    ("mult-vae", "blend-sgd", "device", "shares", "aggregators"),
+]
 TRUSTED = {
     "shares": "any one of the server and its helper",
     "ckks": "the key holder",
@@ -59,7 +66,7 @@ def recomputed_epsilon(privacy):
 def test_trains_or_is_refused(model, trainer, client, aggregation, noise_at, tmp_path):
     settings = {"model": model, "trainer": trainer, "aggregation": aggregation, "noise_at": noise_at}
     settings |= {"silos": 2} if client == "silo" else {}
-    in_silos = (trainer, noise_at) == ("dp-sgd", "silo")
+    in_silos = trainer.endswith("sgd") and noise_at == "silo"
     settings |= {"local_steps": LOCAL_STEPS, "sampling_rate": 0.5} if in_silos else {}
     if reason := refusal(model, trainer, client, noise_at):
         with pytest.raises(SettingsError, match=reason):
@@ -69,7 +76,7 @@ def test_trains_or_is_refused(model, trainer, client, aggregation, noise_at, tmp
 
     trained, stored = train(tmp_path / "run", **settings), veilrec.load(tmp_path / "run")
     privacy = stored.result["privacy"]
-    assert stored.model.kind == model
+    assert stored.model.kind == ("blend" if "blend" in trainer else model)
     assert (privacy["unit"], privacy["noise_source"]) == ("user", "secure")
     assert privacy["trust"].startswith(TRUSTED[aggregation if noise_at == "aggregators" else noise_at])
     assert 0.99 * EPSILON < privacy["epsilon"] <= EPSILON

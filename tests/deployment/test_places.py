@@ -21,6 +21,7 @@ from veilrec.data.load import load
 from veilrec.evaluation.options import LimitOptions
 from veilrec.evaluation.plan import AuditPlan
 from veilrec.evaluation.private import private_audit
+from veilrec.models.blend import queries as blend
 from veilrec.models.gradient.erasure import GroupCovariances, GroupMoments
 from veilrec.options import parse
 from veilrec.privacy.accounting import Budget, Release
@@ -37,7 +38,7 @@ _ALL = replace(_ALL, user_attributes={"g": ("a", "b") * 20}, times=np.arange(flo
 _FEW = Dataset(_ALL.users[:6], _ALL.catalogue, csr_array(np.tri(6, 24, 18, np.float32)))
 # Only the user who goes has a group, times and dislikes, so the store loses those columns with them.
 _OWN = np.arange(_FEW.matrix.nnz) < _FEW.matrix.indptr[1]
-DATA = replace(_FEW, user_attributes={"g": ("a",) + ("",) * 5}, times=np.where(_OWN, 1.0, np.nan))
+DATA = replace(_FEW, user_attributes={"g": ("a",) + ("",) * 5}, times=np.where(_OWN, 100.0, np.nan))
 DATA = DATA.unlike(np.arange(DATA.matrix.nnz) == 0, "disliked")
 OPEN = {"aggregation": "plain", "epsilon": math.inf, "min_cohort": 1}
 GROUPS = {"rebalance": True, "group": "g", "group_names": "a,b"}
@@ -61,6 +62,19 @@ class Recorder:
         return query.clipped(Users.from_dataset(_ALL), round_.bounds).total(), Turnout(40, users=40)
 
 
+def _large_data_queries(model):
+    """The blend trainer sends these only to more users or items, or where there is a clock."""
+    head, affinity = np.arange(24), np.random.default_rng(0).random((24, 3))
+    return [
+        blend.LastTimes(np.array([10.0, 200.0])),
+        blend.Returns(50.0, 20.0),
+        blend.RecentCounts(head, 50.0, 10.0, 0.5),
+        blend.NearPairs(head, 0.5, 0.5),
+        blend.GroupItems(head, head, affinity, 0.5, 0.5),
+        blend.WeightVote(model.state(), np.eye(len(model.weights)), 24, None, 0.0),
+    ]
+
+
 @pytest.fixture(scope="module")
 def queries():
     recorder, ledger = Recorder(), Ledger(Budget(math.inf, 1e-5))
@@ -68,6 +82,7 @@ def queries():
         settings = parse(TrainingSettings, OPEN | SMALL | own)
         protocol = protocol_for(settings, silos="noise_at" in own)
         model = Training(_ALL.catalogue, settings, protocol, ledger, str(task)).run(recorder).trained.model
+    recorder.queries |= {query.wire_name: query for query in _large_data_queries(model)}
     plan = AuditPlan.of(_ALL.catalogue, model.popularity, LimitOptions(group="g", group_names="a,b"))
     private_audit(PrivateSum(recorder, protocol, ledger, task="a"), model, plan)
     (covariances,) = (own for own in recorder.queries.values() if type(own) is GroupCovariances)

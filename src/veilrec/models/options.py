@@ -17,7 +17,7 @@ class ModelOptions(GradientOptions):
     model: str = Field(default="mf", description="mf or mult-vae.")
     trainer: str | None = Field(
         default=None,
-        description="blend (default for mf), blend-sgd (for mult-vae), or spectral or dp-sgd, which blend nothing.",
+        description="blend (mf's default), blend-sgd (mult-vae's), or the unblended spectral and dp-sgd.",
     )
     rank: int | None = Field(
         default=None, ge=1, le=512, description="Latent factors. Default: chosen privately."

@@ -42,7 +42,7 @@ Items = Annotated[np.ndarray, distinct_items("wide head")]
 
 @dataclass(frozen=True, eq=False)
 class Profile(Query):
-    """Of a history: one over the root of its length, whether it has an order or any like, and its last time."""
+    """One over the root of a history's length, whether it has an order or any like, and its last time."""
 
     name = "history profile"
     wire_name = "blend.profile"

@@ -1,4 +1,4 @@
-"""The default trainer. Counts say whether histories are dense or sparse, and so which rounds can learn tastes."""
+"""The default trainer. Counts show whether histories are dense, and so which rounds can learn tastes."""
 
 import math
 from collections.abc import Callable
@@ -32,7 +32,7 @@ from veilrec.models.spectral.plan import (
     vote_fraction,
 )
 from veilrec.models.trainer import Limits, Outline, Sizes, Trainer
-from veilrec.models.validation import collapsed, vote_outline
+from veilrec.models.validation import better_earlier, vote_outline
 from veilrec.privacy.contribution import BLOCKS, MAX_ENTRIES, Shape
 
 DECAYS = (1.0, 0.8, 0.3)
@@ -161,9 +161,8 @@ def train(task: Task, *, by_steps: bool = False) -> Trained:
     rollbacks = [*learned.rollbacks, *found.rollbacks]
     if not len(model.head):
         notes.append(_TOO_THIN + _ONLY[bool(kept)])
-    if start.reserve and collapsed(
-        task.sums, Popularity.of(expected), model, start.reserve, vote_fraction(task.sums, 1)
-    ):
+    rival, fraction = [Popularity.of(expected)], vote_fraction(task.sums, 1)
+    if start.reserve and better_earlier(task.sums, rival, model, start.reserve, fraction) is not None:
         model, notes = replace(model, signals=[], weights=model.weights[:1], content=""), [spectral.NO_BETTER]
     choices = {"rank": 0, "rounds": 0} | found.choices | learned.choices
     choices |= {"head": len(model.head), "weights": model.named_weights(), "trend": bool(start.clock)}
@@ -173,17 +172,17 @@ def train(task: Task, *, by_steps: bool = False) -> Trained:
 
 
 def _alone(options: ModelOptions, *, by_steps: bool) -> Trainer | None:
-    """No rounds means popularity, and the rest of a blend would undo what a mitigation does to a loss."""
+    """No rounds means popularity, and a random start a baseline. A blend would undo a mitigation's loss."""
     if by_steps:
         mitigates = options.apr or options.popularity_penalty or options.adversary_column
-        return gradient.TRAINER if mitigates else None
+        return gradient.TRAINER if mitigates or options.start == "random" else None
     return spectral.TRAINER if options.rounds == 0 else None
 
 
 def _unweighted(task: Task, start: _Start, signals: list[Signal], expected: np.ndarray) -> Blend:
     """The blend with the weights of its prior."""
     names, bias = [signal.name for signal in signals], np.log(expected)
-    has_factors = "factors" in names and start.pairs and task.options.start == "spectral"
+    has_factors = "factors" in names and start.pairs
     weight = BESIDE_FACTORS if has_factors else POPULARITY_PRIOR
     if start.clock:
         bias += TREND_GAIN * start.clock.trend(task, expected, min(1.0, 2 * start.habits.ceiling))

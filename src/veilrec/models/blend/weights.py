@@ -15,7 +15,7 @@ from veilrec.privacy.users import Users
 # The share of the budget is the square of this times the noise for each user, within the limits.
 SHARE, SHARE_LIMITS = 25, (0.025, 0.1)
 VOTERS, ROUNDS = 6000, 4
-# A round needs this many voters, and this many for each unit of its noise. With too few for two, none is held.
+# A round needs this many voters, and this many for each unit of its noise. There are at least two, or none.
 LEAST_VOTERS, VOTERS_PER_NOISE = 200, 6
 # Short lists fit the top better, but under noise too few voters have a hit in them.
 EXACT_CANDIDATES = 40

@@ -70,7 +70,7 @@ class GradientOptions(BaseModel):
         """Refuse options that this trainer or this model would ignore."""
         if not takes_steps and (unused := self.changed(GradientOptions.model_fields)):
             raise SettingsError(
-                f"{unused[0]} needs --trainer dp-sgd or blend-sgd: the {trainer} trainer takes no gradient steps"
+                f"{unused[0]} needs --trainer dp-sgd or blend-sgd: {trainer} takes no gradient steps"
             )
         for other, own in _OF_ONE_MODEL.items():
             if other != model and (unused := self.changed(own)):
