@@ -38,7 +38,7 @@ _ALL = replace(_ALL, user_attributes={"g": ("a", "b") * 20}, times=np.arange(flo
 _FEW = Dataset(_ALL.users[:6], _ALL.catalogue, csr_array(np.tri(6, 24, 18, np.float32)))
 # Only the user who goes has a group, times and dislikes, so the store loses those columns with them.
 _OWN = np.arange(_FEW.matrix.nnz) < _FEW.matrix.indptr[1]
-DATA = replace(_FEW, user_attributes={"g": ("a",) + ("",) * 5}, times=np.where(_OWN, 100.0, np.nan))
+DATA = replace(_FEW, user_attributes={"g": ("a",) + ("",) * 5}, times=np.where(_OWN, 1000.0, np.nan))
 DATA = DATA.unlike(np.arange(DATA.matrix.nnz) == 0, "disliked")
 OPEN = {"aggregation": "plain", "epsilon": math.inf, "min_cohort": 1}
 GROUPS = {"rebalance": True, "group": "g", "group_names": "a,b"}
