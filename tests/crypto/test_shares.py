@@ -218,16 +218,15 @@ def test_the_fold_matches_python_integers_on_extreme_words(rows, columns, seed):
     words = rng.choice([-(2**63), 2**63 - 1, -1, 2**32, seed], (rows, columns))
     challenge = rng.choice([2**42 - 1, 0, seed], rows)
     opened = np.zeros(4 * columns, np.int64)
-    pairs = np.zeros(4 * math.comb(rows, 2), np.int64)
-    kernels.open_matrix(words.ravel(), np.arange(rows + 1) * columns, pairs, challenge, opened)
+    kernels.open_matrix(words.ravel(), np.arange(rows + 1) * columns, challenge, opened)
     folded = [int.from_bytes(element.tobytes(), "little", signed=True) for element in opened.reshape(-1, 4)]
     assert folded == (challenge.astype(object) @ words.astype(object)).tolist()
 
 
 def test_the_longest_run_of_extreme_pairs_does_not_overflow():
     length, challenge = 1100, 2**42 - 1
-    pairs, root = np.full(math.comb(length, 2), 2**63 - 1), np.zeros(length, np.int64)
-    cross = kernels.open_column(root, pairs, np.full(length, challenge), np.zeros(4, np.int64))
+    pairs = np.full(math.comb(length, 2), 2**63 - 1)
+    cross = kernels.weigh_words(pairs, np.full(length, challenge))
     assert int.from_bytes(cross.tobytes(), "little") == len(pairs) * (2**63 - 1) * challenge**2
 
 

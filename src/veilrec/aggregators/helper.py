@@ -130,7 +130,9 @@ class Helper(Aggregator):
             for client, sealed in seeds.items()
         ):
             raise ReportError("a report has not been verified for this round")
-        return self._release_once(round_, seeds, lambda noise: verifier.total(seeds) + noise)
+        return self._release_once(
+            round_, seeds, lambda noise: round_.sharing.reduce(verifier.total(seeds) + noise)
+        )
 
     def delegate(self, round_: Round) -> ShareVerifier:
         """It can verify in another process, and is then merged into `verifier`."""

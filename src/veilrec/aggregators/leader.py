@@ -88,7 +88,8 @@ class SharesLeader(Leader[SharesTally]):
 
     def finish(self, round_: Round, closed: Closed) -> np.ndarray:
         asked = zip(self.peers, closed["vouchers"], strict=True)
-        return sum((helper.release(round_, unpack(*own)) for helper, own in asked), closed["share"])
+        totals = (helper.release(round_, unpack(*own)) for helper, own in asked)
+        return round_.sharing.reduce(sum(totals, closed["share"]))
 
 
 @dataclass

@@ -32,27 +32,33 @@ class Sealer:
         if self._aggregation == "plain":
             yield from map(Report, clients, pack_factors(clipped))
             return
-        shape = self._round.shape
-        clipped, buffer = clipped.dense(), np.zeros(shape.size, np.int64)
+        shape, clipped = self._round.shape, clipped.dense()
+        if self._round.compact:
+            yield from (self._shared(client, None, clipped.root(row)) for row, client in enumerate(clients))
+            return
+        buffer = np.zeros(shape.size, np.int64)
         for row, client in enumerate(clients):
             yield self.vector(
                 client, clipped.vector(row, buffer), clipped.root(row) if shape.square else None
             )
 
     def vector(self, client: int, vector: np.ndarray, root: np.ndarray | None = None) -> Report:
-        """`root` is the vector of which this is the square. Without it, a square fails verification."""
-        round_ = self._round
+        """`root` is the vector of which this is the square. Without it, a product fails verification."""
         if self._aggregation == "plain":
             return Report(client, vector.astype("<i8", copy=False).tobytes())
-        randomness = self._randomness.child("shares", round_.key, client)
-        if self._aggregation == "ckks":
-            seeds = [randomness.key()]
-            body = round_.ckks.encrypt(self._ckks_key, vector, seeds[0])
-        else:
-            body, seeds = round_.sharing.split(vector, randomness, root)
+        if self._aggregation == "shares":
+            return self._shared(client, vector, root)
+        seed = self._randomness.child("shares", self._round.key, client).key()
+        return self._sealed(client, self._round.ckks.encrypt(self._ckks_key, vector, seed), [seed])
+
+    def _shared(self, client: int, vector: np.ndarray | None, root: np.ndarray | None) -> Report:
+        randomness = self._randomness.child("shares", self._round.key, client)
+        return self._sealed(client, *self._round.sharing.split(vector, randomness, root))
+
+    def _sealed(self, client: int, body: bytes, seeds: Sequence[bytes]) -> Report:
         envelopes = []
         for party, (key, seed) in enumerate(zip(self._recipients, seeds, strict=True)):
-            context = envelope_context(round_, client, party)
+            context = envelope_context(self._round, client, party)
             envelopes.append(sign_envelope(sealing.seal(key, seed, context), context, self._signing_key))
         return Report(client, body, b"".join(envelopes))
 

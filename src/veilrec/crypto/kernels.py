@@ -107,14 +107,15 @@ def claim_column(root: np.ndarray, blind: np.ndarray, claims: np.ndarray) -> Non
 
 @kernel
 def _room(claims: np.ndarray, groups: np.ndarray, squared_limits: np.ndarray) -> np.ndarray:
-    """Each squared limit less the diagonal claims that it covers: all for the first, a group's after."""
+    """Each squared limit less the claims of its group. The first covers every group that is not negative."""
     room = np.empty(WORDS * len(squared_limits), np.int64)
     for k in range(len(squared_limits)):
         store(room, k, lift(squared_limits[k]))
     for i in range(len(groups)):
-        store(room, 0, load(room, 0) - load(claims, i))
+        if groups[i] >= 0:
+            store(room, 0, load(room, 0) - load(claims, i))
         if groups[i]:
-            store(room, groups[i], load(room, groups[i]) - load(claims, i))
+            store(room, abs(groups[i]), load(room, abs(groups[i])) - load(claims, i))
     return room
 
 
@@ -141,10 +142,8 @@ def claim_slack(
 
 
 @kernel
-def open_matrix(
-    words: np.ndarray, edges: np.ndarray, pairs: np.ndarray, challenge: np.ndarray, opened: np.ndarray
-) -> np.ndarray:
-    """Add r^T X to `opened`. Returns the sum of r_i r_j pairs_ij over i < j."""
+def open_matrix(words: np.ndarray, edges: np.ndarray, challenge: np.ndarray, opened: np.ndarray) -> None:
+    """Add r^T X to `opened`."""
     rows, columns = len(challenge), len(opened) // WORDS
     sums = np.empty((4, min(columns, _RUN // 2)), np.int64)
     low_low, low_high, high_low, high_high = sums[0], sums[1], sums[2], sums[3]
@@ -163,7 +162,12 @@ def open_matrix(
         for j in range(width):
             folded = _join(low_low[j], low_high[j], high_low[j], high_high[j])
             store(opened, first + j, load(opened, first + j) + folded)
-    total, pair = lift(0), 0
+
+
+@kernel
+def weigh_elements(pairs: np.ndarray, challenge: np.ndarray) -> np.ndarray:
+    """The sum of r_i r_j pairs_ij over i < j."""
+    rows, total, pair = len(challenge), lift(0), 0
     for i in range(rows):
         inner = lift(0)
         for j in range(i + 1, rows):
@@ -176,12 +180,11 @@ def open_matrix(
 
 
 @kernel
-def open_column(root: np.ndarray, pairs: np.ndarray, challenge: np.ndarray, opened: np.ndarray) -> np.ndarray:
-    """As `open_matrix`, where X is the one column `root` and the pairs are int64 words."""
+def weigh_words(pairs: np.ndarray, challenge: np.ndarray) -> np.ndarray:
+    """As `weigh_elements`, where the pairs are int64 words."""
     total, pair = lift(0), 0
-    for i in range(len(root)):
-        store(opened, 0, load(opened, 0) + lift(challenge[i]) * lift(root[i]))
-        for first in range(i + 1, len(root), _RUN):
+    for i in range(len(challenge)):
+        for first in range(i + 1, len(challenge), _RUN):
             weights = challenge[first : first + _RUN]
             row = pairs[pair : pair + len(weights)]
             pair += len(weights)

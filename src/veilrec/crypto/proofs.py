@@ -1,8 +1,8 @@
-"""The Gram-matrix proof of a `Bounded` or `Square` statement on additive shares: docs/reference/proofs.md.
+"""The Gram-matrix proof of a statement about norms, on additive shares: docs/reference/proofs.md.
 
 The construction has had no independent review. All vectors here are flat int64 arrays:
 
-    witness   integers, shared like the payload:  slack | root (Square)
+    witness   integers, shared like the payload:  slack | root (Square) or pairs (Factors)
     proof     ring elements:                      claims | slack claims | pairs (Bounded)
     blind     ring elements:                      one a column | one a slack entry
     answer    ring elements:                      opened, laid out like the blind | predicted squared norms
@@ -18,7 +18,7 @@ from veilrec.crypto import kernels
 from veilrec.crypto.kernels import BLIND_LIMBS, CHALLENGE_BITS, SLACK
 from veilrec.crypto.randomness import Stream
 from veilrec.crypto.ring import WORDS
-from veilrec.crypto.statements import Bounded, Square
+from veilrec.crypto.statements import Bounded, Factors, Square
 
 _MOST_PIECES = 64
 _TILE_COLUMNS = 512
@@ -41,10 +41,20 @@ class GramProof(ABC):
     proof_words: int
     distance: float  # the largest L1 distance of a valid payload and witness from those of a zero payload
 
-    def __init__(self, groups: np.ndarray, columns: int, limit: int, group_limit: int | None) -> None:
-        """`groups` numbers each row's group from 0."""
+    def __init__(
+        self,
+        groups: np.ndarray,
+        columns: int,
+        limit: int,
+        group_limit: int | None,
+        tail_limit: int | None = None,
+    ) -> None:
+        """`groups` numbers each row's group from 0. With `tail_limit`, one more row has that limit alone."""
         limits = [limit] if group_limit is None else [limit] + [group_limit] * (int(groups.max()) + 1)
-        self._groups = np.zeros_like(groups) if group_limit is None else groups + 1
+        self._groups = groups = np.zeros_like(groups) if group_limit is None else groups + 1
+        if tail_limit is not None:
+            self._groups = groups = np.append(groups, -len(limits))
+            limits.append(tail_limit)
         self._squared_limits = np.array(limits, np.int64) ** 2
         self._columns = columns
         self._slack_words = SLACK * len(limits)
@@ -105,28 +115,42 @@ class BoundedProof(GramProof):
     """X is the payload, with each row that has a limit of its own cut into pieces of near-equal length."""
 
     def __init__(self, statement: Bounded) -> None:
-        rows = 1 if statement.row_limit is None else statement.rows
-        # The proof grows with the square of the piece count, and the answer with the piece length.
-        pieces = rows * max(1, min(_MOST_PIECES, round(statement.size ** (1 / 3))) // rows)
-        self._edges = np.arange(pieces + 1) * statement.size // pieces
-        groups = np.arange(pieces) * rows // pieces
-        super().__init__(groups, math.ceil(statement.size / pieces), statement.limit, statement.row_limit)
-        self._pairs = slice(self.proof_words, self.proof_words + WORDS * math.comb(pieces, 2))
+        self._edges, groups = _pieces(statement)
+        super().__init__(groups, int(np.diff(self._edges).max()), statement.limit, statement.row_limit)
+        self._pairs = slice(self.proof_words, self.proof_words + WORDS * math.comb(len(groups), 2))
         self.proof_words = self._pairs.stop
         self.distance += math.sqrt(statement.size) * statement.limit
 
     def _claim(self, clear: Share, root: np.ndarray | None, blind: np.ndarray) -> None:
-        height = len(self._groups) + BLIND_LIMBS
-        products = np.zeros((height, height))
-        space = np.empty(height * min(self._columns, _TILE_COLUMNS))
-        for first in range(0, self._columns, _TILE_COLUMNS):
-            tile = space[: height * (self._columns - first)].reshape(height, -1)
-            kernels.stack_tile(clear.payload, self._edges, blind, first, tile)
-            products += tile @ tile.T
+        products = _products(clear.payload, self._edges, blind)
         kernels.claim_matrix(products, blind, clear.proof, clear.proof[self._pairs])
 
     def _open(self, share: Share, challenge: np.ndarray, opened: np.ndarray) -> np.ndarray:
-        return kernels.open_matrix(share.payload, self._edges, share.proof[self._pairs], challenge, opened)
+        kernels.open_matrix(share.payload, self._edges, challenge, opened)
+        return kernels.weigh_elements(share.proof[self._pairs], challenge)
+
+
+class FactorsProof(GramProof):
+    """As `BoundedProof`, with the tail as a last row. The pairs are small enough to be shared as integers."""
+
+    def __init__(self, statement: Factors) -> None:
+        limit, tail = statement.limit, statement.tail
+        edges, groups = _pieces(statement)
+        self._edges = np.append(edges, statement.size) if tail else edges
+        columns, rows = int(np.diff(self._edges).max()), len(self._edges) - 1
+        super().__init__(groups, columns, limit, statement.row_limit, statement.tail_limit if tail else None)
+        self.witness_words += math.comb(rows, 2)
+        norm = math.hypot(limit, statement.tail_limit)
+        self.distance += (rows - 1) * norm**2 / 2 + math.sqrt(statement.size) * norm
+
+    def _claim(self, clear: Share, root: np.ndarray | None, blind: np.ndarray) -> None:
+        pairs = np.empty(WORDS * (self.witness_words - self._slack_words), np.int64)
+        kernels.claim_matrix(_products(clear.payload, self._edges, blind), blind, clear.proof, pairs)
+        clear.witness[self._slack_words :] = pairs[::WORDS]
+
+    def _open(self, share: Share, challenge: np.ndarray, opened: np.ndarray) -> np.ndarray:
+        kernels.open_matrix(share.payload, self._edges, challenge, opened)
+        return kernels.weigh_words(share.witness[self._slack_words :], challenge)
 
 
 class SquareProof(GramProof):
@@ -135,6 +159,7 @@ class SquareProof(GramProof):
     def __init__(self, statement: Square) -> None:
         length, limit = statement.length, statement.limit
         super().__init__(np.arange(length) % statement.blocks, 1, limit, statement.block_limit)
+        self._edges = np.arange(length + 1)
         self.witness_words += length
         self.distance += (length - 1) * limit**2 / 2 + math.sqrt(length) * limit
 
@@ -143,4 +168,25 @@ class SquareProof(GramProof):
         kernels.claim_column(clear.witness[self._slack_words :], blind, clear.proof)
 
     def _open(self, share: Share, challenge: np.ndarray, opened: np.ndarray) -> np.ndarray:
-        return kernels.open_column(share.witness[self._slack_words :], share.payload, challenge, opened)
+        kernels.open_matrix(share.witness[self._slack_words :], self._edges, challenge, opened)
+        return kernels.weigh_words(share.payload, challenge)
+
+
+def _pieces(statement: Bounded | Factors) -> tuple[np.ndarray, np.ndarray]:
+    """Where the pieces of the matrix start and end, and the bounded row of each."""
+    size, rows = statement.rows * statement.columns, 1 if statement.row_limit is None else statement.rows
+    # The proof grows with the square of the piece count, and the answer with the piece length.
+    pieces = rows * max(1, min(_MOST_PIECES, round(size ** (1 / 3))) // rows)
+    return np.arange(pieces + 1) * size // pieces, np.arange(pieces) * rows // pieces
+
+
+def _products(payload: np.ndarray, edges: np.ndarray, blind: np.ndarray) -> np.ndarray:
+    """The Gram matrix of the rows of X and the limbs of the blind."""
+    height, columns = len(edges) - 1 + BLIND_LIMBS, len(blind) // WORDS
+    products = np.zeros((height, height))
+    space = np.empty(height * min(columns, _TILE_COLUMNS))
+    for first in range(0, columns, _TILE_COLUMNS):
+        tile = space[: height * (columns - first)].reshape(height, -1)
+        kernels.stack_tile(payload, edges, blind, first, tile)
+        products += tile @ tile.T
+    return products

@@ -3,20 +3,25 @@
 Each helper's share is a seed. The leader's is little-endian int64 words: payload | witness | proof | seed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from veilrec.crypto import kernels
-from veilrec.crypto.proofs import BoundedProof, GramProof, Share, SquareProof
+from veilrec.crypto.proofs import BoundedProof, FactorsProof, GramProof, Share, SquareProof
 from veilrec.crypto.randomness import SEED_BYTES, Randomness, Stream
-from veilrec.crypto.statements import Bounded, Square, Statement, Unchecked
+from veilrec.crypto.statements import Bounded, Factors, Square, Statement, Unchecked
 from veilrec.errors import ReportError, SettingsError
 from veilrec.jit import kernel
 
 __all__ = ["Bounded", "Share", "Sharing", "Square", "Statement", "Unchecked"]
 
 _TILE_WORDS = 1 << 15  # small enough to stay in cache between AES and the arithmetic on it
+_PROOFS: dict[type, Callable[..., GramProof]] = {
+    Bounded: BoundedProof,
+    Square: SquareProof,
+    Factors: FactorsProof,
+}
 
 
 class Sharing:
@@ -32,7 +37,7 @@ class Sharing:
         self.leader_bytes = 8 * statement.size
         self.leak = 0.0  # what one report adds to delta, against a report of zeros
         if not isinstance(statement, Unchecked):
-            self._gram = BoundedProof(statement) if isinstance(statement, Bounded) else SquareProof(statement)
+            self._gram = _PROOFS[type(statement)](statement)
             # The helpers' words add up to at most 2^62 in size, so an honest leader's word never wraps.
             self._shift = 1 + (helpers - 1).bit_length()
             self._integer_words += self._gram.witness_words
@@ -99,6 +104,10 @@ class Sharing:
             raise ReportError(f"a report has {len(answers)} answers, not {self._helpers + 1}")
         vectors = [_read_words(answer, self._answer_bytes, "proof's answer") for answer in answers]
         return self._gram is None or self._gram.accepts(vectors)
+
+    def reduce(self, total: np.ndarray) -> np.ndarray:
+        """A sum of shares and noise, as it may be sent or read. 64-bit words have wrapped by themselves."""
+        return total
 
     def _parts(self, words: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         return (

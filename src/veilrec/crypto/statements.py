@@ -67,4 +67,45 @@ class Square:
         return self.length * (self.length - 1) // 2
 
 
-Statement = Unchecked | Bounded | Square
+@dataclass(frozen=True)
+class Outer:
+    """The payload is a b^T, with its rows in the order of their blocks, and zeros up to `size`.
+
+    a is bounded like a square's root, and padded with zeros to fill its blocks. b has `columns` entries, and
+    an L2 norm of at most `column_limit`.
+    """
+
+    length: int
+    blocks: int
+    limit: int
+    block_limit: int | None
+    columns: int
+    column_limit: int
+    size: int
+
+    def __post_init__(self) -> None:
+        _require("size", self.size, -(-self.length // self.blocks) * self.blocks * self.columns, LARGEST_SIZE)
+
+
+@dataclass(frozen=True)
+class Factors:
+    """The payload is a `Bounded` matrix, then `tail` entries of L2 norm at most `tail_limit`."""
+
+    rows: int
+    columns: int
+    limit: int
+    row_limit: int | None = None
+    tail: int = 0
+    tail_limit: int = 0
+
+    def __post_init__(self) -> None:
+        Bounded(self.rows, self.columns, self.limit, self.row_limit)
+        _require("short factor's length", self.tail, 0, LONGEST_ROOT)
+        _require("factor limit", max(self.limit, self.tail_limit), 0, LARGEST_ROOT_LIMIT)
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.columns + self.tail
+
+
+Statement = Unchecked | Bounded | Square | Factors

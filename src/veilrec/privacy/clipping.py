@@ -7,33 +7,55 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.sparse import csr_array
 
+from veilrec.crypto.statements import LARGEST_ROOT_LIMIT
 from veilrec.jit import kernel
 from veilrec.privacy.contribution import Contribution, Rows, Shape
 
 # Entries are truncated towards zero, so only floating-point error could cross a bound.
 _SAFETY = 1 - 1e-9
 _DENSE_GRAM_ABOVE = 0.15
+# Rounding moves a norm by about 0.3, so the longest of these that fits is usually one of the last.
+_SHORTFALLS = np.array([1, 0.5, 0.25, 0])
 
 
 @dataclass(frozen=True)
 class Bounds:
-    """A shape's bounds in integer units, where `limit` is the sensitivity of the flat vector."""
+    """A shape's bounds in integer units, where `limit` is the sensitivity of the flat vector.
+
+    With `factored`, each factor of the only term has its own bound, and `norm` is the product of the two.
+    """
 
     shape: Shape
     limit: int
+    factored: bool = False
+
+    @property
+    def right_norm(self) -> int:
+        if not self.factored:
+            return 1
+        return math.ceil(
+            max(_right_length(self.limit, *self.shape.terms[0]), self.limit / LARGEST_ROOT_LIMIT)
+        )
 
     @property
     def norm(self) -> int:
         """The bound on the terms. The triangle of `outer(z, z)` has a norm of at most |z|^2 / sqrt(2)."""
-        return math.isqrt(math.isqrt(2 * self.limit**2)) if self.shape.square else self.limit
+        if self.shape.square:
+            return math.isqrt(math.isqrt(2 * self.limit**2))
+        return self.limit - self.limit % self.right_norm
 
     @property
     def block_norm(self) -> int | None:
-        return None if self.shape.cap is None else max(1, int(self.shape.cap * self.norm))
+        cap, right = self.shape.cap, self.right_norm
+        return None if cap is None else max(1, int(cap * (self.norm // right))) * right
 
     @property
     def largest_block(self) -> int:
         return self.norm if self.block_norm is None else self.block_norm
+
+    @property
+    def largest_entry(self) -> int:
+        return min(self.largest_block**2, self.norm**2 // 2) if self.shape.square else self.largest_block
 
     @property
     def unit(self) -> int:
@@ -41,8 +63,8 @@ class Bounds:
         return self.norm**2 if self.shape.square else self.norm
 
     def admits(self, vector: np.ndarray) -> bool:
-        """Whether a flat vector, seen in the clear, is within the bounds. A square is shown by its root."""
-        if self.shape.square:
+        """Whether a flat vector, seen in the clear, is within the bounds. A product needs its factors."""
+        if self.shape.square or self.factored:
             return False
         return bool(self.hold(np.square(vector, dtype=float).reshape(1, self.shape.blocks, -1).sum(2))[0])
 
@@ -92,12 +114,18 @@ class Clipped:
         return out
 
     def root(self, user: int) -> np.ndarray:
-        """The vector whose square the user adds."""
-        return self.lefts[0][user].astype(np.int64)
+        """The vector whose square the user adds, or the two factors of their only term, joined."""
+        factors = (
+            [self.lefts[0][user]] if self.bounds.shape.square else [self.lefts[0][user], self.rights[0][user]]
+        )
+        return np.concatenate(factors).astype(np.int64)
 
     def within_bounds(self) -> np.ndarray:
-        energy = _energy(self.bounds.shape, self.lefts, [np.square(right).sum(1) for right in self.rights])
-        return self.bounds.hold(energy)
+        bounds, rights = self.bounds, [np.square(right).sum(1) for right in self.rights]
+        if not bounds.factored:
+            return bounds.hold(_energy(bounds.shape, self.lefts, rights))
+        most = np.full(len(self), bounds.right_norm**2)
+        return bounds.hold(_energy(bounds.shape, self.lefts, [most])) & (rights[0] <= most)
 
 
 def clip(contribution: Contribution, bounds: Bounds, weights: np.ndarray | None = None) -> Clipped:
@@ -126,10 +154,13 @@ def clip(contribution: Contribution, bounds: Bounds, weights: np.ndarray | None 
 
         whole_lefts, whole_rights = [], []
         for left, right, norms, (rows, columns) in zip(lefts, rights, right_norms, shape.terms, strict=True):
-            # The two factors share the bits so that their rounding errors are alike.
-            length = 1 if columns == 1 else math.sqrt(bounds.norm * math.sqrt(columns / rows))
-            whole_right = np.rint(_finite(right / norms[:, None]) * length)
-            gain = _finite(norms / np.linalg.norm(whole_right, axis=1))
+            if bounds.factored:
+                whole_right = _rounded_within(_finite(right / norms[:, None]), bounds.right_norm)
+                gain = norms / bounds.right_norm
+            else:
+                length = 1 if columns == 1 else _right_length(bounds.norm, rows, columns)
+                whole_right = np.rint(_finite(right / norms[:, None]) * length)
+                gain = _finite(norms / np.linalg.norm(whole_right, axis=1))
             whole_lefts.append(_truncated(left, _finite(scale * gain[:, None])))
             whole_rights.append(whole_right)
     clipped = Clipped(bounds, whole_lefts, whole_rights)
@@ -138,6 +169,22 @@ def clip(contribution: Contribution, bounds: Bounds, weights: np.ndarray | None 
         return clipped
     scale = valid[:, None].astype(float)
     return Clipped(bounds, [_truncated(left, scale) for left in whole_lefts], whole_rights)
+
+
+def _right_length(norm: int, rows: int, columns: int) -> float:
+    """The two factors share the bits so that their rounding errors are alike."""
+    return math.sqrt(norm * math.sqrt(columns / rows))
+
+
+def _rounded_within(directions: np.ndarray, limit: int) -> np.ndarray:
+    """Each unit row in whole numbers, about as long as `limit` allows. Truncating would lose more length."""
+    whole = np.zeros_like(directions)
+    for rounded in [
+        np.trunc(directions * limit),
+        *(np.rint(directions * (limit - less)) for less in _SHORTFALLS),
+    ]:
+        whole = np.where(np.square(rounded).sum(1, keepdims=True) <= limit**2, rounded, whole)
+    return whole
 
 
 def _finite(values: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ from scipy.sparse import csr_array
 
 BLOCKS = 64
 MAX_ENTRIES = 1 << 24
+_LEAST_COLUMNS, _LEAST_ENTRIES = 8, 4096
 
 Rows: TypeAlias = np.ndarray | csr_array
 
@@ -67,6 +68,12 @@ class Shape(BaseModel):
     @property
     def blocks(self) -> int:
         return 1 if self.cap is None else BLOCKS
+
+    @property
+    def is_outer(self) -> bool:
+        """Whether it is one table, large enough that a proof about its two factors is the cheaper one."""
+        (rows, columns), *others = self.terms
+        return not others and _LEAST_COLUMNS <= columns <= rows and rows * columns >= _LEAST_ENTRIES
 
     @property
     def widths(self) -> list[int]:

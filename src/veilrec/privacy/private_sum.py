@@ -280,7 +280,10 @@ class PrivateSum:
             cohort=cohort,
             reach=reach,
         )
-        return self._within_leak(planned)
+        # A round that version 0.1.0 charged goes on as it began.
+        if self.ledger.charges.get(planned.key) == (wide := self._within_leak(planned)).charge:
+            return wide
+        return self._within_leak(planned.compacted())
 
     def _within_leak(self, round_: Round) -> Round:
         """Coarser integers leak less. A round takes half as much of the leak's delta as of the budget."""

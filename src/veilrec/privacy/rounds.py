@@ -2,8 +2,9 @@
 
 import hashlib
 import math
+import operator
 from functools import cached_property, lru_cache
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import (
@@ -18,8 +19,10 @@ from pydantic import (
 
 from veilrec.crypto.ckks import Ckks
 from veilrec.crypto.noise import discrete_gaussian, discrete_laplace
+from veilrec.crypto.products import LARGEST_SUM, ProductSharing
 from veilrec.crypto.randomness import Randomness
 from veilrec.crypto.shares import Bounded, Sharing, Square, Unchecked
+from veilrec.crypto.statements import Outer
 from veilrec.errors import RefusedError
 from veilrec.privacy.accounting import Mechanism, Release
 from veilrec.privacy.clipping import Bounds
@@ -32,6 +35,10 @@ PRECISION = 1 << 22
 _ROUNDING_VARIANCE = 16
 # Laplace noise has sqrt(2) times its scale as deviation.
 _DEVIATIONS = {"gaussian": 1.0, "laplace": math.sqrt(2)}
+# Noise of either kind passes this many deviations with a chance under 2^-64.
+_NOISE_ROOM = 32
+# The coarsest integers that a square, and a product of two factors, may take in order to be compact.
+_LEAST_SQUARE_LIMIT, _LEAST_OUTER_LIMIT = 1 << 18, 1 << 15
 
 
 class ProtocolTerms(BaseModel):
@@ -85,6 +92,8 @@ class Round(BaseModel):
     """The most reports that the sum may hold."""
     reach: Annotated[float, Field(ge=1, le=1e15)] = 1.0
     """The largest norm of an honest report, over `limit`: a silo's users and a client's noise raise it."""
+    compact: bool = Field(False, exclude_if=operator.not_)
+    """Whether reports are shared modulo a 32-bit prime. Older rounds keep their text and digest."""
 
     def __reduce__(self) -> tuple[object, ...]:
         return read_round, (self.model_dump_json(),)
@@ -95,7 +104,35 @@ class Round(BaseModel):
             raise ValueError("the release's mechanism is not the protocol's")
         if self.is_sampled and self.protocol.noise_at != "silo":
             raise ValueError("only a silo can take several steps, or hide its sample")
+        if self.compact and not (self._has_products and self._largest_sum <= LARGEST_SUM):
+            raise ValueError("only verified products whose sum fits 32 bits can be compact")
         return self
+
+    def compacted(self) -> "Round":
+        """This round with compact reports, unless its sum would then need too coarse integers."""
+        if not self._has_products:
+            return self
+        # Bounds are rounded, so they are not quite in proportion to the limit.
+        fitting = int(0.99 * self.limit * LARGEST_SUM / self._largest_sum)
+        if fitting < min(self.limit, _LEAST_SQUARE_LIMIT if self.shape.square else _LEAST_OUTER_LIMIT):
+            return self
+        try:
+            return Round(**self.model_dump() | {"compact": True, "limit": min(self.limit, fitting)})
+        except ValidationError:  # a block's bound is never below one step, however tiny the cap
+            return self
+
+    @property
+    def _has_products(self) -> bool:
+        is_verified = self.protocol.verify and self.protocol.aggregation == "shares"
+        return is_verified and (self.shape.square or self.shape.is_outer)
+
+    @property
+    def _largest_sum(self) -> float:
+        """No entry of a verified sum is larger, with its noise."""
+        scale = self.release.noise_multiplier * self.limit + math.sqrt(_ROUNDING_VARIANCE) + 1
+        return self.cohort * self.bounds.largest_entry + _NOISE_ROOM * self.protocol.noise_std(
+            scale, self.cohort
+        )
 
     @property
     def is_sampled(self) -> bool:
@@ -125,15 +162,21 @@ class Round(BaseModel):
 
     @cached_property
     def bounds(self) -> Bounds:
-        return Bounds(self.shape, self.limit)
+        return Bounds(self.shape, self.limit, self.compact and not self.shape.square)
 
     @cached_property
-    def sharing(self) -> Sharing:
+    def sharing(self) -> Any:
+        """A `Sharing` or a `ProductSharing`. Each reads only its own kind of share."""
         shape, bounds, helpers = self.shape, self.bounds, len(self.protocol.helper_keys)
         if not self.protocol.verify:
             return Sharing(Unchecked(shape.size), helpers)
+        (rows, columns), right = shape.terms[0], bounds.right_norm
         if shape.square:
-            return Sharing(Square(shape.terms[0][0], shape.blocks, bounds.norm, bounds.block_norm), helpers)
+            square = Square(rows, shape.blocks, bounds.norm, bounds.block_norm)
+            return ProductSharing(square, helpers) if self.compact else Sharing(square, helpers)
+        if self.compact:
+            limits = bounds.norm // right, bounds.block_norm and bounds.block_norm // right
+            return ProductSharing(Outer(rows, shape.blocks, *limits, columns, right, shape.size), helpers)
         return Sharing(
             Bounded(shape.folds, shape.size // shape.folds, bounds.norm, bounds.block_norm), helpers
         )
