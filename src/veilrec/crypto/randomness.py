@@ -7,13 +7,15 @@ import os
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from llvmlite.binding import get_host_cpu_features
 
 SEED_BYTES = 32
 
 _ZEROS = memoryview(bytes(1 << 16))
-# GCM's ciphertext of zeros is the AES-CTR keystream, and OpenSSL gives GCM wider vector instructions than
-# CTR. The tag is never used. A fixed nonce is safe because each (seed, label) has its own key.
-_COUNTER_MODE = modes.GCM(bytes(12))
+# Both modes give the same keystream, and GCM's tag is never used. OpenSSL's GCM is the faster with 512-bit
+# AES instructions, and otherwise half as fast. A fixed nonce is safe: each (seed, label) has its own key.
+_HAS_WIDE_AES = all(map(get_host_cpu_features().get, ("avx512f", "vaes")))
+_COUNTER_MODE = modes.GCM(bytes(12)) if _HAS_WIDE_AES else modes.CTR((2).to_bytes(16, "big"))
 
 
 def _derive(seed: bytes, label: bytes) -> bytes:
