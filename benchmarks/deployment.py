@@ -2,18 +2,14 @@
 
     python benchmarks/deployment.py accuracy [--data ml-100k] [--nodes 10]
     python benchmarks/deployment.py round-trip [--rounds 8]
-    python benchmarks/deployment.py timing [--trials 100]
 
 accuracy: NDCG@10 of the lists that the nodes make, against the simulator's on the same split.
 round-trip: a whole private round with one device, against one message of the same size to a stock SuperNode
 whose app imports torch and does nothing else. It also gives each node's peak memory.
-timing: how far a history moves a device's reply to the largest vote allowed, before the random delay.
 """
 
 import argparse
 import contextlib
-import io
-import itertools
 import os
 import socket
 import statistics
@@ -30,16 +26,7 @@ from cluster import found_federation, free_address
 from common import data_folder, run_command
 from superlink import OFFLINE
 
-from veilrec.client import reporting as clients
-from veilrec.client.node import Device
-from veilrec.client.reporting import allowance
-from veilrec.data.load import load, load_histories
-from veilrec.flower import Message, start_local_run
-from veilrec.flower.messages import SUM, Request
-from veilrec.models.factors import FactorModel
-from veilrec.models.validation import Vote
-from veilrec.privacy.accounting import Release
-from veilrec.privacy.rounds import Round
+from veilrec.data.load import load
 from veilrec.protocol.folder import PartyFolder
 from veilrec.protocol.options import host_and_port
 
@@ -178,44 +165,6 @@ def round_trip(folder, arguments):
     print(f"ratio            {ours / theirs:6.3f}    {memory / stock_memory:5.2f}")
 
 
-def timing(folder, arguments):
-    """Item 0's row is subnormal, which slows the arithmetic of those who hold it on some processors."""
-    data, rng = load("synthetic:users=300,items=4000,rows=60000"), np.random.default_rng(0)
-    catalogue, (encoder, factors) = data.catalogue, rng.normal(size=(2, 1500, 128)).astype(np.float32)
-    found_federation(folder / "fed", data.keep_users(np.arange(len(data.users)) == 0), 1, epsilon="inf")
-    encoder[0] = 1e-41
-    model = FactorModel(np.ones(len(catalogue)), np.arange(1500), encoder, factors, np.zeros(1500)).state()
-    query, device = Vote([model] * 4, model), Device(PartyFolder(folder / "fed/device-1"))
-    histories = {
-        "none": [],
-        "item 0": [0],
-        "item 1": [1],
-        "100 items": range(100),
-        "3,000 items": range(3000),
-    }
-    seconds, indexes, allowed = {name: [] for name in histories}, itertools.count(), []
-    clients.allowance = lambda *given: allowed.append(allowance(*given)) or allowed[-1]
-    terms = {"protocol": device.folder.federation.protocol, "task": "a", "shape": query.shape, "cohort": 1}
-    start_local_run()
-    for _ in range(arguments.trials):
-        for name in rng.permutation(list(histories)):
-            device.store.erase()
-            if histories[name]:
-                device.store.add(load_histories([catalogue.ids[k] for k in histories[name]], catalogue))
-            round_ = Round(index=next(indexes), release=Release(name="x", noise_multiplier=0), **terms)
-            message = Message(Request(round_.model_dump_json(), query.encode(), b"", [0]).record(), 2, SUM)
-            started = time.monotonic()
-            with contextlib.redirect_stderr(io.StringIO()):
-                if device.reply_to(message).has_error():
-                    sys.exit(device.folder.log.read("declined")[-1]["cause"])
-            seconds[name].append(time.monotonic() - started - allowed[-1])
-    print(f"Median allowance, which no history affects: {1e3 * np.median(allowed):.1f} ms")
-    for name, own in list(seconds.items())[1:]:
-        low, median, high = 1e3 * np.percentile(np.subtract(own, seconds["none"]), [25, 50, 75])
-        print(f"{name:12} {median:+6.2f} ms against no history, with quartiles {low:+6.2f} and {high:+6.2f}")
-    print(f"{len(device.folder.log.read('overran'))} of {next(indexes)} replies overran their allowance")
-
-
 def accuracy(folder, arguments):
     test, history, lists = (
         split(load(data_folder() / arguments.data), folder, 0),
@@ -249,9 +198,8 @@ def accuracy(folder, arguments):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    benchmarks = {"accuracy": accuracy, "round-trip": round_trip, "timing": timing}
+    benchmarks = {"accuracy": accuracy, "round-trip": round_trip}
     parser.add_argument("what", choices=benchmarks)
-    parser.add_argument("--trials", type=int, default=100)
     parser.add_argument("--data", default="ml-100k")
     parser.add_argument("--nodes", type=int, default=10)
     parser.add_argument("--rounds", type=int, default=8)

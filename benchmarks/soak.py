@@ -15,28 +15,23 @@ import hashlib
 import multiprocessing
 import os
 import pkgutil
-import select
 import signal
-import socket
 import sys
 import tempfile
-import threading
 import time
 from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
-from cluster import found_federation
+from cluster import Relay, found_federation
 
 from veilrec.cli import app
 from veilrec.client.store import Store
 from veilrec.data.load import load
-from veilrec.flower.messages import SUM, read_reports
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.query import decode_query
 from veilrec.privacy.rounds import read_round
 from veilrec.protocol.folder import Events, PartyFolder
-from veilrec.protocol.options import host_and_port
 from veilrec.storage import read_arrays, write_arrays
 from veilrec.training.run import Run
 
@@ -53,7 +48,9 @@ POINTS = {
         "with the run's ledger charged": ("after", WRITE, "run/ledger.json", 3),
         "with its own ledger charged": ("after", WRITE, "server/ledger.json", 2),
         "with the query stored": ("after", EVENT, "'round'", 2),
-        "with the requests sent": ("after", "veilrec.flower.grid:Mailbox.push_messages", "", 2),
+        "with the round offered": ("after", "veilrec.server.port:Port.publish", "'round'", 2),
+        "with a report stored and not acknowledged": ("after", "veilrec.server.uploads:OpenRound.put", "", 5),
+        "with a sum saved": ("after", "veilrec.server.uploads:OpenRound.verify_batch", "", 2),
         "with reports summed": ("after", "veilrec.aggregators.tallies:Tally.add_batch", "", 2),
         "with the cohort not yet stored": ("before", WRITE, "server/rounds/", 4),
         "with the cohort stored": ("after", EVENT, "'closed'", 2),
@@ -81,11 +78,11 @@ POINTS = {
         "as it answers": ("after", EVENT, "'released'", 2),
     },
     "device-1": {
-        "with a request received": ("before", "veilrec.client.node:Device.reply_to", "", 2),
+        "with a request received": ("before", "veilrec.client.node:Participant.reply_to", "", 2),
         "before its ledger is charged": ("before", WRITE, "device-1/ledger.json", 2),
         "with its ledger charged": ("after", WRITE, "device-1/ledger.json", 2),
         "with its report stored": ("after", WRITE, "outbox/", 2),
-        "with its report sent": ("after", "veilrec.flower.node:Connection.send", "", 2),
+        "with its report sent": ("after", "veilrec.client.connection:Connection.upload", "", 2),
         "before the model is stored": ("before", WRITE, "model.safetensors", 1),
     },
 }
@@ -145,16 +142,15 @@ def play(folder, arguments, point):
     sent = Events(Path("sent.jsonl"))
 
     def record_reports(call):
-        if call[1].metadata.message_type == SUM and call[1].has_content():
-            for report in read_reports(call[1].content):
-                digest = hashlib.sha256(report.body + report.envelopes).hexdigest()
-                sent("released", round=f"{call[1].metadata.group_id} {report.client}", digest=digest)
+        _, key, report, _ = call
+        digest = hashlib.sha256(report.body + report.envelopes).hexdigest()
+        sent("released", round=f"{key} {report.client}", digest=digest)
 
     def record_sum(call, result):
         fields = {"round": call[1].model_dump_json(), "query": np.frombuffer(call[2].encode(), np.uint8)}
         write_arrays(Path(f"sum-{call[1].index}"), fields | {"total": result[0], "users": result[1].users})
 
-    wrap("veilrec.flower.node:Connection.send", before=record_reports)
+    wrap("veilrec.client.connection:Connection.upload", before=record_reports)
     wrap("veilrec.server.rounds:DurableCollector.collect", after=record_sum)
     if point:
         when, target, text, nth = point
@@ -169,42 +165,17 @@ def play(folder, arguments, point):
     app(["deploy", *arguments])
 
 
-class Relay:
-    """Forwards to `target`. After `limit` bytes it drops every connection, and refuses more for a second."""
-
-    def __init__(self, target, limit):
-        self.listener, self._target, self._left = socket.create_server(("127.0.0.1", 0)), target, limit
-        self.address, self.cut_at = f"127.0.0.1:{self.listener.getsockname()[1]}", None
-        threading.Thread(target=self._accept, daemon=True).start()
-
-    def _accept(self):
-        with contextlib.suppress(OSError):
-            while True:
-                threading.Thread(target=self._forward, args=[self.listener.accept()[0]], daemon=True).start()
-
-    def _forward(self, near):
-        with contextlib.suppress(OSError), near, socket.create_connection(host_and_port(self._target)) as far:
-            while self.cut_at is None or time.monotonic() > self.cut_at + 1:
-                for source in select.select([near, far], [], [], 0.1)[0]:
-                    if not (chunk := source.recv(4096)):
-                        return
-                    self._left -= len(chunk)
-                    if self._left < 0 and self.cut_at is None:
-                        self.cut_at = time.monotonic()
-                        return
-                    (far if source is near else near).sendall(chunk)
-
-
-def run_through(fault, folder, processes):
+def run_through(fault, folder, processes, stack):
     """Runs the federation until its server ends. Returns whether the fault really happened."""
     federation, relay = PartyFolder(folder / "server").federation, None
     commands = {name: ["client", name] for name in DEVICES}
     commands |= {role: [role, role] for role in ("helper", "key-holder") if (folder / role).exists()}
-    commands["server"] = ["server", "server", "--out", "run", "--wait", "2" if fault.late else "60"]
-    commands["server"] += ["--round-timeout", "4" if fault.for_good else "60"]
+    commands["server"] = ["server", "server", "--out", "run", "--wait", "4" if fault.for_good else "60"]
+    commands["server"] += ["--round-timeout", "2" if fault.for_good or fault.late else "60"]
     if fault.cut:
         party, limit = fault.cut
-        relay = Relay((federation.aggregators[0] if party == "server" else federation.server).address, limit)
+        target = federation.aggregators[0] if party == "server" else federation.server
+        relay = stack.enter_context(Relay(target.address, cut_after=limit))
         commands[party] += ["--aggregator" if party == "server" else "--server", relay.address]
     running, struck, log = {}, False, Events(folder / "server/events.jsonl")
 
@@ -230,9 +201,11 @@ def run_through(fault, folder, processes):
         for process in running.values():
             process.kill()
             process.join()
-        if relay:
-            relay.listener.close()
     return struck or bool(relay and relay.cut_at)
+
+
+def releases(ledger):
+    return {key: charge.release for key, charge in ledger.charges.items()}
 
 
 def problems(fault, folder):
@@ -241,12 +214,12 @@ def problems(fault, folder):
         yield f"the run did not finish: {(folder / 'output.log').read_text()[-600:]}"
         return
     run, present = Run.open(folder / "run"), DEVICES[fault.for_good :]
-    paid = run.ledger.charges
+    paid = releases(run.ledger)
     if len(paid) != run.result["cost"]["rounds"] or not 0.999 * EPSILON < run.ledger.spent <= EPSILON:
         yield f"the run paid {run.ledger.spent} for {len(paid)} rounds"
     for path in folder.glob("*/ledger.json"):
         absent = fault.for_good and path.parent.name == "device-1"
-        if Ledger.open(path).charges != (dict(list(paid.items())[:2]) if absent else paid):
+        if releases(Ledger.open(path)) != (dict(list(paid.items())[:2]) if absent else paid):
             yield f"the ledger of {path.parent.name} is not the run's"
     for path in (folder / "sent.jsonl", *folder.glob("*/events.jsonl")):
         answers = defaultdict(set)
@@ -277,11 +250,17 @@ def main():
     )
     data, lost = load("synthetic:users=3,items=16,rows=21"), 0
     for fault in chosen:
-        with tempfile.TemporaryDirectory() as scratch:
+        with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
             folder, started = Path(scratch) / "federation", time.monotonic()
-            settings = {"epsilon": EPSILON, "min_cohort": 3, "rounds": 2, "rank": 2} | fault.settings
+            settings = {
+                "epsilon": EPSILON,
+                "min_cohort": 3,
+                "rounds": 2,
+                "rank": 2,
+                "reply_jitter": 0.02,
+            } | fault.settings
             found_federation(folder, data, len(DEVICES), **settings)
-            found = [] if run_through(fault, folder, processes) else ["the fault did not happen"]
+            found = [] if run_through(fault, folder, processes, stack) else ["the fault did not happen"]
             found += problems(fault, folder)
         lost += bool(found)
         print(f"{time.monotonic() - started:5.1f} s  {fault.name}: {'; '.join(found) or 'ok'}", flush=True)

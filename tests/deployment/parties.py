@@ -12,11 +12,11 @@ from pathlib import Path
 from cluster import found_federation
 
 from veilrec.aggregators.rpc import serving
-from veilrec.client.node import Device
+from veilrec.client.connection import Connection, https_client
+from veilrec.client.node import Participant
 from veilrec.data.load import load
 from veilrec.flower import Message, start_local_run
 from veilrec.flower.messages import SUM, Request, read_reports
-from veilrec.flower.node import Connection, https_client
 from veilrec.models.spectral.counts import ItemCounts
 from veilrec.privacy.accounting import Budget, Release
 from veilrec.privacy.rounds import Round
@@ -24,11 +24,11 @@ from veilrec.protocol.folder import PartyFolder
 from veilrec.protocol.options import JobOptions
 
 ROOT = Path(__file__).parents[2]
-PATIENT = JobOptions(wait=120, patience=120)
+PATIENT = JobOptions(wait=30, patience=120)
 THREE_USERS = load("synthetic:users=3,items=16,rows=21")
 
 
-class TakingTurns(Device):
+class TakingTurns(Participant):
     """Real devices have a process each, and do not share the CKKS library's state."""
 
     turn = threading.Lock()
@@ -67,21 +67,19 @@ class Parties:
         home = self.home(name)
         clients = clients or list(range(home.keys.first, home.keys.first + home.keys.users))
         request = Request(round_.model_dump_json(), (query or self.query).encode(), round_key, clients)
-        return Device(home).reply_to(Message(request.record(), 2, SUM))
+        return Participant(home).reply_to(Message(request.record(), 2, SUM))
 
     def reports(self, round_, round_key=b""):
         replies = [self.ask(name, round_, round_key=round_key) for name in self.names]
         return [report for reply in replies for report in read_reports(reply.content)]
 
     def client(self):
-        return https_client(self.federation.server.address, self.federation.server.certificate, 1 << 20)
+        return https_client(self.federation.server.address, self.federation.server.certificate)
 
     @contextlib.contextmanager
     def connected(self, name):
         with self.client() as client:
-            connection = Connection(client, self.home(name).keys.node, lambda: None)
-            with connection.online():
-                yield connection
+            yield Connection(client, self.home(name).fingerprint, self.home(name).keys.signing, ())
 
     @contextlib.contextmanager
     def aggregators(self):
@@ -119,6 +117,11 @@ def process(command, cwd, environment=None, **options):
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(started.pid, signal.SIGKILL)
+
+
+def paid(ledger):
+    """Its charges, whoever reported."""
+    return {key: (charge.release, charge.leak) for key, charge in ledger.charges.items()}
 
 
 def until(condition, seconds=180):

@@ -8,7 +8,7 @@ import shutil
 import numpy as np
 import pytest
 from cluster import free_address
-from parties import PATIENT, Parties
+from parties import PATIENT, Parties, paid
 
 from veilrec.aggregators.leader import CkksLeader, SharesLeader
 from veilrec.aggregators.rpc import aggregator_in
@@ -142,7 +142,7 @@ def test_a_round_that_an_upgrade_cut_off_is_finished_and_paid_once(tmp_path, mon
     with parties.aggregators(), parties.devices():
         run = train(parties.home("server"), tmp_path / "run", PATIENT)
     homes = [PartyFolder(path.parent) for path in parties.folder.glob("*/keys.json")]
-    assert all(home.ledger.charges == run.ledger.charges for home in homes)
+    assert all(paid(home.ledger) == paid(run.ledger) for home in homes)
     (aggregator,) = (home for home in homes if home.keys.role == "aggregator")
     assert len({entry["digest"] for entry in aggregator.log.read("released")}) == len(run.ledger.charges)
 

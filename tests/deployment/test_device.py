@@ -10,7 +10,7 @@ from parties import Parties
 
 from veilrec.aggregators.tallies import PlainTally
 from veilrec.api import device
-from veilrec.client.node import Device
+from veilrec.client.node import Participant
 from veilrec.client.options import RecommendOptions
 from veilrec.client.store import Store
 from veilrec.crypto import sealing, signing
@@ -19,8 +19,7 @@ from veilrec.errors import DataError, RefusedError, StorageError
 from veilrec.evaluation.options import LimitOptions
 from veilrec.evaluation.plan import AuditPlan
 from veilrec.evaluation.query import AuditQuery
-from veilrec.flower import Message, RecordDict
-from veilrec.flower.messages import MODEL, ROSTER, model_record, read_reports
+from veilrec.flower.messages import read_reports
 from veilrec.models.base import Popularity
 from veilrec.models.mult_vae import MultVae
 from veilrec.models.spectral.counts import ItemCounts
@@ -54,7 +53,7 @@ def paid(parties):
 
 
 def deliver(home, model):
-    return Device(home).reply_to(Message(model_record(pack_arrays(model.state())), 2, MODEL))
+    Store(home).keep_model(pack_arrays(model.state()))
 
 
 @pytest.mark.parametrize("settings", [{}, {"aggregation": "plain", "noise_at": "device"}], ids=str)
@@ -107,7 +106,6 @@ def test_a_device_refuses_silo_training_other_clients_and_huge_reports(tmp_path)
         parties.ask("device-1", parties.round(query=huge), huge),
         parties.ask("device-1", parties.round(), clients=[1]),
         parties.ask("device-1", parties.round(), clients=[0, 0]),
-        Device(parties.home("device-1")).reply_to(Message(RecordDict(), 2, ROSTER)),
     ]
     assert set(map(declined, replies)) == {"refused"}
     assert not paid(parties)
@@ -178,8 +176,9 @@ def test_a_device_recommends_from_the_last_model_that_fits(parties):
     store = Store(home)
     with pytest.raises(StorageError, match="no model yet"):
         device.recommend(store, RecommendOptions())
-    assert not declined(deliver(home, Popularity.of(np.arange(len(items)))))
-    assert declined(deliver(home, Popularity.of(np.arange(2)))) == "refused"
+    deliver(home, Popularity.of(np.arange(len(items))))
+    with pytest.raises(RefusedError):
+        deliver(home, Popularity.of(np.arange(2)))
     unseen = [item for item in reversed(items) if item not in device.export(store.dataset())["item"]]
     assert device.recommend(store, RecommendOptions(top=2))["item"].to_list() == unseen[:2]
     store.erase()
@@ -256,7 +255,7 @@ def test_a_withdrawn_device_answers_nothing_until_it_rejoins(parties):
     store.withdraw()
     assert declined(parties.ask("device-1", parties.round())) == "refused"
     with pytest.raises(RefusedError, match="withdrawn"):
-        Device(store.home).run()
+        Participant(store.home).run()
     store.rejoin()
     assert not declined(parties.ask("device-1", parties.round()))
 
@@ -285,7 +284,7 @@ def test_a_device_ranks_with_the_layer_for_its_own_group(tmp_path):
     usual, own, other = ([np.zeros((16, 1)), np.array([sign])] for sign in (1.0, -1.0, 1.0))
     decoder = [[np.arange(16.0)[None], np.zeros(16)]]
     model = MultVae(np.ones(16), np.arange(16), [usual], decoder, "gender", ["F", "M"], [own, other])
-    assert not declined(deliver(store.home, model))
+    deliver(store.home, model)
     unseen = [item for item in items if item not in device.export(store.dataset())["item"]]
     assert device.recommend(store, RecommendOptions(top=1))["item"].to_list() == unseen[-1:]
     device.add(store, None, [], ["Gender=F"], DataOptions())

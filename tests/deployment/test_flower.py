@@ -5,25 +5,18 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import veilrec
-from veilrec.flower import Message, RecordDict, name_message, start_local_run, wire
-from veilrec.flower.link import _FIRST_NODE, _REQUESTS
-from veilrec.flower.messages import GONE, MODEL, model_record, read_model
+from veilrec.flower import Message, RecordDict, name_message, start_local_run
+from veilrec.flower.messages import SUM
 from veilrec.flower.strategies import krum_choice, trim_mean
 
 # isort: split
 # After the adapter, which switches Flower's reporting off.
-from flwr.common import constant
-from flwr.proto import fleet_pb2 as fleet
-from flwr.supercore.protobuf.constants import PROTOBUF_MEDIA_TYPE
 from flwr.supercore.task_identity import TaskIdentity
-from flwr.superlink.routers.fleet.node_auth import authenticate_node
-from flwr.superlink.routers.fleet.router import router
 
 SOURCE = Path(veilrec.__file__).parent
 PUBLIC = {"flwr.app", "flwr.clientapp", "flwr.serverapp"}
@@ -53,32 +46,11 @@ def test_reporting_is_off_even_if_flower_was_imported_first():
 def test_a_message_needs_a_run_and_a_reply_refers_to_the_name_that_it_was_given():
     TaskIdentity.run_id = None
     with pytest.raises(RuntimeError):
-        Message(RecordDict(), 2, MODEL)
-    run, message = start_local_run(), Message(RecordDict(), 2, MODEL)
+        Message(RecordDict(), 2, SUM)
+    run, message = start_local_run(), Message(RecordDict(), 2, SUM)
     name_message(message, "first")
     reply = Message(RecordDict(), reply_to=message).metadata
     assert (reply.run_id, reply.reply_to_message_id) == (run.run_id, "first")
-
-
-def test_a_message_travels_whole_and_without_its_time():
-    start_local_run()
-    sent = wire.to_wire(Message(model_record(b"model"), 2, MODEL))
-    assert read_model(wire.from_wire(sent).content) == b"model"
-    assert not sent.metadata.created_at and not sent.metadata.ttl
-
-
-def test_the_paths_and_constants_are_flowers_own():
-    assert set(_REQUESTS) <= {route.path for route in router.routes}
-    assert (wire.MEDIA_TYPE, wire.HEARTBEAT_SECONDS) == (PROTOBUF_MEDIA_TYPE, constant.HEARTBEAT_MIN_INTERVAL)
-    assert GONE.code == constant.ErrorCode.NODE_UNAVAILABLE and _FIRST_NODE > constant.SUPERLINK_NODE_ID
-
-
-def test_flower_accepts_a_nodes_signature():
-    key, other = (wire.NodeKey(wire.new_node_key()[0]) for _ in range(2))
-    state = SimpleNamespace(protobuf_request=fleet.ActivateNodeRequest(public_key=key.public))
-    authenticate_node(SimpleNamespace(headers=key.headers(), state=state))
-    with pytest.raises(Exception, match="401"):
-        authenticate_node(SimpleNamespace(headers=other.headers(), state=state))
 
 
 def test_the_trimmed_mean_rounds_its_cut_down_and_krum_returns_the_records_it_was_given():

@@ -13,7 +13,7 @@ from parties import PATIENT, Parties
 
 from veilrec.aggregators import rpc
 from veilrec.api import device
-from veilrec.client.node import Device
+from veilrec.client.node import Participant
 from veilrec.client.options import RecommendOptions
 from veilrec.client.store import Store
 from veilrec.errors import RefusedError, ReportError, UnreachableError, VeilrecError
@@ -21,19 +21,14 @@ from veilrec.evaluation.options import LimitOptions
 from veilrec.evaluation.plan import AuditPlan
 from veilrec.evaluation.query import AuditQuery
 from veilrec.flower import Message
-from veilrec.flower.messages import MODEL, SUM, Request, model_record
-from veilrec.flower.node import Connection
-from veilrec.flower.wire import to_wire
+from veilrec.flower.messages import SUM, Request
 from veilrec.models.factors import FactorModel
 from veilrec.models.spectral.counts import ItemPairs
 from veilrec.models.validation import Vote
+from veilrec.protocol.calls import FILES, SYNC, File, Notice, Offer, authorization
 from veilrec.server.jobs import Server, remote_leader
 from veilrec.server.status import status
 from veilrec.storage import pack_arrays, unpack_arrays
-
-# isort: split
-# After the adapter, which switches Flower's reporting off.
-from flwr.proto import fleet_pb2 as fleet
 
 HEAD = np.arange(12)
 STATE = FactorModel(np.ones(16), HEAD, np.ones((12, 2)), np.ones((12, 2)), np.ones(12)).state()
@@ -83,7 +78,7 @@ def parties(tmp_path_factory):
 def answer(parties, message):
     """The first device's reply, if it has not failed or changed anything in refusing."""
     with restored(parties.folder / "device-1") as before:
-        own = Device(parties.home("device-1"))
+        own = Participant(parties.home("device-1"))
         own.folder.log = lambda event, **fields: events.append((event, fields.get("cause", "")))
         events = []
         reply = own.reply_to(message)
@@ -115,40 +110,31 @@ def test_a_spoilt_query_or_round_is_answered_or_refused_unpaid(parties, data):
 
 @given(spoilt_arrays(pack_arrays(STATE)))
 def test_a_spoilt_model_is_refused_or_can_rank(parties, packed):
-    answer(parties, Message(model_record(packed), 2, MODEL))
-
-
-def order(parties):
-    request = Request(parties.round().model_dump_json(), b"query", b"", [0])
-    return to_wire(Message(request.record(), 2, SUM))
+    with restored(parties.folder / "device-1"), contextlib.suppress(RefusedError):
+        (store := Store(parties.home("device-1"))).keep_model(packed)
+        assert len(device.recommend(store, RecommendOptions()))
 
 
 @given(st.data())
-def test_a_spoilt_answer_from_the_server_does_not_stop_a_device(parties, data):
-    body = data.draw(spliced(fleet.PullMessagesResponse(messages_list=[order(parties)]).SerializeToString()))
-    transport = httpx.MockTransport(lambda _: httpx.Response(200, content=body))
-    client = httpx.Client(base_url="https://server.invalid", transport=transport)
-    connection = Connection(client, parties.home("device-1").keys.node, lambda: None)
-    with contextlib.suppress(UnreachableError), connection.online():
-        pass
-    with contextlib.suppress(UnreachableError):
-        if message := connection.receive():
-            connection.send(answer(parties, message))
+def test_a_spoilt_notice_does_not_stop_a_device(parties, data):
+    query, model = parties.query.encode(), pack_arrays(STATE)
+    offer = Offer(
+        round=parties.round(index=1).model_dump_json(),
+        query=File.of(query),
+        round_key=File.of(b""),
+        held={0: 0},
+    )
+    notice = data.draw(spoilt_json(Notice(offer=offer, model=File.of(model)).model_dump_json().encode()))
 
+    def answer(request):
+        bodies = {f"{FILES}/{File.of(own).digest}/0": own for own in (query, model)} | {SYNC: notice}
+        return httpx.Response(200, stream=httpx.ByteStream(bodies.get(request.url.path, b"")))
 
-@pytest.fixture(scope="module")
-def connection(parties):
-    with Server(parties.home("server"), PATIENT).listening(), parties.connected("device-2") as connection:
-        yield connection
-
-
-@given(st.data())
-def test_a_spoilt_push_is_dropped_or_refused(parties, connection, data):
-    push = fleet.PushMessagesRequest(node=connection._node, messages_list=[order(parties)])
-    try:
-        connection._post("push-messages", data.draw(spliced(push.SerializeToString())))
-    except httpx.HTTPStatusError as error:
-        assert error.response.status_code in (400, 401)
+    client = httpx.Client(base_url="https://127.0.0.1", transport=httpx.MockTransport(answer))
+    with restored(parties.folder / "device-1"), pytest.MonkeyPatch.context() as patch:
+        patch.setattr("veilrec.client.node.https_client", lambda *_: client)
+        with contextlib.suppress(UnreachableError):
+            assert Participant(parties.home("device-1")).sync().declined != "failed"
 
 
 @pytest.fixture(scope="module", params=["shares", "ckks"])
@@ -204,7 +190,7 @@ def test_a_damaged_file_is_a_clear_error(parties, name, data):
         status(home)
         if name == "device-1":
             device.recommend(Store(home), RecommendOptions())
-            Connection(None, home.keys.node, None)
+            authorization(home.keys.signing, home.fingerprint, SYNC, b"")
             if parties.ask(name, parties.round()).has_error():
                 cause = home.log.read("declined")[-1]["cause"].partition(":")[0]
                 assert cause in {*REFUSALS, "StorageError"}

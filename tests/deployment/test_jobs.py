@@ -6,10 +6,9 @@ import math
 
 import numpy as np
 import pytest
-from parties import PATIENT, Parties, until
+from parties import PATIENT, Parties, paid
 
 from veilrec.aggregators.base import digest
-from veilrec.aggregators.leader import CkksLeader
 from veilrec.client.store import Store
 from veilrec.data.load import load
 from veilrec.errors import BudgetError, RefusedError, SettingsError, StorageError, UnreachableError
@@ -18,15 +17,12 @@ from veilrec.privacy.clipping import clip
 from veilrec.privacy.contribution import Shape
 from veilrec.privacy.journal import Journal
 from veilrec.privacy.ledger import Ledger
-from veilrec.privacy.private_sum import PrivateSum
+from veilrec.privacy.private_sum import NoRounds, PrivateSum
 from veilrec.privacy.users import Users
 from veilrec.report.audit import audit_page
-from veilrec.server.app import Roster
 from veilrec.server.audit import audit
-from veilrec.server.founding import enrol, revoke
 from veilrec.server.jobs import Server, train
 from veilrec.server.options import AuditJob
-from veilrec.server.rounds import DurableCollector
 from veilrec.server.status import status, status_text
 from veilrec.simulations.options import Settings
 from veilrec.simulations.simulation import Simulation
@@ -35,7 +31,7 @@ from veilrec.training.job import Training
 
 DATA = load("synthetic:users=30,items=40,rows=360")
 ADVERSARY = {"adversary_column": "group", "adversary_groups": ["a", "b"]}
-IMPATIENT = PATIENT.model_copy(update={"wait": 0, "patience": 0})
+IMPATIENT = PATIENT.model_copy(update={"wait": 0, "patience": 0, "round_timeout": 0.01})
 
 
 @pytest.mark.parametrize(
@@ -96,10 +92,10 @@ def test_retraining_and_audits_draw_on_the_same_ledgers(tmp_path):
     assert len(audited.result["audits"]) == 1
     assert 1.4 < found["privacy"]["epsilon"] == audited.ledger.spent < 1.5
     for name in ("server", "helper", *parties.names):
-        assert parties.home(name).ledger.charges == first.ledger.charges | audited.ledger.charges
+        assert paid(parties.home(name).ledger) == paid(first.ledger) | paid(audited.ledger)
     shown = status(parties.home("server"))
     assert len(json.loads(json.dumps(shown))["rounds"]) == shown["rounds_paid"]
-    assert "audit: 3 accepted" in status_text(shown)
+    assert "audit: 3 accepted of 3" in status_text(shown)
 
     with pytest.raises(StorageError, match="did not make"):
         train(Parties(tmp_path / "other").home("server"), tmp_path / "first", PATIENT)
@@ -113,7 +109,7 @@ def test_a_server_short_of_devices_stops_and_resumes_with_nothing_paid_twice(tmp
         assert not parties.home("helper").ledger.charges
         with parties.devices():
             run = train(parties.home("server"), tmp_path / "run", PATIENT)
-    assert parties.home("server").ledger.charges == run.ledger.charges
+    assert paid(parties.home("server").ledger) == paid(run.ledger)
 
 
 def test_a_server_stops_before_spending_if_its_helper_is_away(tmp_path):
@@ -129,28 +125,6 @@ def test_devices_that_refuse_are_not_waited_for(tmp_path):
     parties.ask("device-1", parties.round(share=1))
     with parties.aggregators(), parties.devices(), pytest.raises(RefusedError, match="1 over budget"):
         train(parties.home("server"), tmp_path / "run", PATIENT)
-
-
-def test_enrolment_changes_take_effect_while_the_server_runs(tmp_path):
-    parties = Parties(tmp_path / "federation", min_cohort=2)
-    home = parties.home("server")
-    server = Server(home, PATIENT)
-
-    def work(collector):
-        sums = PrivateSum(collector, home.federation.protocol, Ledger(home.federation.budget))
-        before = sums(parties.query, 0.5).users
-        revoke(parties.folder, ["device-1"])
-        return before, sums(parties.query, 0.5).users
-
-    with parties.aggregators(), parties.devices(), server.listening():
-        assert server.run(work, Journal()) == (3, 2)
-        enrol(parties.folder, ["newcomer"], 1)
-        with parties.devices("newcomer"):
-            until(lambda: len(server.link.grid.get_node_ids()) == 3)
-            revoke(parties.folder, ["newcomer"])
-            # Ends the request that the server holds open, so that the device can stop.
-            server.link.grid.push_messages([])
-    assert len(parties.home("device-1").ledger.charges) == 1
 
 
 @pytest.mark.parametrize("aggregation", ["shares", "ckks"])
@@ -211,7 +185,7 @@ def test_devices_answer_the_other_trainers_too(tmp_path, settings):
 def test_every_job_that_fits_the_epsilon_fits_the_leak_too(tmp_path):
     parties = Parties(tmp_path / "federation", nodes=1, total_epsilon=20)
     home, budget = parties.home("server"), Budget(4, parties.federation.delta)
-    collector = DurableCollector(None, home, None, Roster.of({0: (0, 1)}), PATIENT)
+    collector = NoRounds(np.ones(1, int))
     sums = PrivateSum(
         collector, home.federation.protocol, Ledger(budget), total_budget=home.federation.budget
     )
@@ -227,21 +201,6 @@ def test_a_job_that_could_run_out_of_rounds_is_refused_before_it_starts(tmp_path
     parties.home("server").ledger.charge("a-0", parties.round().charge)
     with pytest.raises(BudgetError, match="19 of the federation's --max-rounds"):
         train(parties.home("server"), tmp_path / "run", PATIENT)
-
-
-def test_a_revocation_during_a_ckks_round_reopens_it(tmp_path, monkeypatch):
-    parties = Parties(tmp_path / "federation", aggregation="ckks", min_cohort=2)
-    home, close = parties.home("server"), CkksLeader.close
-
-    def revoke_and_close(aggregation, tally):
-        revoke(parties.folder, ["device-1"])
-        return close(aggregation, tally)
-
-    monkeypatch.setattr(CkksLeader, "close", revoke_and_close)
-    server, round_ = Server(home, PATIENT), parties.round()
-    with parties.aggregators(), parties.devices(), server.listening():
-        _, turnout = server.run(lambda own: own.collect(round_, parties.query, np.arange(3)), Journal())
-    assert (turnout.accepted, len(home.log.read("reopened"))) == (2, 1)
 
 
 def test_an_audit_that_was_cut_short_is_not_replayed_for_other_risk_scores(tmp_path, monkeypatch):
@@ -275,4 +234,4 @@ def test_an_audit_that_was_cut_short_resumes_and_is_paid_once(tmp_path, monkeypa
         run, _ = audit(server, tmp_path / "run", job, audit_page)
     assert (len(run.result["audits"]), len(run.ledger.charges)) == (1, trained + 1)
     for name in ("server", "helper", *parties.names):
-        assert parties.home(name).ledger.charges == run.ledger.charges
+        assert paid(parties.home(name).ledger) == paid(run.ledger)

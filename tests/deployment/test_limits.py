@@ -1,14 +1,10 @@
 """Sizes past the stated limits are refused, and before they have taken much memory."""
 
-import contextlib
 import json
-import socket
-import ssl
 import tracemalloc
 from functools import partial
 
 import grpc
-import httpx
 import pytest
 from parties import PATIENT, Parties
 
@@ -17,33 +13,21 @@ from veilrec.aggregators.rpc import Remote
 from veilrec.client.screening import Screen
 from veilrec.data.load import load
 from veilrec.errors import DataError, RefusedError, SettingsError, StorageError
-from veilrec.flower.wire import MAX_VALUES, check_values
 from veilrec.models.registry import trainer_for
 from veilrec.privacy.contribution import Shape
 from veilrec.protocol.federation import FRAMING_BYTES, MAX_TEXT_BYTES
 from veilrec.protocol.keys import ENROLMENT
-from veilrec.protocol.options import host_and_port
 from veilrec.protocol.reports import report_bytes
 from veilrec.server.founding import enrol
-from veilrec.server.jobs import Server, train
+from veilrec.server.jobs import train
 from veilrec.server.options import FoundingSettings
 from veilrec.server.sizing import message_mb
 from veilrec.storage import pack_arrays
-
-# isort: split
-# After the adapter, which switches Flower's reporting off.
-from flwr.proto import fleet_pb2 as fleet
 
 
 @pytest.fixture(scope="module")
 def parties(tmp_path_factory):
     return Parties(tmp_path_factory.mktemp("limits") / "federation")
-
-
-@pytest.fixture(scope="module")
-def listening(parties):
-    with Server(parties.home("server"), PATIENT).listening():
-        yield
 
 
 @pytest.mark.parametrize("aggregation", ["shares", "ckks"])
@@ -119,38 +103,6 @@ def test_long_text_is_refused_unparsed(parties):
         assert peak < 2 * len(content)
 
 
-def test_a_message_of_too_many_values_is_refused_unparsed(parties, listening):
-    nested = fleet.PushMessagesRequest()
-    record = nested.messages_list.add().content.items.add().config_record
-    record.items.add().value.sint_list.vals.extend(bytes(MAX_VALUES))
-    with pytest.raises(ValueError, match="more than"):
-        check_values(nested.SerializeToString(), nested.DESCRIPTOR)
-    with parties.connected("device-1") as connection, pytest.raises(httpx.HTTPStatusError, match="400"):
-        signed = fleet.PushMessagesRequest(node=connection._node).SerializeToString()
-        connection._post("push-messages", signed + b"\x12\x00" * MAX_VALUES)
-
-
-def stranger(parties):
-    trust = ssl.create_default_context(cadata=parties.federation.server.certificate)
-    plain = socket.create_connection(host_and_port(parties.federation.server.address), timeout=60)
-    return trust.wrap_socket(plain, server_hostname="veilrec")
-
-
-def test_a_stranger_can_neither_send_endless_headers_nor_stay(parties, listening, monkeypatch):
-    with stranger(parties) as connection, pytest.raises((ConnectionError, ssl.SSLError)):
-        connection.sendall(b"GET /health HTTP/1.1\r\nhost: " + b"x" * (32 << 20))
-    monkeypatch.setattr("veilrec.flower.link._STRANGER_SECONDS", 0.01)
-    with contextlib.suppress(ConnectionError, ssl.SSLError), stranger(parties) as connection:
-        assert connection.recv(1) == b""
-
-
-def test_a_node_keeps_only_its_newest_connections(parties, listening):
-    with contextlib.ExitStack() as stack:
-        clients = [stack.enter_context(parties.connected("device-2"))._client for _ in range(6)]
-        closed = [client._transport._pool.connections[0].has_expired() for client in clients]
-    assert closed == [True] * 2 + [False] * 4
-
-
 def test_a_helper_unpacks_no_compressed_call(parties):
     channel, frame = Remote(parties.home("server"), parties.federation.aggregators[0]), bytes(1 << 20)
     with parties.aggregators():
@@ -160,7 +112,7 @@ def test_a_helper_unpacks_no_compressed_call(parties):
     assert error.value.code() == grpc.StatusCode.UNIMPLEMENTED
 
 
-def test_a_host_is_asked_for_no_more_reports_than_its_reply_can_hold(tmp_path):
+def test_a_hosts_reports_may_together_pass_the_largest_message(tmp_path):
     data = load("synthetic:users=20,items=500,rows=400")
     parties = Parties(tmp_path / "federation", data, nodes=1, head=500, rounds=1)
     with parties.aggregators(), parties.devices():

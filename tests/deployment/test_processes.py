@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import yaml
 from cluster import free_address
-from parties import ROOT, Parties, process, until
+from parties import ROOT, Parties, paid, process, until
 
 from veilrec.protocol.folder import PartyFolder
 from veilrec.training.run import Run
@@ -56,7 +56,7 @@ def test_the_guide_trains_recommends_and_audits(guide):
     assert re.search(r"^me,3,\d+,", output, re.MULTILINE)
     assert (folder / "run/report.html").exists()
     homes = [PartyFolder(path.parent) for path in folder.glob("fed/*/keys.json")]
-    assert [home.ledger.charges for home in homes] == [run.ledger.charges] * 5
+    assert [paid(home.ledger) for home in homes] == [paid(run.ledger)] * 5
 
 
 def test_no_process_connects_or_listens_anywhere_but_as_configured(guide):

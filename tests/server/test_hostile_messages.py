@@ -12,7 +12,7 @@ from support import Pairs, random_users, simulation, sketch
 
 from veilrec.errors import RefusedError, ReportError
 from veilrec.flower import ConfigRecord, Message, RecordDict, start_local_run
-from veilrec.flower.messages import SUM, Request, read_model, read_reports, read_roster, reports_record
+from veilrec.flower.messages import SUM, Request, read_reports, read_roster, reports_record
 from veilrec.privacy.accounting import Release
 from veilrec.privacy.rounds import Round
 from veilrec.protocol.reports import Report
@@ -106,7 +106,7 @@ def test_a_reply_with_other_fields_harms_nobody_else(changes):
 @given(st.dictionaries(st.sampled_from(["clients", "sizes", "query", "round_json", "model"]), values))
 def test_any_record_is_read_or_refused(changes):
     content = edited(Request("", b"", b"", [0]).record(), {"sizes": [1]} | changes)
-    for read in (Request.read, read_model, read_reports):
+    for read in (Request.read, read_reports):
         with contextlib.suppress(ReportError):
             read(content)
     with contextlib.suppress(ReportError):

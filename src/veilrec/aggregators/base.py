@@ -1,6 +1,7 @@
 """The limits that a helper or a key holder enforces for itself, whatever the server asks."""
 
 import hashlib
+import hmac
 import threading
 from collections.abc import Callable, Collection, Mapping
 from itertools import pairwise
@@ -8,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from veilrec.aggregators.members import Members
 from veilrec.crypto.randomness import Randomness
 from veilrec.errors import RefusedError
 from veilrec.privacy.journal import Journal, as_array
@@ -16,9 +18,9 @@ from veilrec.privacy.private_sum import require_cohort
 from veilrec.privacy.rounds import ProtocolTerms, Round
 from veilrec.protocol.folder import PartyFolder
 from veilrec.protocol.options import MAX_CLIENTS
-from veilrec.protocol.reports import Enrolment
 
 ByClient = Mapping[int, bytes]
+MAC_BYTES = 32
 
 
 class Verdicts(NamedTuple):
@@ -30,6 +32,11 @@ class Verifier(Protocol):
     """A helper or a key holder, in this process or over gRPC, or its delegate in a simulation's worker."""
 
     def verify(self, round_: Round, envelopes: ByClient, answers: ByClient) -> Verdicts: ...
+
+
+def voucher_for(sealing_key: bytes, round_: Round, client: int, sealed: bytes) -> bytes:
+    key = hmac.digest(sealing_key, b"veilrec voucher", "sha256")
+    return hmac.digest(key, round_.context(client) + sealed, "sha256") + sealed
 
 
 def pack(contents: ByClient) -> list[np.ndarray]:
@@ -58,10 +65,7 @@ class Aggregator:
         self.journal = folder.journal("rounds") if folder else Journal()
         self._lock = threading.Lock()
         self._admitted: Round | None = None
-
-    @property
-    def enrolment(self) -> Enrolment | None:
-        return self._folder.enrolment().signing_keys if self._folder else None
+        self.enrolment = Members(folder) if folder else None
 
     def check(self, round_: Round) -> None:
         """Lets the server learn of a refusal before any device has paid for the round."""

@@ -11,7 +11,7 @@ from typing import Self
 
 import numpy as np
 
-from veilrec.aggregators.base import Aggregator, ByClient, Verdicts
+from veilrec.aggregators.base import MAC_BYTES, Aggregator, ByClient, Verdicts, voucher_for
 from veilrec.crypto import sealing
 from veilrec.crypto.randomness import Randomness
 from veilrec.crypto.shares import Share
@@ -21,8 +21,6 @@ from veilrec.privacy.rounds import ProtocolTerms, Round
 from veilrec.protocol.federation import FEDERATION
 from veilrec.protocol.folder import PartyFolder
 from veilrec.protocol.reports import Enrolment, check_envelope, envelope_context
-
-_MAC_BYTES = 32
 
 
 def challenge_key(verify_key: bytes, round_: Round, client: int) -> bytes:
@@ -42,8 +40,7 @@ class HelperKeys:
         return round_.sharing.from_seed(sealing.unseal(self.sealing_key, sealed, context))
 
     def voucher(self, round_: Round, client: int, sealed: bytes) -> bytes:
-        key = hmac.digest(self.sealing_key, b"veilrec voucher", "sha256")
-        return hmac.digest(key, round_.context(client) + sealed, "sha256") + sealed
+        return voucher_for(self.sealing_key, round_, client, sealed)
 
 
 class ShareVerifier:
@@ -123,7 +120,7 @@ class Helper(Aggregator):
 
     def release(self, round_: Round, vouchers: ByClient) -> np.ndarray:
         """The helper's share of the sum, with the full noise."""
-        verifier, seeds = self.verifier(round_), {c: own[_MAC_BYTES:] for c, own in vouchers.items()}
+        verifier, seeds = self.verifier(round_), {c: own[MAC_BYTES:] for c, own in vouchers.items()}
         # A stored answer needs no vouchers, and those of version 0.1.0 no longer verify.
         if self.journal.get(round_.key) is None and not all(
             hmac.compare_digest(vouchers[client], self._keys.voucher(round_, client, sealed))

@@ -1,12 +1,13 @@
 """The only party that can decrypt under `ckks`. It never sees a single client's ciphertext."""
 
+import hmac
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 
-from veilrec.aggregators.base import Aggregator, ByClient, Verdicts
+from veilrec.aggregators.base import MAC_BYTES, Aggregator, ByClient, Verdicts, voucher_for
 from veilrec.crypto import ckks, sealing
 from veilrec.crypto.randomness import Randomness
 from veilrec.errors import RefusedError, ReportError, require_extra
@@ -21,23 +22,28 @@ _KEYS = "round-keys"
 
 @dataclass(frozen=True)
 class EnvelopeVerifier:
-    """An envelope holds the seed of its report's mask, and is its own voucher. This cannot decrypt."""
+    """An envelope holds the seed of its report's mask. This cannot decrypt.
+
+    A voucher is the sealed seed under a MAC, so a report that was counted outlasts its client's revocation.
+    """
 
     sealing_key: bytes = field(repr=False)
     enrolment: Enrolment | None
 
-    def seed(self, round_: Round, client: int, envelope: bytes) -> bytes:
-        context = envelope_context(round_, client, 0)
-        return sealing.unseal(
-            self.sealing_key, check_envelope(envelope, context, client, self.enrolment), context
-        )
+    def seed(self, round_: Round, client: int, voucher: bytes) -> bytes:
+        sealed = voucher[MAC_BYTES:]
+        if not hmac.compare_digest(voucher, voucher_for(self.sealing_key, round_, client, sealed)):
+            raise ReportError("a report has not been verified for this round")
+        return sealing.unseal(self.sealing_key, sealed, envelope_context(round_, client, 0))
 
     def verify(self, round_: Round, envelopes: ByClient, answers: ByClient) -> Verdicts:
         verdicts = Verdicts({}, {})
         for client, envelope in envelopes.items():
             with suppress(ReportError):
-                self.seed(round_, client, envelope)
-                verdicts.vouchers[client] = envelope
+                sealed = check_envelope(envelope, envelope_context(round_, client, 0), client, self.enrolment)
+                voucher = voucher_for(self.sealing_key, round_, client, sealed)
+                self.seed(round_, client, voucher)
+                verdicts.vouchers[client] = voucher
         return verdicts
 
 
@@ -87,7 +93,7 @@ class KeyHolder(Aggregator):
 
         def decrypt(noise: np.ndarray) -> np.ndarray:
             verifier = self.delegate(round_)
-            seeds = [verifier.seed(round_, client, envelope) for client, envelope in vouchers.items()]
+            seeds = [verifier.seed(round_, client, voucher) for client, voucher in vouchers.items()]
             return round_.ckks.decrypt(self._key(round_, "secret"), ciphertext, seeds, noise)
 
         total = self._release_once(round_, vouchers, decrypt)

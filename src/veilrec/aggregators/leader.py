@@ -49,10 +49,6 @@ class Leader(ABC, Generic[T]):
     def release(self, tally: T) -> np.ndarray:
         return self.finish(tally.round, self.close(tally))
 
-    def counted(self, closed: Closed) -> set[int] | None:
-        """The clients of `closed`, if a revocation can still make `finish` reject it."""
-        return None
-
     @abstractmethod
     def _tally(self, round_: Round, verifiers: Sequence[Any]) -> T: ...
 
@@ -107,9 +103,6 @@ class CkksLeader(Leader[CkksTally]):
 
     def finish(self, round_: Round, closed: Closed) -> np.ndarray:
         return self.peers[0].release(round_, unpack(*closed["tokens"]), closed["ciphertext"].tobytes())
-
-    def counted(self, closed: Closed) -> set[int]:
-        return set(unpack(*closed["tokens"]))
 
 
 def leader_for(

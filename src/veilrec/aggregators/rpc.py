@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import sqlite3
 import threading
 import time
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ from pydantic.alias_generators import to_snake
 from veilrec.aggregators.base import ByClient, Verdicts, pack, unpack
 from veilrec.aggregators.helper import Helper
 from veilrec.aggregators.key_holder import KeyHolder
+from veilrec.aggregators.monitoring import monitored
 from veilrec.errors import BudgetError, RefusedError, ReportError, StorageError, UnreachableError
 from veilrec.privacy.journal import as_array
 from veilrec.privacy.rounds import Round, read_round
@@ -40,7 +42,7 @@ _VERDICTS = {
     BudgetError: grpc.StatusCode.PERMISSION_DENIED,
     RefusedError: grpc.StatusCode.FAILED_PRECONDITION,
 }
-_CALL_SECONDS, _RETRY_SECONDS = 3600, 0.2
+_CALL_SECONDS, _RETRY_SECONDS = 3600, 0.5
 # Of one Verify call, and so of its answer. It is well within the smallest limit on a message.
 _BATCH_BYTES = 4 << 20
 # A voucher, its client's id and where it ends.
@@ -100,7 +102,7 @@ def answer(aggregator: Helper | KeyHolder, method: MethodDescriptor, request: by
 
 
 @contextlib.contextmanager
-def serving(folder: PartyFolder, address: str) -> Iterator[grpc.Server]:
+def serving(folder: PartyFolder, address: str, metrics: str | None = None) -> Iterator[grpc.Server]:
     """Only the federation's server can connect, and this party itself for health checks."""
     aggregator, one_at_a_time = aggregator_in(folder), threading.Lock()
     service = SERVICES[type(aggregator).__name__]
@@ -114,7 +116,7 @@ def serving(folder: PartyFolder, address: str) -> Iterator[grpc.Server]:
             reason = str(error)[:_REASON_CHARACTERS]
             folder.log("rejected" if isinstance(error, ReportError) else "refused", call=name, reason=reason)
             return context.abort(_VERDICTS[type(error)], reason)
-        except (StorageError, OSError) as error:
+        except (StorageError, OSError, sqlite3.Error) as error:
             folder.log("failed", call=name, reason=str(error))
             return context.abort(grpc.StatusCode.UNAVAILABLE, "its storage has failed")
 
@@ -140,7 +142,8 @@ def serving(folder: PartyFolder, address: str) -> Iterator[grpc.Server]:
     server.add_secure_port(address, credentials)
     server.start()
     try:
-        yield server
+        with monitored(folder, metrics, lambda: {"clients": len(aggregator.enrolment or ())}):
+            yield server
     finally:
         server.stop(grace=1).wait()
 
@@ -236,9 +239,8 @@ def _cause(error: grpc.RpcError) -> str:
     return details
 
 
-def run_service(folder: PartyFolder, listen: str | None = None) -> None:
+def run_service(folder: PartyFolder, listen: str | None = None, metrics: str | None = None) -> None:
     address = listen or folder.card.address
-    with folder.running(), serving(folder, address) as server:
-        nodes = len(folder.enrolment().active)
-        folder.log("listening", address=address, federation=folder.fingerprint, nodes=nodes)
-        server.wait_for_termination()
+    with folder.running(), serving(folder, address, metrics):
+        folder.log("listening", address=address, federation=folder.fingerprint)
+        threading.Event().wait()

@@ -1,9 +1,10 @@
 """The server's running sum under each aggregation. Reports stream through, and none is kept."""
 
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -13,10 +14,13 @@ from veilrec.errors import RefusedError, ReportError
 from veilrec.privacy.clipping import Clipped
 from veilrec.privacy.rounds import Round
 from veilrec.protocol.reports import ENVELOPE_ROOM, Report, factor_bytes, unpack_factors
+from veilrec.storage import pack_arrays, unpack_arrays
 
 
 class Tally(ABC):
     """A round's sum, or a part that `merge` joins to the rest. A rejected report changes only `rejected`."""
+
+    total: Any
 
     def __init__(self, round_: Round) -> None:
         self.round = round_
@@ -44,6 +48,21 @@ class Tally(ABC):
         self.accepted |= other.accepted
         self.rejected += other.rejected
         self.received_bytes += other.received_bytes
+
+    def saved_total(self) -> bytes:
+        return pack_arrays({"total": self.total})
+
+    def saved_vouchers(self, client: int) -> bytes:
+        return b""
+
+    def restore(self, total: bytes | None, vouchers: Mapping[int, bytes]) -> None:
+        """Take up a sum, and the clients in it, as they were saved."""
+        self.accepted = set(vouchers)
+        if total:
+            self._restore_total(total)
+
+    def _restore_total(self, total: bytes) -> None:
+        self.total = unpack_arrays(total)["total"].copy()
 
     @abstractmethod
     def _add_all(self, reports: list[Report]) -> None:
@@ -99,6 +118,15 @@ class VouchedTally(Tally):
         for mine, theirs in zip(self.vouchers, other.vouchers, strict=True):
             mine.update(theirs)
 
+    def saved_vouchers(self, client: int) -> bytes:
+        return json.dumps([own.get(client, b"").hex() for own in self.vouchers]).encode()
+
+    def restore(self, total: bytes | None, vouchers: Mapping[int, bytes]) -> None:
+        super().restore(total, vouchers)
+        for client, saved in vouchers.items():
+            for kept, own in zip(self.vouchers, json.loads(saved), strict=True):
+                kept[client] = bytes.fromhex(own)
+
     def _envelopes(self, reports: Iterable[Report], party: int) -> dict[int, bytes]:
         """One client's oversized envelope must not make a call that can never succeed."""
         envelopes = {report.client: report.envelope(party, len(self.verifiers)) for report in reports}
@@ -153,6 +181,12 @@ class CkksTally(VouchedTally):
     def merge(self, other: Self) -> None:
         super().merge(other)
         self.total.merge(other.total)
+
+    def saved_total(self) -> bytes:
+        return self.total.to_bytes()
+
+    def _restore_total(self, total: bytes) -> None:
+        self.total.add(total)
 
     def _add_all(self, reports: list[Report]) -> None:
         vouchers = self.verifiers[0].verify(self.round, self._envelopes(reports, 0), {}).vouchers

@@ -123,9 +123,9 @@ def key_holder(folder: Folder, *, listen: str | None = None) -> None:
 
 def client(folder: Folder, *, server: str | None = None) -> None:
     """Answer rounds until `withdraw`. `server` replaces the address in the federation file."""
-    from veilrec.client.node import Device
+    from veilrec.client.node import Participant
 
-    Device(_open(folder, "client")).run(server)
+    Participant(_open(folder, "client")).run(server)
 
 
 def status(folder: Folder) -> Status:

@@ -1,84 +1,192 @@
-"""A device's long-lived process: it runs the installed ClientApp on whatever messages the server has."""
+"""A device's side of a contact: it runs the installed ClientApp on the open round, and takes the model."""
 
+import contextlib
 import random
 import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import cast
 
 from veilrec.client.app import client_app
-from veilrec.client.reporting import DeviceClients, dither
+from veilrec.client.connection import Connection, RoundClosed, https_client
+from veilrec.client.reporting import DeviceClients, hold_seconds, leaving_on_time, rehearse
 from veilrec.client.store import CONTACT, Store
 from veilrec.errors import BudgetError, RefusedError, ReportError, UnreachableError, require_extra
-from veilrec.flower import Message, RecordDict, local_context
-from veilrec.flower.messages import MODEL, SUM, Request, read_model, refusal
-from veilrec.flower.node import Connection, https_client
-from veilrec.protocol.federation import MAX_TEXT_BYTES
+from veilrec.flower import Message, local_context, start_local_run
+from veilrec.flower.messages import SUM, Request, reason_of, refusal
+from veilrec.privacy.rounds import Round, read_round
+from veilrec.protocol.calls import Contact, File, Notice, Offer, Reason
 from veilrec.protocol.folder import PartyFolder
-from veilrec.protocol.options import checked
+from veilrec.protocol.reports import report_bytes
+from veilrec.storage import write_atomically
 
 _LEAST_PAUSE, _LONGEST_PAUSE = 0.2, 10.0
+_NODE = 2
+# Of the reports that a host holds in memory at once.
+_BATCH_BYTES = 8 << 20
 
 
-class Device:
+@dataclass
+class Synced:
+    """What one contact with the server did."""
+
+    reports: int = 0
+    """How many the server has acknowledged. It has them on disk."""
+    waiting: int = 0
+    """Reports that were made and not sent: they were deferred, or the round had closed."""
+    declined: str | None = None
+    """Why the device left the open round out: `over budget`, `refused` or `failed`."""
+    new_model: bool = False
+
+    def __str__(self) -> str:
+        report = f"Reports sent: {self.reports:,}" + (f", not sent: {self.waiting:,}" if self.waiting else "")
+        report = f"Round declined: {self.declined}" if self.declined else report
+        return f"{report}. {'A new model has arrived' if self.new_model else 'No new model'}."
+
+
+class Participant:
     def __init__(self, folder: PartyFolder) -> None:
         self.folder, self.store = folder, Store(folder)
         self._app = client_app(lambda _: DeviceClients.of(self.store), self.store.screen.decode)
+        self._downloads, self._model_name = folder.path / "downloads", folder.path / "model.sha256"
 
     def reply_to(self, message: Message) -> Message:
         """The details of a failure go to the device's own log. The server gets one of three fixed words."""
         try:
             with self.store.lock:
-                return self._handle(message)
+                return self._app(message, local_context())
         except Exception as error:
-            refused = isinstance(error, RefusedError | ReportError)
-            reason = "over budget" if isinstance(error, BudgetError) else "refused" if refused else "failed"
-            self.folder.log("declined", reason=reason, cause=f"{type(error).__name__}: {error}"[:300])
-            return Message(refusal(reason), reply_to=message)
+            return Message(refusal(self._declined(error)), reply_to=message)
 
-    def run(self, server: str | None = None) -> None:
-        """Serve until the owner withdraws. An absent server is tried less often the longer it is away."""
+    def sync(self, server: str | None = None, proxy: str | None = None, *, defer: bool = False) -> Synced:
+        with self._connected(server, proxy) as connection:
+            return self._contact(connection, defer=defer)
+
+    def run(self, server: str | None = None, proxy: str | None = None) -> None:
+        """Sync until the owner withdraws. An absent server is tried less often the longer it is away."""
+        with self._connected(server, proxy, pauses=()) as connection:
+            self.folder.log("started", federation=self.folder.fingerprint)
+            last_seen, complaint = time.monotonic(), ""
+            while not self.store.is_withdrawn:
+                try:
+                    self._contact(connection, waits=not complaint)
+                    last_seen, complaint = time.monotonic(), ""
+                except UnreachableError as error:
+                    if str(error) != complaint:
+                        complaint = str(error)
+                        self.folder.log("offline", reason=complaint)
+                    pause = min(max((time.monotonic() - last_seen) / 20, _LEAST_PAUSE), _LONGEST_PAUSE)
+                    time.sleep(pause * random.uniform(0.5, 1))
+            self.folder.log("withdrawn")
+
+    @contextlib.contextmanager
+    def _connected(
+        self, server: str | None, proxy: str | None, **options: tuple[float, ...]
+    ) -> Iterator[Connection]:
         folder, federation = self.folder, self.folder.federation
         if self.store.is_withdrawn:
             raise RefusedError(f"{folder.path} has withdrawn; `veilrec deploy rejoin` undoes that")
         if federation.protocol.aggregation == "ckks":
             require_extra("ckks", "a device in a ckks federation")
-        address = checked(server or federation.server.address)
-        client = https_client(address, federation.server.certificate, federation.max_message_bytes)
-        connection = Connection(client, folder.keys.node, (folder.path / CONTACT).touch)
+        client = https_client(server or federation.server.address, federation.server.certificate, proxy)
         with folder.running(), client:
-            folder.log("started", server=address, federation=folder.fingerprint)
-            self._stay_online(connection)
-            folder.log("withdrawn")
+            self._downloads.mkdir(exist_ok=True)
+            start_local_run()
+            yield Connection(client, folder.fingerprint, folder.keys.signing, **options)
 
-    def _stay_online(self, connection: Connection) -> None:
-        last_seen, complaint = time.monotonic(), ""
-        while not self.store.is_withdrawn:
-            try:
-                with connection.online():
-                    while not self.store.is_withdrawn:
-                        self._answer_one(connection)
-                        last_seen, complaint = time.monotonic(), ""
-            except UnreachableError as error:
-                if str(error) != complaint:
-                    complaint = str(error)
-                    self.folder.log("offline", reason=complaint)
-                pause = min(max((time.monotonic() - last_seen) / 20, _LEAST_PAUSE), _LONGEST_PAUSE)
-                time.sleep(pause * random.uniform(0.5, 1))
+    def _contact(self, connection: Connection, *, waits: bool = False, defer: bool = False) -> Synced:
+        synced, notice = Synced(), self._ask(connection, waits=waits)
+        offer, wanted = notice.offer, [notice.model]
+        wanted += [offer.query, offer.round_key] if offer else []
+        for path in self._downloads.iterdir():
+            if path.name not in {file.digest for file in wanted if file}:
+                path.unlink()
+        # The model comes first, so that no call follows deferred work.
+        if notice.model:
+            synced.new_model = self._take_model(connection, notice.model)
+        if offer and offer.held and not self.store.is_withdrawn:
+            self._report(connection, offer, synced, defer=defer)
+        elif notice.model and not waits:
+            self._ask(connection)
+        return synced
 
-    def _answer_one(self, connection: Connection) -> None:
-        message = connection.receive()
-        if message and not self.store.is_withdrawn:
-            reply = self.reply_to(message)
-            dither(self.folder.federation.reply_jitter)
-            connection.send(reply)
+    def _ask(
+        self, connection: Connection, *, waits: bool = False, declines: tuple[str, Reason] | None = None
+    ) -> Notice:
+        model = self._model_name.read_text("ascii", "replace") if self._model_name.exists() else ""
+        notice = connection.sync(Contact(model=model[:64], declines=declines, waits=waits))
+        (self.folder.path / CONTACT).touch()
+        return notice
 
-    def _handle(self, message: Message) -> Message:
-        if not message.has_content():
-            raise RefusedError("the message is empty")
-        if message.metadata.message_type == MODEL:
-            self.store.keep_model(read_model(message.content))
+    def _take_model(self, connection: Connection, file: File) -> bool:
+        """One that is refused is noted too, or it would be fetched for ever."""
+        is_kept = False
+        try:
+            self.store.keep_model(self._fetch(connection, file))
             self.folder.log("model")
-            return Message(RecordDict(), reply_to=message)
-        if message.metadata.message_type != SUM:
-            raise RefusedError("a device answers rounds and takes models, and does nothing else")
-        if len(Request.read(message.content).round_json) > MAX_TEXT_BYTES:
-            raise RefusedError("the round's terms are too long")
-        return self._app(message, local_context())
+            is_kept = True
+        except RefusedError as error:
+            self._declined(error)
+        write_atomically(self._model_name, file.digest.encode())
+        (self._downloads / file.digest).unlink(missing_ok=True)
+        return is_kept
+
+    def _fetch(self, connection: Connection, file: File) -> bytes:
+        self.folder.federation.check_size("a file", file.size)
+        return connection.download(file, self._downloads)
+
+    def _report(self, connection: Connection, offer: Offer, synced: Synced, *, defer: bool) -> None:
+        clients, outbox = sorted(offer.held), self.store.outbox
+        try:
+            round_ = read_round(offer.round)
+        except RefusedError as error:
+            raise UnreachableError(f"no usable answer from the server: {error}") from error
+        is_made = round_.key in self.folder.ledger.charges and all(map(outbox.get, clients))
+        try:
+            # A round that the device cannot pay for is not worth a download.
+            self.folder.federation.admit(round_, self.folder.ledger)
+            query, round_key = (self._fetch(connection, file) for file in (offer.query, offer.round_key))
+            if not defer:
+                rehearse(self.store, round_, self.store.screen.decode(query), round_key)
+        except RefusedError as error:
+            synced.declined = self._declined(error)
+        else:
+            with contextlib.nullcontext() if defer else self._held(round_, len(clients)):
+                synced.declined = self._make(round_, Request(offer.round, query, round_key, clients))
+            synced.waiting = 0 if synced.declined else len(clients)
+            if defer and not is_made:
+                return
+        if synced.declined:
+            self._ask(connection, declines=(round_.key, cast("Reason", synced.declined)))
+            return
+        with contextlib.suppress(RoundClosed):
+            for client in clients:
+                # The owner may have erased it meanwhile.
+                with self.store.lock:
+                    report = outbox.get(client)
+                if report:
+                    connection.upload(round_.key, report, offer.held[client])
+                    synced.reports, synced.waiting = synced.reports + 1, synced.waiting - 1
+
+    def _held(self, round_: Round, clients: int) -> contextlib.AbstractContextManager[None]:
+        federation = self.folder.federation
+        users = self.folder.keys.users if federation.protocol.silos else clients
+        seconds = hold_seconds(round_, users, len(federation.items), federation.reply_jitter)
+        return leaving_on_time(seconds, lambda at: self.folder.log("overran", round=round_.key, seconds=at))
+
+    def _make(self, round_: Round, request: Request) -> str | None:
+        """Fill the outbox, or say why not."""
+        step = max(1, _BATCH_BYTES // report_bytes(round_))
+        for start in range(0, len(request.clients), step):
+            part = Request(**vars(request) | {"clients": request.clients[start : start + step]})
+            if reason := reason_of(self.reply_to(Message(part.record(), _NODE, SUM))):
+                return reason
+        return None
+
+    def _declined(self, error: Exception) -> Reason:
+        refused = isinstance(error, RefusedError | ReportError)
+        reason: Reason = (
+            "over budget" if isinstance(error, BudgetError) else "refused" if refused else "failed"
+        )
+        self.folder.log("declined", reason=reason, cause=f"{type(error).__name__}: {error}"[:300])
+        return reason

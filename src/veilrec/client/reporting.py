@@ -1,7 +1,6 @@
 """The simulator's client code, inside the limits on budget and timing that a real device keeps for itself."""
 
 import hashlib
-import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -25,37 +24,41 @@ from veilrec.privacy.users import Users
 from veilrec.protocol.keys import client_sizes
 from veilrec.protocol.reports import Report, check_round_key, report_bytes
 
-# A user is allowed this many times the slowest stand-in, and a batch this share of the jitter besides.
-_MARGIN, _SLACK = 3, 0.25
+# A device's hold, in units of the federation's reply_jitter: at least, and more by the size of its work.
+_LEAST, _PER_USER, _PER_USER_ITEM, _PER_BYTE = 5, 0.25, 1 / 80_000, 1 / 20e6
+_LATER = 4
+_REHEARSED: set[type[Query]] = set()
 
 
-def allowance(work: Callable[[Users], object], items: int, users: int, jitter: float) -> float:
-    """Seconds for `work` on each of `users` histories, from trying it on public ones.
-
-    That also loads and compiles whatever a real history could be the first to need.
-    """
-    stand_ins = np.arange(0), np.arange(0, items, 2), np.arange(items)
-    histories = [_stand_in(own, items) for own in stand_ins]
-    slowest = max(min(_seconds(work, history) for _ in range(2)) for history in histories)
-    return _MARGIN * slowest * users + _SLACK * jitter
+def hold_seconds(round_: Round, users: int, items: int, unit: float) -> float:
+    """How long after the start of its work a node sends its reports. It follows from public sizes alone."""
+    reports = 1 if round_.protocol.silos else users
+    work = users * (_PER_USER + _PER_USER_ITEM * items) + reports * _PER_BYTE * report_bytes(round_)
+    return unit * (_LEAST + work)
 
 
 @contextmanager
-def lasting(seconds: float, on_overrun: Callable[[float], object]) -> Iterator[None]:
-    """The block takes `seconds`, however soon its work ends. `on_overrun` gets any seconds beyond."""
-    deadline = time.monotonic() + seconds
-    try:
-        yield
-    finally:
-        if (left := deadline - time.monotonic()) > 0:
-            time.sleep(left)
-        else:
-            on_overrun(-left)
+def leaving_on_time(seconds: float, on_overrun: Callable[[float], object]) -> Iterator[None]:
+    """The block ends after `seconds`. If its work is not done by then, after 4 times that, 16, and so on."""
+    started, departure = time.monotonic(), seconds
+    yield
+    while started + departure < time.monotonic():
+        departure *= _LATER
+    if departure > seconds:
+        on_overrun(departure)
+    time.sleep(max(0, started + departure - time.monotonic()))
 
 
-def dither(jitter: float) -> None:
-    """Hides what is left: two times that differ by d can be told apart with an advantage of d / jitter."""
-    time.sleep(random.SystemRandom().uniform(0, jitter))
+def rehearse(store: Store, round_: Round, query: Query, round_key: bytes) -> None:
+    """Report on public histories, which loads and compiles what a real one could be the first to need."""
+    if type(query) in _REHEARSED:
+        return
+    items, protocol = len(store.home.federation.items), store.home.federation.protocol
+    for own in np.arange(0), np.arange(0, items, 2), np.arange(items):
+        client = Clients(np.arange(1), np.ones(1, int), _stand_in(own, items), protocol, Randomness.secure())
+        with suppress(Exception):
+            client.reports(round_, query, round_key, [0])
+    _REHEARSED.add(type(query))
 
 
 def _stand_in(own: np.ndarray, items: int) -> Users:
@@ -63,13 +66,6 @@ def _stand_in(own: np.ndarray, items: int) -> Users:
     likes, seen = (binary_matrix(row, np.array([len(row)]), items) for row in (own, np.arange(1, items, 2)))
     times = csr_array((own.astype(float), likes.indices, likes.indptr), likes.shape)
     return replace(Users.of(likes), unliked=seen, times=times)
-
-
-def _seconds(work: Callable[[Users], object], users: Users) -> float:
-    started = time.monotonic()
-    with suppress(Exception):
-        work(users)
-    return time.monotonic() - started
 
 
 @dataclass
@@ -111,27 +107,17 @@ class DeviceClients(Clients):
             raise
 
     def clipped(self, round_: Round, query: Query, rows: np.ndarray) -> Clipped:
-        """It takes a time that is set before any history is touched.
-
-        The query meets one user at a time, so that no user can change what another adds.
-        """
-        home, federation = self.store.home, self.store.home.federation
-
-        def rehearse(stand_in: Users) -> None:
-            Clients.clipped(replace(self, users=stand_in), round_, query, np.arange(1))
-
+        """The query meets one user at a time, so that no user can change what another adds."""
         if not self.protocol.silos:
             rows = self.store.places(round_)[rows]
-        seconds = allowance(rehearse, len(federation.items), len(rows), federation.reply_jitter)
-        with lasting(seconds, lambda late: home.log("overran", round=round_.key, seconds=round(late, 3))):
-            alone = [self._clipped_alone(round_, query, row) for row in rows]
-            clipped = Clipped(
-                round_.bounds,
-                [_stacked(term) for term in zip(*(one.lefts for one in alone), strict=True)],
-                [np.vstack(term) for term in zip(*(one.rights for one in alone), strict=True)],
-            )
-            # Squaring a sparse row would take a time that grows with the square of its length.
-            return clipped.dense() if round_.shape.square else clipped
+        alone = [self._clipped_alone(round_, query, row) for row in rows]
+        clipped = Clipped(
+            round_.bounds,
+            [_stacked(term) for term in zip(*(one.lefts for one in alone), strict=True)],
+            [np.vstack(term) for term in zip(*(one.rights for one in alone), strict=True)],
+        )
+        # Squaring a sparse row would take a time that grows with the square of its length.
+        return clipped.dense() if round_.shape.square else clipped
 
     def _clipped_alone(self, round_: Round, query: Query, row: int) -> Clipped:
         """Whether a query fails can depend on a history, so a failure looks like any other report: zeros."""

@@ -6,18 +6,16 @@ from typing import Any, Self
 
 from veilrec.errors import ReportError
 from veilrec.flower import ConfigRecord, Error, Message, RecordDict
-from veilrec.flower.grid import GONE
 from veilrec.protocol.reports import Report
 
 ROSTER = "query.roster"
 SUM = "train.sum"
-MODEL = "query.model"
 
 _MOST_CLIENTS = 1 << 16
 """In one message. An empty report takes a few bytes to send, and far more to hold."""
 _MOST_USERS = 1 << 31
 
-REASONS = {GONE.code: "gone", 100: "failed", 101: "refused", 102: "over budget"}
+REASONS = {100: "failed", 101: "refused", 102: "over budget"}
 """Why a node sent no report, by error code. Nothing else about a failure leaves a device."""
 
 
@@ -50,14 +48,6 @@ def refusal(reason: str) -> Error:
 def reason_of(reply: Message) -> str | None:
     """A node's own text is never read, so it reaches no log."""
     return REASONS.get(reply.error.code, "failed") if reply.has_error() else None
-
-
-def model_record(packed: bytes) -> RecordDict:
-    return _record(model=packed)
-
-
-def read_model(content: RecordDict) -> bytes:
-    return _value(content, "model", bytes)
 
 
 def roster_record(clients: list[int], sizes: list[int]) -> RecordDict:

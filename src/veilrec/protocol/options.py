@@ -23,6 +23,11 @@ def checked(address: str) -> str:
     return address
 
 
+def is_url(server: str) -> bool:
+    """Whether devices reach the server through a reverse proxy, and not at HOST:PORT."""
+    return server.startswith("https://")
+
+
 def listen(address: str) -> socket.socket:
     host, port = host_and_port(address)
     try:
@@ -92,7 +97,7 @@ class FederationOptions(BaseModel):
         default=0.2,
         gt=0,
         le=LONGEST_JITTER,
-        description="A device delays each reply by a secret time of up to this many seconds.",
+        description="Scales the fixed time after which a report leaves: 5 times this many seconds, or more.",
     )
 
 
@@ -105,14 +110,27 @@ class JobOptions(BaseModel):
     aggregator: Addresses = Field(
         default=(), description="Reach the helpers or key holder here, not at their pinned addresses."
     )
-    wait: float = Field(
-        default=30, ge=0, description="Seconds to wait for every node before the first round."
+    metrics: Address | None = Field(default=None, description="Serve Prometheus metrics at this HOST:PORT.")
+    target: int | None = Field(
+        default=None,
+        ge=1,
+        le=MAX_CLIENTS,
+        description="Plan for this many clients. Default: all that are enrolled.",
     )
-    round_timeout: float = Field(
-        default=600,
+    quorum: float = Field(
+        default=0.25, gt=0, le=1, description="Share of its target without which a round does not close."
+    )
+    round_timeout: float | None = Field(
+        default=None,
         gt=0,
-        description="Seconds that a round waits for slow nodes, beyond what their users need.",
+        description="A round's deadline, in seconds. Default: 2 for each enrolled node, from 600 to a day.",
+    )
+    wait: float = Field(
+        default=30,
+        ge=0,
+        description="Seconds to keep a round for its drawn devices, and to wait for the model to be fetched.",
     )
     patience: float = Field(
-        default=3600, ge=0, description="Seconds to wait for a helper or for enough devices, before stopping."
+        default=3600, ge=0, description="Seconds to wait for a helper, or for a quorum past the deadline."
     )
+    abandon: bool = Field(default=False, description="Give up another job that is unfinished.")

@@ -11,7 +11,7 @@ from veilrec.privacy.accounting import Budget
 from veilrec.privacy.rounds import new_task
 from veilrec.protocol.folder import PartyFolder
 from veilrec.protocol.options import JobOptions
-from veilrec.server.jobs import Server, job_budget, own_run, require_room
+from veilrec.server.jobs import Server, job_budget, own_run
 from veilrec.server.options import AuditJob
 from veilrec.server.sizing import AUDIT_ROUNDS
 from veilrec.training.audits import Auditor, Page, Respondents
@@ -29,7 +29,7 @@ def audit(party: PartyFolder, folder: Path, settings: AuditJob, page: Page) -> t
     auditor = Auditor(run, plan, settings, page, sock_puppets(run.model.top, run.catalogue, plan))
 
     def connect() -> Respondents:
-        task, journal = _task(party, run, plan, settings, budget), party.journal("audit")
+        task, journal = _task(server, run, plan, settings, budget), party.journal("audit")
         return Respondents(
             lambda work: server.run(work, journal),
             party.federation.protocol,
@@ -41,20 +41,24 @@ def audit(party: PartyFolder, folder: Path, settings: AuditJob, page: Page) -> t
 
     with party.running(), server.listening():
         found = auditor.private(connect)
+        if job := party.journal("audit").get("job"):
+            server.end(job["task"])
         party.journal("audit").discard("job")
     return run, found
 
 
-def _task(party: PartyFolder, run: Run, plan: AuditPlan, settings: AuditJob, budget: Budget) -> str:
+def _task(server: Server, run: Run, plan: AuditPlan, settings: AuditJob, budget: Budget) -> str:
     """That of the unfinished audit, if it is this one, and otherwise a new one."""
+    party = server.folder
     request = {"run": run.result["files"], **settings.model_dump(exclude=set(JobOptions.model_fields))}
     request |= {"plan": digest(plan.state()), "plugins": plugins_digest()}
     job = party.journal("audit").get("job")
     # An audit that was begun in format 1 recorded less.
     if job is None or any(request.get(name) != value for name, value in job["request"].items()):
         job = {"request": request, "task": new_task(Randomness.secure())}
-        require_room(party, budget, job["task"], AUDIT_ROUNDS)
+        server.require_room(budget, job["task"], AUDIT_ROUNDS)
         shutil.rmtree(party.path / "audit")
         party.journal("audit").put("job", job)
+    server.begin(job["task"], f"the audit of {run.path}")
     party.log("job", task=job["task"], kind="audit")
     return job["task"]

@@ -2,43 +2,52 @@
 
 import contextlib
 import math
+import shutil
+import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
+import numpy as np
 from scipy.optimize import brentq
 
 from veilrec.aggregators.leader import Leader, leader_for
+from veilrec.aggregators.members import Members
+from veilrec.aggregators.monitoring import monitored
 from veilrec.aggregators.rpc import Remote
 from veilrec.crypto.randomness import Randomness
-from veilrec.errors import BudgetError, RefusedError, SettingsError, StorageError, VeilrecError
-from veilrec.flower import Message
-from veilrec.flower.grid import exchange
-from veilrec.flower.link import Link
-from veilrec.flower.messages import MODEL, model_record, reason_of
-from veilrec.models.base import Model
+from veilrec.errors import (
+    BudgetError,
+    RefusedError,
+    SettingsError,
+    StorageError,
+    UnreachableError,
+    VeilrecError,
+)
 from veilrec.models.registry import trainer_for
 from veilrec.privacy.accounting import Budget, Release, epsilon_of
 from veilrec.privacy.guarantee import guarantee, spending
 from veilrec.privacy.journal import Journal
-from veilrec.privacy.ledger import json_number
+from veilrec.privacy.ledger import Ledger, json_number
 from veilrec.privacy.private_sum import Collector
 from veilrec.protocol.folder import PartyFolder
-from veilrec.protocol.keys import Node
+from veilrec.protocol.keys import Document, Node
 from veilrec.protocol.options import JobOptions, listen
-from veilrec.server.app import Roster, run_server_app
-from veilrec.server.rounds import DurableCollector
+from veilrec.server.port import Port
+from veilrec.server.rounds import NOBODY, DurableCollector, round_seconds
 from veilrec.server.sizing import run_rounds
-from veilrec.storage import pack_arrays
+from veilrec.storage import pack_arrays, write_atomically
 from veilrec.training.draft import Identity, draft
+from veilrec.training.folder import RUN_FILES
 from veilrec.training.job import Training
 from veilrec.training.options import TrainingSettings
-from veilrec.training.run import RESULT, Run
+from veilrec.training.run import RESULT, SETTINGS, Run
 
 Result = TypeVar("Result")
 
-_POLL_SECONDS = 0.05
+_JOBS, _SERVED = "jobs.json", "served"
+_RETRY_SECONDS, _LONGEST_DAYS = 60, 3650
 _LEAST_EPSILON = 0.02
 
 
@@ -51,12 +60,12 @@ def job_budget(folder: PartyFolder, epsilon: float | None) -> Budget:
     return Budget(epsilon or most, folder.federation.delta)
 
 
-def require_room(folder: PartyFolder, budget: Budget, task: str, rounds: int) -> None:
+def require_room(folder: PartyFolder, budget: Budget, task: str, rounds: int, clients: int) -> None:
     """A job that lacks the clients, the rounds or the budget to finish is refused before it spends any."""
     ledger, mechanism = folder.ledger, folder.federation.protocol.mechanism
     if f"{task}-0" in ledger.charges:
         return
-    if (clients := folder.enrolment().clients) < (least := folder.federation.protocol.min_cohort):
+    if clients < (least := folder.federation.protocol.min_cohort):
         raise RefusedError(f"a round needs {least} clients, and {clients} are enrolled; enrol more")
     if (most := folder.federation.max_rounds) and len(ledger.charges) + rounds > most:
         raise BudgetError(
@@ -89,18 +98,50 @@ def remote_leader(folder: PartyFolder, options: JobOptions) -> Leader[Any]:
     return leader_for(folder.federation.protocol, Randomness.secure(), folder.keys.verify, peers)
 
 
+class _Jobs(Document):
+    served: str | None = None
+    """The task of the run whose model devices get."""
+    task: str | None = None
+    job: str | None = None
+    """The last job that was begun and not finished, in words."""
+
+
+def _jobs(folder: PartyFolder) -> _Jobs:
+    return _Jobs.read(folder.path / _JOBS) if (folder.path / _JOBS).exists() else _Jobs()
+
+
+def _note(folder: PartyFolder, **changes: str | None) -> None:
+    _jobs(folder).model_copy(update=changes).write(folder.path / _JOBS)
+
+
+def unfinished(folder: PartyFolder) -> str | None:
+    """The job that has opened a round and not ended, if there is one."""
+    jobs = _jobs(folder)
+    return jobs.job if f"{jobs.task}-0" in folder.ledger.charges else None
+
+
+def served(folder: PartyFolder) -> Run | None:
+    """The server's own copy of the run whose model it serves."""
+    task = _jobs(folder).served
+    return Run.open(folder.path / _SERVED / task) if task else None
+
+
 class Server:
     def __init__(self, folder: PartyFolder, options: JobOptions) -> None:
-        self._folder, self._options = folder, options
-        self._leader = remote_leader(folder, options)
-        self.link = Link(lambda: folder.enrolment().active, folder.federation.max_message_bytes)
-        self._wait = options.wait
+        self.folder, self._options, self.members = folder, options, Members(folder)
+        self.port = Port(folder, self.members)
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        folder = self._folder
-        address = self._options.listen or folder.card.address
-        with listen(address) as listener, self.link.serving(listener, folder.tls):
+        folder, options = self.folder, self._options
+        address = options.listen or folder.card.address
+        if run := served(folder):
+            self.port.serve_model(pack_arrays(run.model.state()))
+        with (
+            listen(address) as listener,
+            self.port.serving(listener),
+            monitored(folder, options.metrics, self.port.figures),
+        ):
             folder.log("listening", address=address, federation=folder.fingerprint)
             try:
                 yield
@@ -108,63 +149,66 @@ class Server:
                 folder.log("stopped", reason=str(error))
                 raise
 
-    def run(self, work: Callable[[Collector], Result], journal: Journal) -> Result:
-        """Run `work` in the ServerApp. A job keeps the roster that it started with, in its `journal`."""
-        folder, enrolled = self._folder, self._folder.enrolment()
+    def require_room(self, budget: Budget, task: str, rounds: int) -> None:
+        """A job that would strand another, or could not finish, is refused before it spends anything."""
+        folder, other = self.folder, unfinished(self.folder)
+        if other and _jobs(folder).task != task and not self._options.abandon:
+            raise RefusedError(
+                f"{other} is unfinished, and devices may have paid for it; resume it, or pass --abandon"
+            )
+        require_room(folder, budget, task, rounds, self._options.target or len(self.members))
+
+    def begin(self, task: str, job: str) -> None:
+        for path in self.folder.path.glob("rounds/*.sqlite*"):
+            if not path.name.startswith(f"{task}-"):
+                path.unlink()
+        _note(self.folder, task=task, job=job)
+
+    def end(self, task: str) -> None:
+        if _jobs(self.folder).task == task:
+            _note(self.folder, task=None, job=None)
+
+    def run(
+        self, work: Callable[[Collector], Result], journal: Journal, job_ledger: Ledger | None = None
+    ) -> Result:
+        """A job keeps the plan that it started with, in its `journal`. Newcomers can take free places."""
         if (stored := journal.get("roster")) is None:
-            journal.put("roster", stored := {"nodes": [node.name for node in enrolled.active.values()]})
-        names = set(stored["nodes"])
-        nodes = [node for node in enrolled.nodes if node.name in names]
-        if len(nodes) != len(names):
-            raise RefusedError("the enrolment has lost nodes that this job started with; restore it")
-        roster = Roster.of(
-            {
-                client: (node_id, size)
-                for node, node_id in zip(nodes, self._ids(nodes), strict=True)
-                for client, size in enrolled.clients_of(node).items()
-            }
-        )
-        self._await_nodes()
-        return run_server_app(
-            self.link.grid,
-            lambda grid: work(DurableCollector(grid, folder, self._leader, roster, self._options)),
+            journal.put("roster", stored := self._roster(self.members.nodes()))
+        elif "nodes" in stored:
+            stored = self._roster([n for n in self.folder.enrolment().nodes if n.name in stored["nodes"]])
+        leader, roster = remote_leader(self.folder, self._options), (stored["clients"], stored["sizes"])
+        return work(
+            DurableCollector(self.port, self.folder, self.members, leader, self._options, roster, job_ledger)
         )
 
-    def deliver(self, model: Model, *, stay: bool = False) -> None:
-        """Send the model to each node that is online. With `stay`, go on serving those that come later."""
-        packed = pack_arrays(model.state())
-        self._folder.federation.check_size("the model", len(packed))
-        self._await_nodes()
-        served = self._send(packed, self._ids(self._folder.enrolment().active.values()))
-        while stay:
-            time.sleep(1)
-            if late := set(self.link.grid.get_node_ids()) - served:
-                served |= self._send(packed, late)
+    def serve(self, run: Run) -> None:
+        """From now on, devices get this run's model."""
+        packed, task = pack_arrays(run.model.state()), run.result["federation"]["task"]
+        self.folder.federation.check_size("the model", len(packed))
+        copies = self.folder.path / _SERVED
+        if _jobs(self.folder).served != task:
+            (copies / task).mkdir(mode=0o700, parents=True, exist_ok=True)
+            for name in RUN_FILES:
+                if run.path and (run.path / name).exists():
+                    write_atomically(copies / task / name, (run.path / name).read_bytes(), secret=True)
+            _note(self.folder, served=task)
+        for path in copies.iterdir():
+            if path.name != task:
+                shutil.rmtree(path)
+        self.end(task)
+        self.port.serve_model(packed)
 
-    def _send(self, model: bytes, nodes: Collection[int]) -> set[int]:
-        """The nodes that have answered, whether or not they took the model."""
-        messages = [Message(model_record(model), node, MODEL) for node in nodes]
-        replies = list(exchange(self.link.grid, messages, self._options.round_timeout))
-        self._folder.log(
-            "delivered", asked=len(nodes), nodes=sum(reply.has_content() for _, reply in replies)
-        )
-        return {asked.metadata.dst_node_id for asked, reply in replies if reason_of(reply) != "gone"}
+    def await_delivery(self) -> None:
+        nodes = len(self.members.nodes())
+        reached = self.port.await_delivery(self._options.wait, round_seconds(self._options, nodes))
+        self.folder.log("delivered", asked=nodes, nodes=reached)
 
-    def _ids(self, nodes: Collection[Node]) -> Sequence[int]:
-        return [self.link.node_id(node.node_key) for node in nodes]
-
-    def _await_nodes(self) -> None:
-        """Only a server's first job or delivery waits."""
-        deadline, self._wait, announced = time.monotonic() + self._wait, 0, False
-        while time.monotonic() < deadline:
-            online, enrolled = len(list(self.link.grid.get_node_ids())), len(self._folder.enrolment().active)
-            if online >= enrolled:
-                return
-            if not announced:
-                announced = True
-                reason = f"{online} of {enrolled} nodes are online; up to {self._options.wait:g} s (--wait)"
-                self._folder.log("waiting", reason=reason)
-            time.sleep(_POLL_SECONDS)
+    def _roster(self, nodes: Collection[Node]) -> dict[str, np.ndarray]:
+        hosted = sorted(pair for node in nodes for pair in self.members.clients_of(node).items())
+        clients, sizes = np.array(hosted or [(NOBODY, 1)], np.int64).T
+        if target := self._options.target:
+            clients, sizes = np.full(target, NOBODY), np.resize(np.sort(sizes)[::-1], target)
+        return {"clients": clients, "sizes": sizes}
 
 
 def own_run(folder: PartyFolder, path: Path) -> Run:
@@ -177,12 +221,47 @@ def own_run(folder: PartyFolder, path: Path) -> Run:
 def train(
     folder: PartyFolder, out: Path, options: JobOptions, epsilon: float | None = None, *, stay: bool = False
 ) -> Run:
-    """Start or resume the run in `out`, and deliver its model. A finished run is only delivered."""
+    """Start or resume the run in `out`, and serve its model. A finished run is only served."""
     server = Server(folder, options)
     with folder.running(), server.listening():
-        run = own_run(folder, out) if (out / RESULT).exists() else _train(folder, server, out, epsilon)
-        server.deliver(run.model, stay=stay)
+        server.serve(run := _finished(server, out, epsilon))
+        if stay:
+            threading.Event().wait()
+        server.await_delivery()
     return run
+
+
+def train_regularly(
+    folder: PartyFolder, out: Path, options: JobOptions, days: float, epsilon: float | None = None
+) -> NoReturn:
+    """Serve for ever. A job starts `days` after the last one ended, in the next numbered folder of `out`."""
+    if not 0 < days <= _LONGEST_DAYS:
+        raise SettingsError(f"--every takes a number of days above 0 and at most {_LONGEST_DAYS:,}")
+    if (out / SETTINGS).exists():
+        raise SettingsError(f"{out} is a run; with --every, --out is a folder that gets one run for each job")
+    server, seconds, complaint = Server(folder, options), days * 86_400, ""
+    with folder.running(), server.listening():
+        while True:
+            last = max((int(path.parent.name) for path in out.glob(f"{'[0-9]' * 6}/{RESULT}")), default=0)
+            if last:
+                server.serve(own_run(folder, out / f"{last:06}"))
+                time.sleep(max(0, (out / f"{last:06}" / RESULT).stat().st_mtime + seconds - time.time()))
+            try:
+                _finished(server, out / f"{last + 1:06}", epsilon)
+                complaint = ""
+            except (RefusedError, UnreachableError) as error:
+                # Devices that join later may make the job possible.
+                if str(error) != complaint:
+                    folder.log("waiting", reason=(complaint := str(error)))
+                time.sleep(min(seconds, _RETRY_SECONDS))
+
+
+def _finished(server: Server, out: Path, epsilon: float | None) -> Run:
+    return (
+        own_run(server.folder, out)
+        if (out / RESULT).exists()
+        else _train(server.folder, server, out, epsilon)
+    )
 
 
 def _train(folder: PartyFolder, server: Server, out: Path, epsilon: float | None) -> Run:
@@ -191,8 +270,9 @@ def _train(folder: PartyFolder, server: Server, out: Path, epsilon: float | None
     identity = Identity.of(out, stored, folder.fingerprint, Randomness.secure())
     settings = TrainingSettings.pinned_by(federation, epsilon=budget.epsilon, delta=budget.delta)
     trainer_for(settings).require_installed(settings)
-    require_room(folder, budget, identity.task, run_rounds(settings))
+    server.require_room(budget, identity.task, run_rounds(settings))
     with draft(out, identity, budget) as begun:
+        server.begin(begun.task, f"the run in {out.absolute()}")
         folder.log("job", task=begun.task, kind="training", paid_rounds=len(begun.ledger.charges))
         catalogue, protocol = federation.catalogue, federation.protocol
         training = Training(
@@ -204,7 +284,9 @@ def _train(folder: PartyFolder, server: Server, out: Path, epsilon: float | None
             begun.journal,
             total_budget=federation.budget,
         )
-        outcome = server.run(training.run, begun.journal or Journal())
+        outcome = server.run(
+            training.run, begun.journal or Journal(), begun.ledger if settings.visits else None
+        )
         run = begun.finish(
             outcome,
             catalogue,

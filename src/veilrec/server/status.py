@@ -4,12 +4,12 @@ import time
 from typing import Any, TypedDict
 
 from veilrec.aggregators.rpc import Remote
+from veilrec.client.connection import Connection, https_client
 from veilrec.client.store import CONTACT, Store
 from veilrec.errors import UnreachableError
-from veilrec.flower.node import https_client, reaching
-from veilrec.flower.wire import HEALTH
 from veilrec.privacy.guarantee import guarantee, sentence
 from veilrec.privacy.ledger import json_number
+from veilrec.protocol.calls import HEALTH
 from veilrec.protocol.folder import PartyFolder
 from veilrec.protocol.options import checked
 
@@ -81,8 +81,11 @@ def status_text(found: Status) -> str:
         return "\n".join([*lines, *(["Withdrawn"] if found["withdrawn"] else [])])
     lines.append(f"Nodes: {found['nodes']:,} enrolled, {found['revoked']:,} revoked")
     for entry in found["rounds"][-_ROUNDS_SHOWN:]:
-        counts = {name: entry.get(name) for name in ("accepted", "rejected")} | entry.get("missing", {})
-        turnout = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
+        counts = {"rejected": entry.get("rejected")} | entry.get("missing", {})
+        turnout = f"{entry['accepted']:,} accepted" + (
+            f" of {entry['asked']:,}" if entry.get("asked") else ""
+        )
+        turnout += "".join(f", {count:,} {name}" for name, count in counts.items() if count)
         lines.append(f"  {entry['time']}  {entry['round']}  {entry['name']}: {turnout}")
     if last := found["last_event"]:
         lines.append(f"Last event: {last['event']} at {last['time']} {last.get('reason', '')}".rstrip())
@@ -96,10 +99,7 @@ def check_health(folder: PartyFolder, address: str | None) -> None:
         if not contact.exists() or time.time() - contact.stat().st_mtime > _SILENCE_SECONDS:
             raise UnreachableError(f"the client has not reached the server in {_SILENCE_SECONDS} seconds")
     elif folder.role == "server":
-        with (
-            reaching(),
-            https_client(checked(address or folder.card.address), folder.card.certificate) as client,
-        ):
-            client.get(HEALTH).raise_for_status()
+        with https_client(checked(address or folder.card.address), folder.card.certificate) as client:
+            Connection(client).call("GET", HEALTH)
     else:
         Remote(folder, folder.card, address).check_health()
