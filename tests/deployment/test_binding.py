@@ -136,6 +136,8 @@ def test_a_round_that_an_upgrade_cut_off_is_finished_and_paid_once(tmp_path, mon
             train(parties.home("server"), tmp_path / "run", PATIENT)
         markers = {path: json.loads(path.read_text()) for path in parties.folder.glob("*/round.json")}
         outboxes = [shutil.copytree(path.with_name("outbox"), path.with_name("kept")) for path in markers]
+    for database in parties.folder.glob("server/rounds/*.sqlite*"):
+        database.unlink()
     for (path, fields), outbox in zip(markers.items(), outboxes, strict=True):
         path.write_text(json.dumps({"format": 1, "round": fields["round"], "request": fields["request"]}))
         outbox.rename(path.with_name("outbox"))

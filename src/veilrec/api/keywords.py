@@ -198,14 +198,18 @@ class Founding(Training, total=False):
 
 
 class Job(TypedDict, total=False):
+    abandon: bool  # False
     aggregator: list[str] | tuple[str, ...]
     listen: str | None
+    metrics: str | None
     patience: float  # 3600
-    round_timeout: float  # 600
+    quorum: float  # 0.25
+    round_timeout: float | None
+    target: int | None
     wait: float  # 30
 
 
-class AuditJob(Limits, Job, total=False):
+class AuditJob(Job, Limits, total=False):
     decimal: Literal["point", "comma"] | None
     encoding: str | None
     item_column: str | None

@@ -110,7 +110,7 @@ class JobOptions(BaseModel):
     aggregator: Addresses = Field(
         default=(), description="Reach the helpers or key holder here, not at their pinned addresses."
     )
-    metrics: Address | None = Field(default=None, description="Serve Prometheus metrics at this HOST:PORT.")
+    metrics: str | None = Field(default=None, description="Serve Prometheus metrics at this HOST:PORT.")
     target: int | None = Field(
         default=None,
         ge=1,

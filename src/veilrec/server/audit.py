@@ -31,7 +31,7 @@ def audit(party: PartyFolder, folder: Path, settings: AuditJob, page: Page) -> t
     def connect() -> Respondents:
         task, journal = _task(server, run, plan, settings, budget), party.journal("audit")
         return Respondents(
-            lambda work: server.run(work, journal),
+            lambda work: server.run(work, journal, budget),
             party.federation.protocol,
             budget,
             task,

@@ -38,11 +38,12 @@ from veilrec.server.port import Port
 from veilrec.server.rounds import NOBODY, DurableCollector, round_seconds
 from veilrec.server.sizing import run_rounds
 from veilrec.storage import pack_arrays, write_atomically
+from veilrec.training.continuing import Earlier, able_clients, is_worth_a_job
 from veilrec.training.draft import Identity, draft
 from veilrec.training.folder import RUN_FILES
 from veilrec.training.job import Training
 from veilrec.training.options import TrainingSettings
-from veilrec.training.run import RESULT, SETTINGS, Run
+from veilrec.training.run import EVIDENCE, RESULT, SETTINGS, Run
 
 Result = TypeVar("Result")
 
@@ -60,30 +61,32 @@ def job_budget(folder: PartyFolder, epsilon: float | None) -> Budget:
     return Budget(epsilon or most, folder.federation.delta)
 
 
-def require_room(folder: PartyFolder, budget: Budget, task: str, rounds: int, clients: int) -> None:
-    """A job that lacks the clients, the rounds or the budget to finish is refused before it spends any."""
-    ledger, mechanism = folder.ledger, folder.federation.protocol.mechanism
-    if f"{task}-0" in ledger.charges:
-        return
-    if clients < (least := folder.federation.protocol.min_cohort):
-        raise RefusedError(f"a round needs {least} clients, and {clients} are enrolled; enrol more")
-    if (most := folder.federation.max_rounds) and len(ledger.charges) + rounds > most:
+def require_room(folder: PartyFolder, budget: Budget, rounds: int, able: int, enrolled: int) -> None:
+    """`able` of the `enrolled` clients can pay for the job."""
+    ledger, protocol = folder.ledger, folder.federation.protocol
+    if enrolled < protocol.min_cohort:
+        raise RefusedError(
+            f"a round needs {protocol.min_cohort} clients, and {enrolled} are enrolled; enrol more"
+        )
+    if able == enrolled and (most := folder.federation.max_rounds) and len(ledger.releases) + rounds > most:
         raise BudgetError(
-            f"this job can take {rounds} rounds, and {most - len(ledger.charges)} of the federation's "
+            f"this job can take {rounds} rounds, and {most - len(ledger.releases)} of the federation's "
             "--max-rounds are left"
         )
-    if math.isinf(ledger.budget.epsilon):
+    if able >= protocol.min_cohort and is_worth_a_job(able, enrolled):
         return
+    mechanism = protocol.mechanism
 
     def excess(epsilon: float) -> float:
         noise = Budget(epsilon, budget.delta).noise_multiplier(1, mechanism)
         whole = Release(name="", noise_multiplier=noise, mechanism=mechanism)
         return epsilon_of([*ledger.releases, whole], budget.noise_delta) - ledger.budget.epsilon
 
-    if excess(budget.epsilon) <= 0:
-        return
-    spent = f"{ledger.spent:.3g} of the federation's --total-epsilon of {ledger.budget.epsilon:g} is spent"
-    if excess(_LEAST_EPSILON) > 0:
+    spent = (
+        f"only {able:,} of {enrolled:,} clients can pay: up to {ledger.spent:.3g} of the federation's "
+        f"--total-epsilon of {ledger.budget.epsilon:g} is spent"
+    )
+    if excess(_LEAST_EPSILON) > 0 or excess(budget.epsilon) <= 0:
         raise BudgetError(f"{spent}, which leaves room for no other job")
     fits = math.floor(100 * brentq(excess, _LEAST_EPSILON, budget.epsilon)) / 100
     raise BudgetError(f"{spent}, which leaves room for --epsilon {fits:g}, and not {budget.epsilon:g}")
@@ -151,12 +154,28 @@ class Server:
 
     def require_room(self, budget: Budget, task: str, rounds: int) -> None:
         """A job that would strand another, or could not finish, is refused before it spends anything."""
-        folder, other = self.folder, unfinished(self.folder)
-        if other and _jobs(folder).task != task and not self._options.abandon:
+        self._require_turn(task)
+        if f"{task}-0" not in self.folder.ledger.charges:
+            able, enrolled = len(self._able(budget)), len(self.members)
+            if target := self._options.target:
+                # Those who are still to join bring a whole budget.
+                able, enrolled = min(target, able + max(0, target - enrolled)), target
+            require_room(self.folder, budget, rounds, able, enrolled)
+
+    def _require_turn(self, task: str) -> None:
+        if (
+            (other := unfinished(self.folder))
+            and _jobs(self.folder).task != task
+            and not self._options.abandon
+        ):
             raise RefusedError(
                 f"{other} is unfinished, and devices may have paid for it; resume it, or pass --abandon"
             )
-        require_room(folder, budget, task, rounds, self._options.target or len(self.members))
+
+    def _able(self, budget: Budget) -> np.ndarray:
+        return able_clients(
+            self.folder.ledger, self.members, budget, self.folder.federation.protocol.mechanism
+        )
 
     def begin(self, task: str, job: str) -> None:
         for path in self.folder.path.glob("rounds/*.sqlite*"):
@@ -169,13 +188,19 @@ class Server:
             _note(self.folder, task=None, job=None)
 
     def run(
-        self, work: Callable[[Collector], Result], journal: Journal, job_ledger: Ledger | None = None
+        self,
+        work: Callable[[Collector], Result],
+        journal: Journal,
+        budget: Budget | None = None,
+        job_ledger: Ledger | None = None,
     ) -> Result:
-        """A job keeps the plan that it started with, in its `journal`. Newcomers can take free places."""
+        """A job plans for the clients who can pay its `budget`, and keeps that plan in its `journal`."""
         if (stored := journal.get("roster")) is None:
-            journal.put("roster", stored := self._roster(self.members.nodes()))
+            nodes, able = self.members.nodes(), set(self._able(budget).tolist() if budget else self.members)
+            journal.put("roster", stored := self._roster([node for node in nodes if node.first in able]))
         elif "nodes" in stored:
-            stored = self._roster([n for n in self.folder.enrolment().nodes if n.name in stored["nodes"]])
+            names = set(stored["nodes"])
+            stored = self._roster([node for node in self.folder.enrolment().nodes if node.name in names])
         leader, roster = remote_leader(self.folder, self._options), (stored["clients"], stored["sizes"])
         return work(
             DurableCollector(self.port, self.folder, self.members, leader, self._options, roster, job_ledger)
@@ -187,8 +212,10 @@ class Server:
         self.folder.federation.check_size("the model", len(packed))
         copies = self.folder.path / _SERVED
         if _jobs(self.folder).served != task:
+            # An unfinished job builds on the run that is served.
+            self._require_turn(task)
             (copies / task).mkdir(mode=0o700, parents=True, exist_ok=True)
-            for name in RUN_FILES:
+            for name in (EVIDENCE, *RUN_FILES):
                 if run.path and (run.path / name).exists():
                     write_atomically(copies / task / name, (run.path / name).read_bytes(), secret=True)
             _note(self.folder, served=task)
@@ -283,9 +310,10 @@ def _train(folder: PartyFolder, server: Server, out: Path, epsilon: float | None
             begun.task,
             begun.journal,
             total_budget=federation.budget,
+            earlier=Earlier(last, last.evidence(), folder.ledger) if (last := served(folder)) else None,
         )
         outcome = server.run(
-            training.run, begun.journal or Journal(), begun.ledger if settings.visits else None
+            training.run, begun.journal or Journal(), budget, begun.ledger if settings.visits else None
         )
         run = begun.finish(
             outcome,
