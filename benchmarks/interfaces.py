@@ -156,6 +156,13 @@ def deploy_jobs(users):
     )
     yield Job("deploy enrol new-0 late-{n}")
     yield Job("deploy revoke new-0 late-{n}")
+    yield Job("deploy tokens new-0/server --count 1000")
+    yield Job("deploy catalogue new-0/server items.csv", note="with no change")
+    yield Job("deploy backup new-0/server --out backup.zip")
+    yield Job("deploy restore restored-{n} backup.zip")
+    yield Job("deploy rotate new-0/device-1")
+    yield Job("deploy propose new-0/server --out proposal.json")
+    yield Job("deploy accept new-0/helper proposal.json")
     with parties("ckks", "key-holder"):
         yield Job("deploy server ckks/server --out ckks-{n}", note="with `key-holder` and `client`")
     with parties("shares", "helper"):

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from veilrec.client.options import ListOptions, RecommendOptions
-from veilrec.data.options import ITEM_TABLE_SETTINGS, DataOptions, TableSource
+from veilrec.data.options import ITEM_TABLE_SETTINGS, DataOptions, TableOptions, TableSource
 from veilrec.evaluation.options import LimitOptions
 from veilrec.privacy.options import PrivacyOptions
 from veilrec.protocol.options import JobOptions
@@ -70,6 +70,7 @@ def spelt(kind: Any) -> str:
 
 # Each class inherits from earlier ones whose keywords it has too. Some are here only to be inherited.
 CALLS = {
+    "Reading": fields(TableOptions),
     "ItemTable": fields(DataOptions, only=ITEM_TABLE_SETTINGS),
     "History": fields(DataOptions, without={"k_core", "split", "holdout", "items"}),
     "Data": fields(DataOptions),

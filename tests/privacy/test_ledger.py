@@ -294,3 +294,15 @@ def test_a_huge_ledger_or_journal_entry_is_refused(tmp_path):
 def test_default_delta_is_below_one_over_the_users(users):
     assert default_delta(users) * users < 1
     assert (default_delta(users) == 1e-5) == (users < 100_000)
+
+
+@pytest.mark.parametrize("delta", [1e-3, 1e-5, 1e-12])
+@pytest.mark.parametrize("epsilon", [0.001, 0.5, 4, 60, 5000])
+def test_gaussian_noise_and_epsilon_are_those_of_a_second_accountant(epsilon, delta):
+    import dp_accounting
+
+    budget = Budget(epsilon, delta)
+    noise = budget.noise_multiplier(1)
+    assert noise == pytest.approx(dp_accounting.get_sigma_gaussian(epsilon, budget.noise_delta), rel=2e-6)
+    spent = epsilon_of([Release(name="x", noise_multiplier=noise)], delta)
+    assert spent == pytest.approx(dp_accounting.get_epsilon_gaussian(noise, delta), rel=1e-7)

@@ -15,6 +15,13 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack, cast
 
+from veilrec.api.change import accept as accept
+from veilrec.api.change import backup as backup
+from veilrec.api.change import catalogue as catalogue
+from veilrec.api.change import propose as propose
+from veilrec.api.change import restore as restore
+from veilrec.api.change import rotate as rotate
+from veilrec.api.change import tokens as tokens
 from veilrec.client.options import RecommendOptions
 from veilrec.data.options import DataOptions
 from veilrec.errors import SettingsError

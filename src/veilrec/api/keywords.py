@@ -7,18 +7,18 @@ Table = Any
 """A path or a data frame."""
 
 
-class ItemTable(TypedDict, total=False):
+class Reading(TypedDict, total=False):
     decimal: Literal["point", "comma"] | None
     encoding: str | None
     item_column: str | None
+
+
+class ItemTable(Reading, total=False):
     items: Table
 
 
-class History(TypedDict, total=False):
+class History(Reading, total=False):
     date_format: str | None
-    decimal: Literal["point", "comma"] | None
-    encoding: str | None
-    item_column: str | None
     keep: list[str] | tuple[str, ...] | None
     line_per_user: bool  # False
     listed_only: bool  # False
@@ -179,13 +179,10 @@ class Frontier(Data, total=False):
     workers: int | None
 
 
-class Founding(Training, total=False):
+class Founding(Training, Reading, total=False):
     aggregator: list[str] | tuple[str, ...]
     card: list[str] | tuple[str, ...]
-    decimal: Literal["point", "comma"] | None
     devices: int  # 0
-    encoding: str | None
-    item_column: str | None
     max_message_mb: int | None
     max_rounds: int | None
     min_rating: float | None
@@ -209,7 +206,5 @@ class Job(TypedDict, total=False):
     wait: float  # 30
 
 
-class AuditJob(Job, Limits, total=False):
-    decimal: Literal["point", "comma"] | None
-    encoding: str | None
-    item_column: str | None
+class AuditJob(Job, Limits, Reading, total=False):
+    pass

@@ -13,7 +13,7 @@ import typer
 from typer.core import TyperGroup
 
 from veilrec import plugins
-from veilrec.cli import deploy, lists, measuring, training
+from veilrec.cli import change, lists, measuring, training
 from veilrec.cli.parameters import add_model_options
 from veilrec.errors import VeilrecError
 from veilrec.screen import SafeStream, visible
@@ -60,7 +60,7 @@ app = typer.Typer(
 for panel, commands in _PANELS.items():
     for command in commands:
         app.command(rich_help_panel=panel)(command)
-app.add_typer(deploy.commands, name="deploy", rich_help_panel="Deploy")
+app.add_typer(change.commands, name="deploy", rich_help_panel="Deploy")
 
 
 @app.callback()

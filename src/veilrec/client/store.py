@@ -95,7 +95,7 @@ CONTACT = "last-contact"
 
 
 _NO_PERIOD = -1
-_EVENT = np.dtype([("item", "<i4"), ("period", "<i4"), ("liked", "u1"), ("time", "<f8")])
+_EVENT = np.dtype([("item", "<i4"), ("period", "<i4"), ("liked", "u1"), ("time", "<f8"), ("rating", "<f4")])
 CLOCK_SECONDS = 1e8, 1e10
 """From 1973 to 2286."""
 TICKS = 1, 1e3, 1e6, 1e9
@@ -111,9 +111,12 @@ class Person:
     attributes: dict[str, str] = field(default_factory=dict)
 
 
-def _events(items: np.ndarray, *, liked: bool, times: Any = np.nan, periods: Any = _NO_PERIOD) -> np.ndarray:
+def _events(
+    items: np.ndarray, *, liked: Any, times: Any = None, periods: Any = _NO_PERIOD, ratings: Any = None
+) -> np.ndarray:
     events = np.zeros(len(items), _EVENT)
-    events["item"], events["liked"], events["time"], events["period"] = items, liked, times, periods
+    events["item"], events["liked"], events["period"] = items, liked, periods
+    events["time"], events["rating"] = (np.nan if own is None else own for own in (times, ratings))
     return events
 
 
@@ -153,6 +156,7 @@ class _StoredHistory:
     periods: Annotated[np.ndarray, integers("events")]
     liked: Annotated[np.ndarray, array((np.uint8,), "events")]
     times: np.ndarray
+    ratings: np.ndarray
     secret: Annotated[np.ndarray, array((np.uint8,), "secret")]
 
     def check_fields(self, allowed: Allowed) -> None:
@@ -161,6 +165,7 @@ class _StoredHistory:
         require(((items >= 0) & (items < len(self.ids))).all() and len(set(self.ids)) == len(self.ids))
         require(len(np.intersect1d(self.places, np.arange(len(allowed.limits["users"])))) == len(self.places))
         require((self.times.dtype, self.times.shape) == (np.float64, items.shape))
+        require((self.ratings.dtype, self.ratings.shape) == (np.float32, items.shape))
         require(len(self.secret) in (0, SEED_BYTES))
 
 
@@ -243,14 +248,19 @@ class Store:
                 )
             taken = {person.place for person in people.values()}
             free = (place for place in itertools.count() if place not in taken)
-            times = np.full(new.matrix.nnz, np.nan) if new.times is None else new.times
             unliked = csr_array(new.matrix.shape) if new.unliked is None else new.unliked
             if not all(map(is_text, new.description.unmatched)):
                 raise DataError("an item's id is not UTF-8 text")
             numbers = np.zeros(len(new.catalogue), np.int32)
             for at in np.union1d(new.matrix.indices, unliked.indices).tolist():
                 numbers[at] = history.items.setdefault(new.catalogue.ids[at], len(history.items))
-            likes = _events(numbers[new.matrix.indices], liked=True, times=times, periods=self._periods(new))
+            likes = _events(
+                numbers[new.matrix.indices],
+                liked=True,
+                times=new.times,
+                periods=self._periods(new),
+                ratings=new.ratings,
+            )
             dislikes = _events(numbers[unliked.indices], liked=False)
             for row, name in enumerate(names):
                 person = people[name] = people.get(name) or Person(next(free))
@@ -356,7 +366,7 @@ class Store:
                 f"{self._history} is damaged; `veilrec deploy erase --all` clears it"
             ) from error
         events = _events(
-            stored["items"], liked=stored["liked"], times=stored["times"], periods=stored["periods"]
+            stored["items"], **{name: stored[name] for name in ("liked", "times", "periods", "ratings")}
         )
         rows = zip(
             stored["users"], stored["places"].tolist(), np.split(events, stored["ends"][:-1]), strict=True
@@ -381,6 +391,7 @@ class Store:
             "periods": events["period"],
             "liked": events["liked"],
             "times": events["time"],
+            "ratings": events["rating"],
             "secret": as_array(history.secret),
         }
         self._history.parent.mkdir(mode=0o700, exist_ok=True)
@@ -412,6 +423,7 @@ def _dataset(
         names,
         catalogue,
         matrix(cells[liked]),
+        ratings=events["rating"][liked] if np.isfinite(events["rating"]).any() else None,
         times=events["time"][liked],
         user_attributes={name: tuple(p.attributes.get(name, "") for p in people) for name in columns},
         unliked=matrix(cells[~liked]),
@@ -427,6 +439,7 @@ def _from_format_1(catalogue: Sequence[str], fields: dict[str, Any]) -> dict[str
         "periods": np.full(count, _NO_PERIOD),
         "liked": np.ones(count, np.uint8),
         "times": np.full(count, np.nan),
+        "ratings": np.full(count, np.nan, np.float32),
         "secret": as_array(b""),
     }
 

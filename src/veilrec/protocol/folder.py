@@ -165,6 +165,10 @@ class PartyFolder:
         """Take a peer's `terms`, if all who must have signed them. Returns whether anything changed."""
         return self.take(Terms.parse(terms))
 
+    def preview(self, terms: Terms, vouched: str | None = None) -> Federation:
+        """What `take` would give."""
+        return self.chain.extended(terms, vouched).applied_to(self._first)
+
     def take(self, terms: Terms, vouched: str | None = None) -> bool:
         """`vouched` is a digest that this party's owner trusts, and must never come from a peer."""
         before = self.federation.head

@@ -162,6 +162,11 @@ def read_catalogue(items: str | Path, risk: str | None, reading: DataOptions) ->
     return Catalogue(ids, catalogue.attributes | {"risk": scores})
 
 
+def check_cards(cards: list[Card]) -> None:
+    if len({c.sealing for c in cards if len(c.sealing) == len(c.signing) == KEY_BYTES}) < len(cards):
+        raise SettingsError("each --card must be another party's, as `veilrec deploy keys` made it")
+
+
 def _terms(folder: Path) -> Federation:
     """A party's copy of the enrolment must not be edited alone, or two nodes could get the same ids."""
     if (folder / KEYS).exists():
@@ -179,8 +184,7 @@ def _aggregator_folders(folder: Path, settings: FoundingSettings, cards: list[Ca
         raise SettingsError(
             f"--aggregator and --card name {given} parties, and these settings need {count} beside the server"
         )
-    if len({c.sealing for c in cards if len(c.sealing) == len(c.signing) == KEY_BYTES}) < len(cards):
-        raise SettingsError("each --card must be another party's, as `veilrec deploy keys` made it")
+    check_cards(cards)
     role = "key-holder" if settings.aggregation == "ckks" else "helper"
     addresses = (
         settings.aggregator if given else [f"127.0.0.1:{_FIRST_AGGREGATOR_PORT + k}" for k in range(count)]
