@@ -12,15 +12,14 @@ from veilrec.errors import SettingsError
 
 DATA = "synthetic:users=12,items=16,rows=84"
 EPSILON, ROUNDS, LOCAL_STEPS = 6, 2, 3
-COMBINATIONS = list(
-    product(
+COMBINATIONS = [
+    *product(
         ["mf", "mult-vae"],
         ["spectral", "dp-sgd"],
         ["device", "silo"],
         ["shares", "ckks", "plain"],
         ["aggregators", "silo", "device"],
-    )
-) + [
+    ),
     ("mf", "blend", "device", "shares", "aggregators"),
     ("mf", "blend", "device", "ckks", "aggregators"),
     ("mf", "blend", "device", "plain", "device"),

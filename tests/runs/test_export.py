@@ -18,13 +18,14 @@ from veilrec.models.mult_vae import MultVae
 from veilrec.models.registry import MODELS
 
 PAGE = Path(__file__).parents[2] / "docs/reference/formats.md"
+LINES = re.findall(r"```python\n(.*?)```", PAGE.read_text("utf-8"), re.DOTALL)
 USERS, ITEMS = generate(613, 60, 9000).matrix.nonzero()
 ROWS = pl.DataFrame({"user": USERS, "item": ITEMS, "rating": 2 + USERS * ITEMS % 4})
 TABLE = pl.DataFrame({"item": range(60), "genres": ["a", "b", "c"] * 20})
 
 
 def train(rows=ROWS, out=None, **settings):
-    usual = {"items": TABLE, "listed_only": True, "model": "mf", "sums": "direct", "quiet": True}
+    usual = {"items": TABLE, "listed_only": True, "trainer": "spectral", "sums": "direct", "quiet": True}
     return veilrec.train(rows, out, **usual | {"epsilon": 8, "head": 20, "rank": 4, "rounds": 2} | settings)
 
 
@@ -63,13 +64,33 @@ def mult_vae(trained):
 def test_the_format_pages_lines_give_the_list_that_recommend_gives(run, capsys, model, top):
     run = replace(run, model=model(run.model), path=None)
     veilrec.export(run, "published")
-    code = re.search(r"```python\n(.*?)```", PAGE.read_text("utf-8"), re.DOTALL)[1]
+    code = LINES[1]
     liked = [run.catalogue.ids[item] for item in (*run.model.head[3:6], run.model.tail[0])]
     assert len(code.strip().split("\n\n")[-1].splitlines()) <= 10
     exec(code.replace('["5", "8", "13"]', repr(liked)).replace("[:10]", f"[:{top}]"), {})
     listed = veilrec.recommend("published", liked, top=top)["item"].to_list()
     assert len(listed) == top and listed == veilrec.recommend(run, liked, top=top)["item"].to_list()
     assert capsys.readouterr().out.strip() == str(listed)
+
+
+@pytest.mark.parametrize("own", [{"trainer": "blend"}, {"trainer": None, "model": "mult-vae", "hidden": [6]}])
+def test_the_format_pages_lines_score_a_blend(capsys, own):
+    run = train(ROWS.with_columns(timestamp=pl.col("item") * 7 % 11), **own)
+    veilrec.export(run, "published")
+    assert about()["format"] == 2 and len(run.model.decays) == 3 and len(run.model.signals) == 2
+    assert len(LINES[0].strip().split("\n\n")[-1].splitlines()) <= 10
+    exec(LINES[0], {})
+    history = pl.DataFrame({"user": 0, "item": [5, 8, 13], "timestamp": [1, 2, 3]})
+    assert capsys.readouterr().out.strip() == str(veilrec.recommend("published", history)["item"].to_list())
+
+
+def test_an_export_does_not_show_whether_a_user_liked_anything():
+    found = []
+    for rating in (1, 5):
+        rows = ROWS.with_columns(rating=pl.when(pl.col("user") == 7).then(rating).otherwise("rating"))
+        veilrec.export(train(rows, min_rating=2, epsilon=1), "published")
+        found.append(about()["privacy"]["releases"][0]["noise_multiplier"])
+    assert found[0] == found[1]
 
 
 def test_an_export_serves_as_its_run_does(run, capsys):

@@ -43,7 +43,6 @@ def load(source: Any, options: DataOptions = DEFAULTS) -> Dataset:
     if options.min_rating is not None and dataset.ratings is None:
         raise DataError(f"--min-rating needs ratings, and {name} has none; name them with --rating-column")
     dataset = rated_at_least(dataset, options)
-    dataset = dataset.likers()
     if item_table := options.items or item_table:
         dataset = _with_items(dataset, item_table, options)
     elif options.listed_only:

@@ -117,8 +117,9 @@ def _own_split(run: Run, data: Dataset) -> Split | None:
         data = data.keep_items(np.array([item in run.catalogue.positions for item in data.catalogue.ids]))
     if settings.k_core > 1:
         data = k_core(data, settings.k_core)
-    split = split_of(data, settings, run.result["data"]["split_seed"])
-    return split if split_digest(split) == run.result["data"]["split_sha256"] else None
+    # In format 1, only users with a like were clients.
+    splits = (split_of(own, settings, run.result["data"]["split_seed"]) for own in (data, data.likers()))
+    return next((own for own in splits if split_digest(own) == run.result["data"]["split_sha256"]), None)
 
 
 def _on_catalogue(split: Split, catalogue: Catalogue) -> csr_array:

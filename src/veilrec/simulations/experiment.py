@@ -73,10 +73,17 @@ def experiment(
     publishes: bool = True,
 ) -> Iterator[Experiment]:
     started = time.perf_counter()
-    settings = settings.model_copy(update={"trainer": _trainer(settings, None if overwrite else out)})
+    unfinished = None if overwrite else _unfinished(out)
+    if unfinished and not settings.trainer and unfinished.settings.get("model") == settings.model:
+        # It goes on with the trainer that was the default when it began.
+        settings = settings.model_copy(update={"trainer": unfinished.settings.get("trainer")})
+    settings = settings.model_copy(update={"trainer": trainer_name(settings)})
     if out:
         check_destination(out, overwrite=overwrite)
     dataset = load(data, settings)
+    if unfinished and not unfinished.inputs:
+        # In format 1, only users with a like were clients.
+        dataset = dataset.likers()
     # Test rows that are given do not depend on the seed, and count towards the identity.
     given = Split(dataset, None) if settings.test is None else split_of(dataset, settings, 0)
     inputs = table_inputs(given) | {"risk scores": _risk_digest(dataset, settings)}
@@ -103,14 +110,10 @@ def experiment(
         yield Experiment(unstored.simulation, training, unstored.source, split, begun, started, rows)
 
 
-def _trainer(settings: Settings, out: Path | None) -> str:
-    """An unfinished run goes on with the trainer that was the default when it began."""
-    if out and not settings.trainer and not (out / RESULT).exists():
-        with suppress(StorageError):
-            begun = Identity.read(out).settings
-            if begun.get("model") == settings.model and begun.get("trainer"):
-                return begun["trainer"]
-    return trainer_name(settings)
+def _unfinished(out: Path | None) -> Identity | None:
+    with suppress(StorageError):
+        return Identity.read(out) if out and not (out / RESULT).exists() else None
+    return None
 
 
 def table_inputs(split: Split) -> dict[str, str]:

@@ -25,6 +25,8 @@ from veilrec.training.summary import held_back, summary
 
 WARNING = "NOT-PRIVATE.txt"
 _TENSOR = "$tensor"
+# Format 2 adds the blend, whose scores a reader of format 1 would get wrong.
+_MIGRATIONS = (dict,)
 _SETTINGS = (
     *("model", "trainer", "min_rating", "zeros", "keep", "k_core"),
     *("user_column", "item_column", "rating_column", "time_column"),
@@ -67,7 +69,7 @@ def write_export(run: Run, out: Path, *, public_catalogue: bool, not_private: bo
             make_private(out)
         files = {WARNING: f"{about['guarantee']}\n".encode(), **files}
     # First, so that an export that was cut short is known as one, and its checksums show it.
-    write_json(out / EXPORT, about)
+    write_json(out / EXPORT, about, version=2 if state["kind"] == "blend" else 1)
     for name, content in files.items():
         write_atomically(out / name, content)
     if privacy["private"]:
@@ -76,7 +78,7 @@ def write_export(run: Run, out: Path, *, public_catalogue: bool, not_private: bo
 
 
 def read_export(path: Path) -> Run:
-    about: Any = read_json(path / EXPORT)
+    about: Any = read_json(path / EXPORT, _MIGRATIONS)
     try:
         check_files(path, about["files"], EXPORT)
         summary(about)

@@ -157,8 +157,9 @@ def forecast(population: Population, settings: TrainingSettings) -> dict[str, An
             "Head, rank, rounds and bytes are estimates: training chooses them from private counts. "
             f"This plan assumes a public catalogue, {population.history_length:g} items a user "
             "(--history-length), a long-tailed popularity and tastes that stand out of the noise. If the "
-            "first rounds show none, training learns no items. Choosing the items privately would take a "
-            "part of the budget. Item attributes can extend the head, and gradient reports grow with it. "
+            "first rounds show none, training learns no items. Choosing the items privately, and following "
+            "a trend, would each take a part of the budget. Item attributes cost none: they score every item "
+            "in a blend, and add to what devices download. "
             "The noise is exact for these rounds."
         ),
     }
@@ -176,7 +177,7 @@ def forecast_text(plan: dict[str, Any]) -> str:
         f"up to about {plan['head']:,} items are learned"
         + (f", at a rank up to {plan['rank']}" if plan["rank"] else "")
         if plan["head"]
-        else "too thin to learn tastes at this budget, so everyone would get the most popular items"
+        else "too thin to learn tastes at this budget, so lists would follow popularity and any attributes"
     )
     claim = (
         "NOT PRIVATE: epsilon is infinite"
