@@ -70,7 +70,7 @@ def _large_data_queries(model):
         blend.Returns(50.0, 20.0),
         blend.RecentCounts(head, 50.0, 10.0, 0.5),
         blend.NearPairs(head, 0.5, 0.5),
-        blend.GroupItems(head, head, affinity, 0.5, 0.5),
+        blend.GroupItems(head, head, affinity, 3.0, 0.5, 0.5),
         blend.WeightVote(model.state(), np.eye(len(model.weights)), 24, None, 0.0),
     ]
 

@@ -23,23 +23,25 @@ from veilrec.models.spectral.plan import LARGEST_HEAD, TIGHTEST_CAP, is_forced
 from veilrec.privacy.private_sum import NoisySum
 
 # The round of pairs: its items, and its part of the budget. With no noise, it has all that a report holds.
-PAIR_HEAD, PAIR_SHARE = 250, 0.2
+PAIR_HEAD, PAIR_SHARE = 250, 0.3
 # An eigenvalue is a taste at this many times the noise times the root of the head.
 CLEAR_EIGENVALUE = 2.15
 # An item keeps a fifth of the others as neighbours, and at most so many.
 MOST_NEIGHBOURS = 100
 # Groups start from the pairs among this many items.
 STARTING_ITEMS = 600
-# So many groups for each clear eigenvalue, within the limits. With few, the rounds are one more.
+# So many groups for each clear eigenvalue, within the limits. Few mean a faint signal.
 GROUPS_PER_TASTE, GROUP_LIMITS, FEW_GROUPS = 8, (16, 96), 24
+# That takes more rounds to draw out, in which users join groups less sharply. See `GroupItems`.
+ROUNDS, MOST_ROUNDS, SHARPNESS, FAINT_SHARPNESS = 3, 5, 3.0, 1.5
 # The entries of all rounds of groups, and the most in a last round that widens to every learnable item.
-ENTRIES, LARGEST_TABLE, WIDEST = 440_000, 330_000, 12_000
+ENTRIES, LARGEST_TABLE, WIDEST = 320_000, 330_000, 12_000
 # With no noise: the groups, the users for each, and the widths.
 EXACT_GROUPS, USERS_PER_GROUP, EXACT_WIDTHS = 128, 40, (6000, 24_000)
 # An item can be learned if its count is this many times the noise.
 LEARNABLE = 5
 # What a round keeps of those before it.
-MEMORY = 0.7
+MEMORY = 0.4
 # An item is never less likely in a group than this share of what its popularity says.
 LEAST_LIFT = 0.03
 _RIDGE = 0.3
@@ -63,7 +65,7 @@ class GroupPlan:
         else:
             groups = min(EXACT_GROUPS, sums.users // USERS_PER_GROUP + 2)
         groups = max(2, options.rank or groups)
-        parts = [1] * ((options.rounds or (3 if groups > FEW_GROUPS else 4)) - 1) + [2]
+        parts = [1] * ((options.rounds or (ROUNDS if groups > FEW_GROUPS else MOST_ROUNDS)) - 1) + [2]
         if sums.is_private:
             widths = [ENTRIES * part // sum(parts) // groups for part in parts]
         else:
@@ -136,11 +138,12 @@ class Groups:
     ) -> np.ndarray | None:
         """How much each group has of each item. Users choose their groups anew by each round's table."""
         sums, table, memory = self.task.sums, None, MEMORY * self.task.sums.is_private
+        sharpness = SHARPNESS if plan.groups > FEW_GROUPS else FAINT_SHARPNESS
         total = np.zeros((plan.widths[-1], plan.groups), np.float32)
         weight, variance = np.zeros((2, plan.widths[-1], 1), np.float32)
         for width, share in zip(plan.widths, plan.shares, strict=True):
             head, counts = order[:width], self.expected[order[:width]]
-            released = sums(GroupItems(head, known, affinity, self.cap(head), self.hiding), share)
+            released = sums(GroupItems(head, known, affinity, sharpness, self.cap(head), self.hiding), share)
             if self.task.defend and not _is_possible(released):
                 self.rollbacks.append(len(sums.rounds) - 1)
                 continue

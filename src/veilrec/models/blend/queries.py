@@ -33,9 +33,7 @@ LENGTH_SCALE, ORDER_SCALE, ACTIVE_SCALE, CLOCK_SCALE = 0.62, 0.33, 0.5, 0.5
 # How a vote on the weights is divided between its direction and the mark that there is one.
 GRADIENT_SCALE, HIT_SCALE = 0.95, 0.3
 MOST_CANDIDATES = 200
-# A user's match with each group goes to this power, which leaves most users in nearly one group.
-SHARPNESS = 3
-_USERS_AT_ONCE = 128
+_USERS_AT_ONCE = 256
 
 Items = Annotated[np.ndarray, distinct_items("wide head")]
 
@@ -148,6 +146,8 @@ class GroupItems(Query):
     head: Items
     known: Annotated[np.ndarray, distinct_items("known")]
     affinity: Annotated[np.ndarray, reals("known", "rank")]
+    sharpness: Annotated[Number, Field(ge=1, le=8)]
+    """The power of a user's match with each group. At 3, most users are in nearly one group."""
     cap: Cap | None
     hiding: Share
 
@@ -157,7 +157,7 @@ class GroupItems(Query):
 
     def contribute(self, users: Users) -> Contribution:
         likes = _shown(users, self.hiding)
-        groups = unit(unit(np.maximum(likes[:, self.known] @ self.affinity, 0)) ** SHARPNESS)
+        groups = unit(unit(np.maximum(likes[:, self.known] @ self.affinity, 0)) ** self.sharpness)
         return [Term(unit_rows(likes[:, self.head]), groups)]
 
 
@@ -194,16 +194,18 @@ class WeightVote(Query):
         if self.since is not None:
             hidden &= users.moments >= self.since
         targets = _reduced(np.maximum, np.where(hidden, users.histories.indices, -1.0), users, -1)
-        # A device's time must not show whether it votes, so a user who is alone does the work in any case.
-        voters, shown = np.flatnonzero((targets >= 0) | (len(users) == 1)), users.keeping(~hidden)
-        for start in range(0, len(voters), _USERS_AT_ONCE):
-            rows = voters[start : start + _USERS_AT_ONCE]
-            votes[rows] = self._votes(shown[rows], targets[rows])
+        # A device's time must not show whether it votes, so a user who is alone does all the work.
+        voters = np.flatnonzero((targets >= 0) | (len(users) == 1))
+        shown = users.keeping(~hidden)[voters]
+        lists = self._model.top(shown, self.candidates)[0]
+        is_target = (lists == targets[voters, None]) & (lists >= 0)
+        hits = np.flatnonzero(is_target.any(1) | (len(users) == 1))
+        for start in range(0, len(hits), _USERS_AT_ONCE):
+            rows = hits[start : start + _USERS_AT_ONCE]
+            votes[voters[rows]] = self._votes(shown[rows], lists[rows], is_target[rows])
         return [Term(votes)]
 
-    def _votes(self, users: Users, targets: np.ndarray) -> np.ndarray:
-        lists = self._model.top(users, self.candidates)[0]
-        is_target = (lists == targets[:, None]) & (lists >= 0)
+    def _votes(self, users: Users, lists: np.ndarray, is_target: np.ndarray) -> np.ndarray:
         features = self._model.features(users, lists)
         gaps, stakes, losing = contests(features, lists, self._model.weights, is_target.argmax(1))
         gradients = np.einsum("uc,ucw->uw", stakes * losing, gaps) @ self.whitening

@@ -229,7 +229,10 @@ def _gather(
     columns: np.ndarray,
     factors: np.ndarray,
 ) -> None:
-    for user, candidate in np.ndindex(places.shape):
-        for entry in range(starts[places[user, candidate]], starts[places[user, candidate] + 1]):
+    for user in range(len(places)):
+        for candidate, place in enumerate(places[user]):
             for decay in range(found.shape[2]):
-                found[user, candidate, decay] += vectors[user, columns[entry], decay] * factors[entry]
+                total = np.float32(0)
+                for entry in range(np.uint32(starts[place]), np.uint32(starts[place + 1])):
+                    total += vectors[user, np.uint32(columns[entry]), decay] * factors[entry]
+                found[user, candidate, decay] += total

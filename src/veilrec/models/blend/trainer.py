@@ -285,7 +285,7 @@ def _declared(inner: Trainer, *, by_steps: bool) -> Trainer:
     own = queries.Profile, queries.LastTimes, queries.Returns, queries.RecentCounts
     names = [query.wire_name for query in (*own, queries.NearPairs, queries.GroupItems, queries.WeightVote)]
     # Beside the inner trainer's: the profile, the clock, the trend, the pairs and groups, and the weights.
-    more = 1 + ZOOMS + 1 + 1 + 1 + 4 + ROUNDS
+    more = 1 + ZOOMS + 1 + 1 + 1 + groups.MOST_ROUNDS + ROUNDS
     return replace(
         inner,
         train=partial(train, by_steps=by_steps),

@@ -14,7 +14,7 @@ from veilrec.privacy.users import Users
 
 # The share of the budget is the square of this times the noise for each user, within the limits.
 SHARE, SHARE_LIMITS = 25, (0.025, 0.1)
-VOTERS, ROUNDS = 6000, 4
+VOTERS, ROUNDS = 5000, 4
 # A round needs this many voters, and this many for each unit of its noise. There are at least two, or none.
 LEAST_VOTERS, VOTERS_PER_NOISE = 200, 6
 # Short lists fit the top better, but under noise too few voters have a hit in them.
@@ -25,7 +25,7 @@ REMEMBERING_NOISE, MOST_HIDING = 0.3, 0.25
 LEAST_RATIO, MOST_RATIO = 1 / 20, 6
 # A vote is clipped at this many times the usual one.
 _CLIP = 1.3
-_IMAGINED_USERS = 300
+_IMAGINED_USERS, _LEAST_CANDIDATES = 300, 20
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class WeightPlan:
         if sums.users < max(LEAST_VOTERS, VOTERS_PER_NOISE * sums.noise_std(share / 2)):
             return cls(0.0, 0, 0.0, 0.0)
         rounds = ROUNDS if sums.users > max(VOTERS / 4, 4 * VOTERS_PER_NOISE * noise) else 2
-        voters = min(1.0, max(VOTERS, 300 * noise) / sums.users)
+        voters = min(1.0, max(VOTERS, 250 * noise) / sums.users)
         if sums.noise_std(1.0) < REMEMBERING_NOISE:
             return cls(share, rounds, 1.0, min(voters / 2, MOST_HIDING))
         return cls(share, rounds, voters, 0.0)
@@ -53,6 +53,7 @@ def fit_weights(task: Task, plan: WeightPlan, model: Blend, length: float, since
     prior = model.weights
     pull, users = np.diag(np.maximum(prior, 0.5) ** -2.0), _imagined_users(model, length, task.rng)
     candidates, bound = EXACT_CANDIDATES if plan.hiding else MOST_CANDIDATES, _CLIP * math.sqrt(len(prior))
+    candidates = min(candidates, max(_LEAST_CANDIDATES, len(model.bias) // 8))
     for step in np.linspace(1, 0.5, plan.rounds):
         curvature, scatter = _geometry(model, users, candidates, task.rng)
         root = np.linalg.cholesky(scatter)
