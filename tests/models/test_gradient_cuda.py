@@ -64,7 +64,7 @@ def test_tf32_cannot_stretch_a_clipped_gradient(tf32):
 
 
 def test_workers_share_the_gpu_and_the_run_opens_without_one(tmp_path):
-    options = {"model": "mult-vae", "rounds": 3, "seed": 0, "quiet": True}
+    options = {"model": "mult-vae", "trainer": "dp-sgd", "rounds": 3, "seed": 0, "quiet": True}
     on_cpu = veilrec.train(split().train, workers=1, **options)
     on_gpu = veilrec.train(split().train, tmp_path / "run", workers=2, device=GPU, **options)
     np.testing.assert_allclose(on_gpu.model.decoder[0][0], on_cpu.model.decoder[0][0], atol=1e-2)

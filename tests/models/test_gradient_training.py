@@ -28,7 +28,7 @@ from veilrec.privacy.private_sum import PrivateSum
 from veilrec.privacy.rounds import ProtocolTerms
 from veilrec.privacy.users import Users
 
-VAE = {"model": "mult-vae"}
+VAE = {"model": "mult-vae", "trainer": "dp-sgd"}
 ADVERSARY = VAE | {"adversary_column": "group", "adversary_groups": ("A", "B")}
 TINY = "synthetic:users=60,items=30"
 

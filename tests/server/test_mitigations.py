@@ -76,7 +76,7 @@ def test_the_gate_and_rebalancing_come_out_of_the_runs_own_budget():
     names = [release["name"] for release in run.result["privacy"]["releases"]]
     assert (names[0], names[-1]) == ("group sizes", "audit")
     assert run.result["privacy"]["epsilon"] == pytest.approx(4, rel=1e-3)
-    assert run.model.kind == "mf" and "Gate passed" in str(run)
+    assert run.model.kind == "blend" and "Gate passed" in str(run)
     assert min(run.result["choices"]["group_weights"].values()) == pytest.approx(3 / 7, abs=0.1)
 
 

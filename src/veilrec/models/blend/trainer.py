@@ -140,7 +140,8 @@ def train(task: Task, *, by_steps: bool = False) -> Trained:
         signals.append(_factors(learned.model, _SPECTRAL_GAIN))
     if start.for_factors and not signals[-1]:
         # That budget went to counting again.
-        counts = Counts(learned.model.popularity, 0.0, counts.users, counts.ceiling)
+        noise = task.sums.noise_std(start.for_factors)
+        counts = Counts(learned.model.popularity, noise, counts.users, counts.ceiling)
     own = task.options.model_copy(update={"rounds": None}) if by_steps else task.options
     found = Groups(
         replace(task, options=own), counts, popularity(counts, labels), labels, start.weights.hiding
