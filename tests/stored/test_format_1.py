@@ -144,3 +144,21 @@ def test_an_exact_audit_leaves_the_private_one_that_was_stored():
     paid = Path("run/audit.json").read_bytes()
     run("audit run --history history.csv")
     assert Path("run/audit.json").read_bytes() == paid and Path("run/exact-audit.json").exists()
+
+
+@pytest.mark.parametrize(("name", "aggregator"), [("shares", "helper"), ("ckks", "key-holder")])
+def test_a_federation_takes_new_items_and_keys_and_loses_nothing(name, aggregator):
+    parties = [f"{name}/{party}" for party in (aggregator, "server", "phone", "host")]
+    shown = [f"deploy {verb} {name}/{node}" for verb in ("export", "recommend") for node in ("phone", "host")]
+    paid, before = list(map(charges, parties)), list(map(run, shown))
+    ids = json.loads(Path(name, "server/federation.json").read_text())["items"]
+    Path("more.csv").write_text("\n".join(["item", *ids, "newer"]))
+    run(f"deploy catalogue {name}/server more.csv")
+    run(f"deploy rotate {name}/{aggregator}")
+    run(f"deploy propose {name}/server --card {name}/{aggregator}/next-keys/card.json --out proposal.json")
+    assert all("Version 2 is in force" in run(f"deploy accept {party} proposal.json") for party in parties)
+    assert list(map(charges, parties)) == paid and all(paid)
+    assert list(map(run, shown[:2])) == before[:2]
+    assert [rows(run(command))[0]["item"] for command in shown[2:]] == [
+        rows(own)[0]["item"] for own in before[2:]
+    ]

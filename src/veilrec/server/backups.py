@@ -21,7 +21,7 @@ from veilrec.server.changes import next_card
 from veilrec.storage import write_atomically, write_json
 
 _OF_OPEN_ROUNDS = "rounds", "outbox", NEXT_KEYS
-_LEFT_OUT = shutil.ignore_patterns(*_OF_OPEN_ROUNDS, ".*", "*.lock", "*-wal", "*-shm")
+_LEFT_OUT = shutil.ignore_patterns(*_OF_OPEN_ROUNDS, "downloads", ".*", "*.lock", "*-wal", "*-shm")
 _ROUND_SECRETS = {"server": ["verify"], "aggregator": ["sealing", "signing"], "client": []}
 
 

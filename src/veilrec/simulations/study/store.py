@@ -26,7 +26,7 @@ from veilrec.storage import write_json
 from veilrec.training.folder import make_private, stored_json
 
 _CELLS, _LOCK = "cells", ".study.lock"
-_LIBRARIES = "veilrec numpy scipy numba torch opacus dp-accounting flwr tenseal implicit scikit-learn"
+_LIBRARIES = "veilrec numpy scipy numba torch opacus flwr tenseal implicit scikit-learn"
 
 
 class Store:
