@@ -47,13 +47,11 @@ def main():
     validation, test = three_parts(dataset)
     for name in sys.argv[1:] or ["popularity", *PUBLISHED]:
         method, start = method_named(name), time.process_time()
-        value, model = tune(method, validation, SEED)
+        choices, model = tune(method, validation, SEED)
         ndcg = tested(model, validation, test)
         line = f"{name:11} NDCG@10 {ndcg:.4f}"
         if name in PUBLISHED:
-            line += (
-                f", published {PUBLISHED[name]} ({ndcg / PUBLISHED[name] - 1:+.1%}); {method.setting} {value}"
-            )
+            line += f", published {PUBLISHED[name]} ({ndcg / PUBLISHED[name] - 1:+.1%}); {choices}"
         print(f"{line}; {time.process_time() - start:.0f} CPU s", flush=True)
 
 

@@ -97,7 +97,7 @@ def compare(
         check_new_file(Path(out), inputs_of(parsed, data), overwrite=overwrite)
     with Progress(quiet) as progress:
         split = split_of(load_data(data, parsed), parsed, split_seed(parsed))
-        result = comparison(split, methods, parsed.seed or 0, progress)
+        result = comparison(split, methods, parsed.seed or 0, parsed, progress)
     if out:
         write_json(Path(out), result, secret=True)
     return cast(results.Comparison, result)

@@ -57,7 +57,7 @@ def compare(
         list[str] | None,
         typer.Option(
             metavar="NAME",
-            help="random, popularity, local-only, item-knn, bpr, als, slim, ease or mult-vae. "
+            help="random, popularity, local-only, item-knn, decayed-knn, bpr, als, slim, ease or mult-vae. "
             "Repeat it for several. Default: all.",
         ),
     ] = None,

@@ -30,48 +30,55 @@ _MOST_VALIDATED_USERS = 10_000
 _PATIENCE = 2
 
 
-def reference(name: str, split: Split, seed: int = 0) -> dict[str, Any]:
+def reference(name: str, split: Split, seed: int = 0, options: DataOptions | None = None) -> dict[str, Any]:
     """A reference's `metrics`, as in a run's result, and the `choices` it made without the test rows."""
     started, method = time.perf_counter(), method_named(name)
     method.check(split.train)
     _require_test(split)
-    validation = (
-        hold_out(split.train, DataOptions(holdout=VALIDATION_SHARE), seed) if method.setting else None
-    )
-    model, choices = fitted(method, split.train, validation, seed)
+    model, choices = fitted(method, split.train, options or DataOptions(), seed)
     return {
         "metrics": evaluate(model, split),
         "choices": choices,
+        "notes": method.notes(split.train),
         "private": False,
         "seconds": round(time.perf_counter() - started, 2),
     }
 
 
-def fitted(
-    method: Method, data: Dataset, validation: Split | None, seed: int
-) -> tuple[Model, dict[str, float]]:
-    """A model of `data`, and its setting: tuned if there are validation rows, or the middle one."""
-    value = method.ladder[len(method.ladder) // 2]
-    if validation and has_test_rows(validation):
-        value, _ = tune(method, validation, seed)
-    return method.prepare(data, seed)(value), {method.setting: value} if method.setting else {}
+def validation_split(data: Dataset, options: DataOptions, seed: int) -> Split:
+    """Training rows, split again in the way in which `options` split off the test rows."""
+    return hold_out(data, options.model_copy(update={"holdout": VALIDATION_SHARE}), seed)
 
 
-def tune(method: Method, validation: Split, seed: int) -> tuple[float, Model]:
-    """The value of the method's setting with the best NDCG@10 on `validation`, and its model."""
-    fit, best, misses = method.prepare(validation.train, seed), -math.inf, 0
-    scored = _sampled(validation.train, validation.test)
-    for value in method.ladder:
-        model = fit(value)
-        ndcg = accuracy_of(model, scored)["ndcg@10"]
-        if ndcg > best:
-            best, misses, chosen = ndcg, 0, (value, model)
-        elif (misses := misses + 1) == _PATIENCE:
-            break
-    return chosen
+def fitted(method: Method, data: Dataset, options: DataOptions, seed: int) -> tuple[Model, dict[str, float]]:
+    """A model of `data`, and its settings: tuned if there are validation rows, or the middle ones."""
+    if method.follows_order and options.split == "random":
+        options = options.model_copy(update={"split": "last"})
+    choices = method.middle
+    if choices and has_test_rows(validation := validation_split(data, options, seed)):
+        choices, _ = tune(method, validation, seed)
+    return method.prepare(data, seed)(**choices), choices
 
 
-def comparison(split: Split, asked: Sequence[Method], seed: int, progress: Progress) -> dict[str, Any]:
+def tune(method: Method, validation: Split, seed: int) -> tuple[dict[str, float], Model]:
+    """The settings with the best NDCG@10 on `validation`, found one after another, and their model."""
+    fit, scored = method.prepare(validation.train, seed), _sampled(validation.train, validation.test)
+    chosen, best = method.middle, None
+    for setting, ladder in method.ladders.items():
+        peak, misses = -math.inf, 0
+        for value in ladder:
+            model = fit(**chosen | {setting: value})
+            ndcg = accuracy_of(model, scored)["ndcg@10"]
+            if ndcg > peak:
+                peak, misses, chosen, best = ndcg, 0, chosen | {setting: value}, model
+            elif (misses := misses + 1) == _PATIENCE:
+                break
+    return chosen, best or fit()
+
+
+def comparison(
+    split: Split, asked: Sequence[Method], seed: int, options: DataOptions, progress: Progress
+) -> dict[str, Any]:
     """The `asked` references on one split. With none, all that can run, and why the others cannot."""
     _require_test(split)
     progress.say(f"Read {split.train.description}")
@@ -83,7 +90,7 @@ def comparison(split: Split, asked: Sequence[Method], seed: int, progress: Progr
     for method in methods:
         progress.show(f"Fitting {method.name}", len(rows) + len(skipped), len(methods))
         try:
-            rows[method.name] = reference(method.name, split, seed)
+            rows[method.name] = reference(method.name, split, seed, options)
         except VeilrecError as error:
             if asked:
                 raise

@@ -49,4 +49,5 @@ def comparison_text(result: Mapping[str, Any]) -> str:
         rows.append([name, *figures, number(found["seconds"], ".1f"), chosen])
     skipped = [f"Skipped: {why}" for why in result["skipped"].values()]
     notes = ["Note: The data is synthetic."] if result["data"]["synthetic"] else []
+    notes += [f"Note: {note}" for found in result["references"].values() for note in found["notes"]]
     return "\n".join([*table(rows), *skipped, *notes, result["privacy"]])

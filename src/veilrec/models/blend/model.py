@@ -116,7 +116,7 @@ class Blend(Model):
     def _inputs(self, users: Users) -> Iterator[tuple[Signal, np.ndarray, np.ndarray, np.ndarray]]:
         """Each signal, with a row of it and an input for each decay for every like, and its weights."""
         starts, known = users.histories.indptr.astype(np.int64), len(self.bias)
-        decayed = _decayed(starts, users.moments, np.array(self.decays, float))
+        decayed = decayed_likes(starts, users.moments, np.array(self.decays, float))
         items = np.minimum(users.histories.indices, known)
         for signal, places, weights in self._weighted:
             rows = places[items]
@@ -137,7 +137,7 @@ def in_order(items: Sequence[np.ndarray], catalogue: int) -> Users:
 
 
 @kernel
-def _decayed(starts: np.ndarray, moments: np.ndarray, decays: np.ndarray) -> np.ndarray:
+def decayed_likes(starts: np.ndarray, moments: np.ndarray, decays: np.ndarray) -> np.ndarray:
     """Likes by decays. Likes of the same moment share their weight equally, so no order is made up."""
     decayed = np.empty((len(moments), len(decays)), np.float32)
     for user in range(len(starts) - 1):

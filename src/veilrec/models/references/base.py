@@ -15,8 +15,8 @@ from veilrec.models.base import HeadModel, Model, Popularity
 # Far below any difference of cosines that matters, and above the rounding of float32.
 _TIE_BREAK = 1e-5
 
-Fit = Callable[[float], Model]
-"""Gives the model at one value of a method's setting. Work that all values share is already done."""
+Fit = Callable[..., Model]
+"""Gives the model at a method's settings, as keywords. Work that all values share is already done."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,11 +51,11 @@ def used_matrix(data: Dataset) -> csr_array:
 
 def random(data: Dataset, seed: int) -> Fit:
     rng = np.random.default_rng(seed)
-    return lambda _: Reference.of_all(len(data.catalogue), lambda rows: rng.random(rows.shape, np.float32))
+    return lambda: Reference.of_all(len(data.catalogue), lambda rows: rng.random(rows.shape, np.float32))
 
 
 def popularity(data: Dataset, seed: int) -> Fit:
-    return lambda _: Popularity.of(item_counts(data))
+    return lambda: Popularity.of(item_counts(data))
 
 
 def local_only(data: Dataset, seed: int) -> Fit:
@@ -72,7 +72,7 @@ def local_only(data: Dataset, seed: int) -> Fit:
         cosines = (features @ (rows @ features).T.toarray()).T / rows.sum(1).clip(min=1)[:, None]
         return cosines + _TIE_BREAK * rng.random(rows.shape)
 
-    return lambda _: Reference.of_all(len(data.catalogue), score)
+    return lambda: Reference.of_all(len(data.catalogue), score)
 
 
 def _words(catalogue: Catalogue) -> list[list[str]]:

@@ -1,106 +1,124 @@
 """Linear references: a history times a matrix of item weights, or matrix factorization from `implicit`."""
 
-import warnings
+from collections.abc import Callable, Iterable
 from itertools import pairwise
 
 import numpy as np
-from scipy.linalg import inv
+from scipy.linalg import cho_factor, cho_solve, inv
 from scipy.sparse import csr_array, csr_matrix
 from threadpoolctl import threadpool_limits
 
 from veilrec.data.dataset import Dataset
+from veilrec.jit import kernel
 from veilrec.models.references.base import Fit, Reference, used_matrix
+from veilrec.models.references.methods import MOST_PAIRED_ITEMS
+from veilrec.models.references.neighbours import best_of, neighbourhoods
 
-_SLIM_NEIGHBOURS = 400
-_SLIM_L1_RATIO = 0.02
+_SLIM_NEIGHBOURS, _SLIM_L1_RATIO, _SLIM_SWEEPS, _SLIM_TOLERANCE = 400, 0.02, 30, 1e-4
+# In a neighbourhood, an item keeps this many of its largest weights.
+_KEPT_WEIGHTS = 200
 
-
-def item_knn(data: Dataset, seed: int) -> Fit:
-    """Cosine ItemKNN (Deshpande and Karypis 2004). The setting is the number of neighbours."""
-    from implicit.nearest_neighbours import CosineRecommender
-    from implicit.utils import ParameterWarning
-
-    matrix = csr_matrix(used_matrix(data))
-
-    def fit(neighbours: float) -> Reference:
-        # An item is its own nearest neighbour.
-        model = CosineRecommender(K=int(neighbours) + 1)
-        with warnings.catch_warnings(action="ignore", category=ParameterWarning):
-            model.fit(matrix, show_progress=False)
-        weights = csr_array(model.similarity.T)
-        return Reference.of_used(data, lambda rows: (rows @ weights).toarray())
-
-    return fit
+Solver = Callable[[np.ndarray, int, float], np.ndarray]
+"""From a Gram matrix, a count and a penalty: the weights on each of that many first items, as rows."""
 
 
 def ease(data: Dataset, seed: int) -> Fit:
-    """EASE (Steck 2019): ridge regression of each item on all the others. The setting is the penalty."""
-    gram = _gram(used_matrix(data))
-
-    def fit(penalty: float) -> Reference:
-        weights = gram.copy(order="F")
-        weights[np.diag_indices_from(weights)] += penalty
-        weights = np.ascontiguousarray(inv(weights, overwrite_a=True, check_finite=False).T)
-        weights /= -weights.diagonal()
-        np.fill_diagonal(weights, 0)
-        return Reference.of_used(data, lambda rows: rows @ weights)
-
-    return fit
+    """EASE (Steck 2019): ridge regression of each item on the others."""
+    return _regressions(data, _ridge)
 
 
 def slim(data: Dataset, seed: int) -> Fit:
-    """SLIM with feature selection (Ning and Karypis 2011). The setting is the penalty.
+    """SLIM (Ning and Karypis 2011): each item is a non-negative elastic net of its nearest items."""
+    return _regressions(data, _elastic_net)
 
-    Each item is a non-negative elastic net of its nearest items by cosine.
-    """
-    from sklearn.exceptions import ConvergenceWarning
-    from sklearn.linear_model import enet_path
 
+def _regressions(data: Dataset, solve: Solver) -> Fit:
+    """A large catalogue is solved in overlapping parts (Steck 2019, on Markov random fields)."""
     matrix = used_matrix(data)
-    gram, columns = _gram(matrix), matrix.T.tocsr()
-    (users, items), norms = matrix.shape, np.sqrt(gram.diagonal())
-    count = min(_SLIM_NEIGHBOURS, items)
-    # Given the Gram matrix, the solver reads only the shape of the data.
-    unread = np.broadcast_to(np.float32(0), (users, count))
+    columns, items = matrix.T.tocsr(), matrix.shape[1]
+    if items <= MOST_PAIRED_ITEMS:
+        gram = _gram(columns)
 
-    def regress(item: int, penalty: float) -> tuple[np.ndarray, np.ndarray]:
-        products = gram[item].copy()
-        # With no negative weight or Gram entry, this holds the item's weight on itself at 0.
-        products[item] = 0
-        near = np.sort(np.argpartition(-products / norms, count - 1)[:count])
-        _, path, _ = enet_path(
-            unread,
-            columns[item : item + 1].toarray()[0],
-            l1_ratio=_SLIM_L1_RATIO,
-            alphas=[penalty / users],
-            precompute=gram[np.ix_(near, near)],
-            Xy=products[near],
-            positive=True,
-            check_input=False,
-            max_iter=30,
+        def fit(penalty: float) -> Reference:
+            weights = np.ascontiguousarray(solve(gram, items, penalty).T)
+            return Reference.of_used(data, lambda rows: rows @ weights)
+
+        return fit
+    parts = list(neighbourhoods(matrix))
+
+    def fit_parts(penalty: float) -> Reference:
+        weights = _joined(((near, solve(_gram(columns[near]), own, penalty)) for near, own in parts), items)
+        return Reference.of_used(data, lambda rows: (rows @ weights).toarray())
+
+    return fit_parts
+
+
+def _joined(solved: Iterable[tuple[np.ndarray, np.ndarray]], items: int) -> csr_array:
+    entries = []
+    for near, rows in solved:
+        kept = np.argsort(-np.abs(rows), axis=1)[:, :_KEPT_WEIGHTS]
+        entries.append(
+            (np.take_along_axis(rows, kept, 1), near[kept], near[: len(rows)].repeat(kept.shape[1]))
         )
-        return near, path[:, 0]
-
-    def fit(penalty: float) -> Reference:
-        weights = np.zeros_like(gram)
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            for item in range(items):
-                near, found = regress(item, penalty)
-                weights[near, item] = found
-        return Reference.of_used(data, lambda rows: rows @ weights)
-
-    return fit
+    values, sources, targets = (np.concatenate(own, axis=None) for own in zip(*entries, strict=True))
+    weights = csr_array((values, (sources, targets)), (items, items))
+    weights.eliminate_zeros()
+    return weights
 
 
-def _gram(matrix: csr_array) -> np.ndarray:
-    return (matrix.T @ matrix).toarray(order="C")
+def _gram(columns: csr_array) -> np.ndarray:
+    return (columns @ columns.T).toarray(order="C")
+
+
+def _ridge(gram: np.ndarray, count: int, penalty: float) -> np.ndarray:
+    square = gram.copy().T
+    square[np.diag_indices_from(square)] += penalty
+    if count == len(gram):
+        rows = inv(square, overwrite_a=True, check_finite=False)
+    else:
+        factor = cho_factor(square, overwrite_a=True, check_finite=False)
+        rows = cho_solve(factor, np.eye(len(gram), count, dtype=gram.dtype), check_finite=False).T
+    rows /= -rows.diagonal()[:, None]
+    np.fill_diagonal(rows, 0)
+    return rows
+
+
+def _elastic_net(gram: np.ndarray, count: int, penalty: float) -> np.ndarray:
+    rows, norms = np.zeros((count, len(gram)), np.float32), np.sqrt(gram.diagonal())
+    lasso, ridge = penalty * _SLIM_L1_RATIO, penalty * (1 - _SLIM_L1_RATIO)
+    for item, shared in enumerate(gram[:count]):
+        # With no negative weight or Gram entry, an item that shares less than the L1 penalty stays at 0.
+        cosines = shared * (shared > lasso) / norms
+        cosines[item] = 0
+        near = best_of(cosines, _SLIM_NEIGHBOURS)
+        _descend(gram, near, shared[near] - lasso, ridge, rows[item])
+    return rows
+
+
+@kernel
+def _descend(
+    gram: np.ndarray, near: np.ndarray, unexplained: np.ndarray, ridge: float, weights: np.ndarray
+) -> None:
+    """Coordinate descent on the `weights` of the `near` items."""
+    for _ in range(_SLIM_SWEEPS):
+        largest = 0.0
+        for at, other in enumerate(near):
+            norm = gram[other, other]
+            best = max(0.0, unexplained[at] + norm * weights[other]) / (norm + ridge)
+            change, weights[other] = best - weights[other], best
+            if change:
+                largest = max(largest, abs(change))
+                for place in range(len(near)):
+                    unexplained[place] -= change * gram[other, near[place]]
+        if largest < _SLIM_TOLERANCE:
+            return
 
 
 _FACTORS = 64
 
 
 def als(data: Dataset, seed: int) -> Fit:
-    """Implicit ALS (Hu, Koren and Volinsky 2008). The setting is the penalty."""
+    """Implicit ALS (Hu, Koren and Volinsky 2008)."""
     from implicit.cpu.als import AlternatingLeastSquares
 
     matrix = used_matrix(data)
@@ -118,7 +136,7 @@ def als(data: Dataset, seed: int) -> Fit:
 
 
 def bpr(data: Dataset, seed: int) -> Fit:
-    """BPR (Rendle et al. 2009). The setting is the number of epochs, and must rise from call to call."""
+    """BPR (Rendle et al. 2009). The epochs must rise from call to call."""
     from implicit.cpu.bpr import BayesianPersonalizedRanking
 
     matrix, done = used_matrix(data), 0

@@ -9,7 +9,8 @@ from scipy.sparse import csr_array
 
 from veilrec.data.dataset import Dataset
 from veilrec.models.gradient.networks import MultVaeNetwork, multinomial
-from veilrec.models.references.base import Fit, Reference, used_matrix
+from veilrec.models.references.base import Fit, Reference, item_counts
+from veilrec.models.references.methods import MOST_NETWORK_ITEMS
 
 _LATENT = 96
 _BATCH = 256
@@ -20,8 +21,10 @@ _ANNEALING_STEPS = 100
 
 
 def mult_vae(data: Dataset, seed: int) -> Fit:
-    """The setting is the number of epochs, and must rise from call to call."""
-    matrix, rng = used_matrix(data), np.random.default_rng(seed)
+    """The epochs must rise from call to call."""
+    counts, rng = item_counts(data), np.random.default_rng(seed)
+    head = np.sort(np.argsort(-counts, kind="stable")[: min(np.count_nonzero(counts), MOST_NETWORK_ITEMS)])
+    matrix = data.matrix[:, head]
     users, items = matrix.shape
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(int(rng.integers(2**63)))
@@ -49,7 +52,7 @@ def mult_vae(data: Dataset, seed: int) -> Fit:
                 step(matrix[rows])
                 steps += 1
         frozen = copy.deepcopy(network).requires_grad_(False)
-        return Reference.of_used(data, lambda rows: frozen(_dense(rows)).numpy())
+        return Reference(counts, head, lambda rows: frozen(_dense(rows)).numpy())
 
     return fit
 

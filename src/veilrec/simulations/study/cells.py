@@ -13,7 +13,7 @@ from veilrec.data.split import Split, hold_out
 from veilrec.data.synthetic import generate
 from veilrec.errors import DataError, VeilrecError
 from veilrec.evaluation.accuracy import has_test_rows
-from veilrec.evaluation.references import VALIDATION_SHARE, fitted
+from veilrec.evaluation.references import fitted, validation_split
 from veilrec.models.base import Model, Popularity
 from veilrec.models.references.methods import method_named
 from veilrec.models.registry import trainer_for
@@ -52,11 +52,9 @@ class Cell:
             seed = split_seed(self.settings.model_copy(update={"seed": self.split_seed}))
             split = hold_out(split.train, self.settings, seed)
         _require_rows(split, "test")
-        return self.validation_split(split) if self.validation else split
-
-    def validation_split(self, split: Split) -> Split:
-        options = self.settings.model_copy(update={"holdout": VALIDATION_SHARE})
-        return _require_rows(hold_out(split.train, options, self.split_seed), "validation")
+        if not self.validation:
+            return split
+        return _require_rows(validation_split(split.train, self.settings, self.split_seed), "validation")
 
     def run(self, splits: Splits) -> Record:
         """Whatever goes wrong, in a plugin or anywhere else, fails this cell alone."""
@@ -105,9 +103,8 @@ class Cell:
 
     def _fitted(self, name: str, split: Split) -> tuple[Model, Record]:
         method = method_named(name)
-        validation = self.validation_split(split) if method.setting else None
-        model, choices = fitted(method, split.train, validation, self.split_seed)
-        return model, {"metrics": {}, "privacy": None, "choices": choices, "notes": []}
+        model, choices = fitted(method, split.train, self.settings, self.split_seed)
+        return model, {"metrics": {}, "privacy": None, "choices": choices, "notes": method.notes(split.train)}
 
     def _measured(self, model: Model, split: Split) -> dict[str, float | None]:
         """The exact audit of the lists that devices would show."""
@@ -161,8 +158,8 @@ def check(cell: Cell, split: Split) -> None:
     if cell.reference:
         method = method_named(cell.reference)
         method.check(split.train)
-        if method.setting:
-            cell.validation_split(split)
+        if method.ladders:
+            _require_rows(validation_split(split.train, settings, cell.split_seed), "validation")
         return
     job = SimulatedTraining.of(split, settings)
     try:
