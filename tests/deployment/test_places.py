@@ -44,6 +44,7 @@ OPEN = {"aggregation": "plain", "epsilon": math.inf, "min_cohort": 1}
 GROUPS = {"rebalance": True, "group": "g", "group_names": "a,b"}
 SMALL = {"head": 20, "rank": 2, "rounds": 1}
 ADVERSARY = {"model": "mult-vae", "hidden": [4], "adversary_column": "g", "adversary_groups": ["a", "b"]}
+DPALS = {"trainer": "dpals"}
 IN_SILOS = {"trainer": "dp-sgd", "noise_at": "silo", "start": "random"}
 
 
@@ -78,7 +79,7 @@ def _large_data_queries(model):
 @pytest.fixture(scope="module")
 def queries():
     recorder, ledger = Recorder(), Ledger(Budget(math.inf, 1e-5))
-    for task, own in enumerate([IN_SILOS, IN_SILOS | GROUPS, ADVERSARY, GROUPS, {"rounds": 2}]):
+    for task, own in enumerate([IN_SILOS, IN_SILOS | GROUPS, ADVERSARY, GROUPS, DPALS, {"rounds": 2}]):
         settings = parse(TrainingSettings, OPEN | SMALL | own)
         protocol = protocol_for(settings, silos="noise_at" in own)
         model = Training(_ALL.catalogue, settings, protocol, ledger, str(task)).run(recorder).trained.model
@@ -115,7 +116,7 @@ def vectors(store, round_, query):
 @pytest.mark.parametrize("silos", [False, True], ids=["host", "silo"])
 def test_a_user_changes_only_their_own_part_of_any_sum(tmp_path, queries, silos):
     parties, stores = neighbours(tmp_path, silos=silos)
-    for own in (IN_SILOS, ADVERSARY, GROUPS):
+    for own in (IN_SILOS, ADVERSARY, GROUPS, DPALS):
         assert Screen(parse(TrainingSettings, own), 24).queries <= {
             query.wire_name for query in queries.values()
         }

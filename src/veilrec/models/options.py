@@ -17,7 +17,8 @@ class ModelOptions(GradientOptions):
     model: str = Field(default="mf", description="mf or mult-vae.")
     trainer: str | None = Field(
         default=None,
-        description="blend (mf's default), blend-sgd (mult-vae's), or the unblended spectral and dp-sgd.",
+        description="blend (mf's default), blend-sgd (mult-vae's), the unblended spectral and dp-sgd, "
+        "or the baseline dpals.",
     )
     rank: int | None = Field(
         default=None, ge=1, le=512, description="Latent factors. Default: chosen privately."

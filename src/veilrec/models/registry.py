@@ -42,6 +42,8 @@ register("blend", _MF, Entry("veilrec.models.blend.trainer:TRAINER"))
 register("blend-sgd", _MF | _VAE, Entry("veilrec.models.blend.trainer:STEPS_TRAINER", GradientOptions))
 register("spectral", _MF, Entry("veilrec.models.spectral.trainer:TRAINER"))
 register("dp-sgd", _MF | _VAE, Entry("veilrec.models.gradient.plan:TRAINER", GradientOptions))
+MODELS["als"] = "veilrec.models.dpals.model:AlsModel"
+register("dpals", _MF, Entry("veilrec.models.dpals.trainer:TRAINER"))
 
 
 def added_options() -> list[type[BaseModel]]:
