@@ -7,12 +7,14 @@ from veilrec.errors import VeilrecError
 
 if TYPE_CHECKING:
     from veilrec.api import deploy
+    from veilrec.api.embed import Device
     from veilrec.api.lists import factors, load, recommend, similar
     from veilrec.api.measuring import attack, audit, compare, feedback, frontier, privacy_audit, study
     from veilrec.api.training import demo, export, plan, train
     from veilrec.training.run import Run
 
 __all__ = [
+    "Device",
     "Run",
     "VeilrecError",
     "attack",
@@ -36,6 +38,7 @@ __all__ = [
 # Imported on first use, so that the command starts quickly and a device loads only what it runs.
 _MODULES = {
     "training.run": ("Run",),
+    "api.embed": ("Device",),
     "api.training": ("demo", "export", "plan", "train"),
     "api.lists": ("factors", "load", "recommend", "similar"),
     "api.measuring": ("attack", "audit", "compare", "feedback", "frontier", "privacy_audit", "study"),

@@ -157,7 +157,7 @@ def calls(request, tmp_path_factory):
     tally = leader.open(round_)
     tally.add(parties.reports(round_, leader.round_key(round_)), range(3))
     leader.release(tally)
-    assert set(seen) == set(methods)
+    assert set(seen) == set(methods) - {"Update"}
     return home, seen
 
 

@@ -79,8 +79,8 @@ def test_a_node_cannot_upload_for_another(parties, port):
     [
         ({}, b"{}", 200),
         ({}, b"{ }", 400),
-        ({}, bytes(5000), 413),
-        ({"federation": "0" * 64}, bytes(5000), 401),
+        ({}, bytes(50_000), 413),
+        ({"federation": "0" * 64}, bytes(50_000), 401),
         ({"path": calls.JOIN}, b"{}", 401),
     ],
     ids=["as signed", "another body", "too long", "another federation", "another path"],

@@ -16,6 +16,7 @@ from veilrec.privacy.journal import Journal, as_array
 from veilrec.privacy.ledger import Ledger, json_number
 from veilrec.privacy.private_sum import require_cohort
 from veilrec.privacy.rounds import ProtocolTerms, Round
+from veilrec.protocol.federation import NEWCOMER
 from veilrec.protocol.folder import PartyFolder
 from veilrec.protocol.options import MAX_CLIENTS
 
@@ -72,8 +73,12 @@ class Aggregator:
         if not self.protocol.agrees(round_.protocol):
             raise RefusedError("the round's federation, protocol or keys are not the ones agreed")
         if self._folder:
-            self._folder.federation.admit(round_, self.ledger)
+            self._folder.federation.admit(round_, self.ledger, [NEWCOMER])
         self._admitted = round_
+
+    def update(self, terms: bytes) -> None:
+        if self._folder and self._folder.update(terms):
+            self.protocol, self._admitted = self._folder.federation.protocol, None
 
     def _admit(self, round_: Round) -> None:
         """`check`, once for a run of calls about one round."""
@@ -96,6 +101,8 @@ class Aggregator:
                 require_cohort(self.protocol, len(clients))
                 if len(clients) > round_.cohort:
                     raise RefusedError(f"round {round_.index} has more reports than it was planned for")
+                if self._folder:
+                    self._folder.federation.admit(round_, self.ledger, clients)
                 self.ledger.charge(round_.key, round_.charge.by(clients))
                 total = add_noise(round_.aggregator_noise(self.randomness))
                 self.journal.put(

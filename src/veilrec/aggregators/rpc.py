@@ -24,6 +24,7 @@ from pydantic.alias_generators import to_snake
 from veilrec.aggregators.base import ByClient, Verdicts, pack, unpack
 from veilrec.aggregators.helper import Helper
 from veilrec.aggregators.key_holder import KeyHolder
+from veilrec.aggregators.members import Members
 from veilrec.aggregators.monitoring import monitored
 from veilrec.errors import BudgetError, RefusedError, ReportError, StorageError, UnreachableError
 from veilrec.privacy.journal import as_array
@@ -96,7 +97,10 @@ def aggregator_in(folder: PartyFolder) -> Helper | KeyHolder:
 
 
 def answer(aggregator: Helper | KeyHolder, method: MethodDescriptor, request: bytes) -> bytes:
-    result = getattr(aggregator, to_snake(method.name))(*decode(method.input_type, request))
+    arguments = decode(method.input_type, request)
+    if method.name == "Verify" and aggregator.enrolment is not None:
+        aggregator.enrolment.admit(*dict.fromkeys(arguments.pop().values()), skipping=True)
+    result = getattr(aggregator, to_snake(method.name))(*arguments)
     values = result if isinstance(result, tuple) else () if result is None else (result,)
     return encode(method.output_type, *values)
 
@@ -152,13 +156,18 @@ class Remote:
     """A helper or a key holder elsewhere. A call without a verdict is repeated for `patience` seconds."""
 
     def __init__(
-        self, folder: PartyFolder, card: Card, address: str | None = None, patience: float = 0
+        self,
+        folder: PartyFolder,
+        card: Card,
+        address: str | None = None,
+        patience: float = 0,
+        members: Members | None = None,
     ) -> None:
         self.address, identity = checked(address or card.address), folder.tls.read_bytes()
         self._service = SERVICES[
             "KeyHolder" if folder.federation.protocol.aggregation == "ckks" else "Helper"
         ]
-        self._log, self._patience = folder.log, patience
+        self._log, self._patience, self._members = folder.log, patience, members
         options = [
             ("grpc.ssl_target_name_override", TLS_NAME),
             ("grpc.enable_http_proxy", 0),
@@ -173,6 +182,9 @@ class Remote:
         options += _size_options(folder.federation.max_message_bytes)
         self._channel = grpc.secure_channel(f"dns:///{self.address}", credentials, options)
 
+    def update(self, terms: bytes) -> None:
+        self._call("Update", terms)
+
     def check(self, round_: Round) -> None:
         self._call("Check", round_)
 
@@ -181,11 +193,12 @@ class Remote:
 
     def verify(self, round_: Round, envelopes: ByClient, answers: ByClient) -> Verdicts:
         verdicts, clients = Verdicts({}, {}), list(envelopes)
-        step = max(1, _BATCH_BYTES // (_VOUCHER_BYTES + max(map(len, answers.values()), default=0)))
+        records = {} if self._members is None else self._members.records(clients)
+        longest = (max(map(len, own.values()), default=0) for own in (answers, records))
+        step = max(1, _BATCH_BYTES // (_VOUCHER_BYTES + sum(longest)))
         for start in range(0, len(clients), step):
-            part = (
-                {c: own.get(c, b"") for c in clients[start : start + step]} for own in (envelopes, answers)
-            )
+            chosen = clients[start : start + step]
+            part = ({c: own[c] for c in chosen if c in own} for own in (envelopes, answers, records))
             for kept, given in zip(verdicts, self._call("Verify", round_, *part), strict=True):
                 kept.update(given)
         return verdicts
@@ -200,9 +213,9 @@ class Remote:
         with self._translated():
             health_pb2_grpc.HealthStub(self._channel).Check(health_pb2.HealthCheckRequest(), 5)
 
-    def _call(self, name: str, round_: Round, *values: Any) -> list[Any]:
+    def _call(self, name: str, *values: Any) -> list[Any]:
         method, deadline, complaint = self._service.methods_by_name[name], math.inf, ""
-        request = encode(method.input_type, round_, *values)
+        request = encode(method.input_type, *values)
         send = self._channel.unary_unary(f"/{self._service.full_name}/{name}")
         while True:
             try:
@@ -212,7 +225,7 @@ class Remote:
                 deadline = min(deadline, time.monotonic() + self._patience)
                 if str(error) != complaint:
                     complaint = str(error)
-                    self._log("waiting", round=round_.key, reason=complaint)
+                    self._log("waiting", call=name, reason=complaint)
                 if time.monotonic() >= deadline:
                     raise UnreachableError(f"{error}; repeat the command to resume") from error
                 time.sleep(_RETRY_SECONDS)

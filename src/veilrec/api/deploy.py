@@ -22,24 +22,22 @@ from veilrec.api.change import propose as propose
 from veilrec.api.change import restore as restore
 from veilrec.api.change import rotate as rotate
 from veilrec.api.change import tokens as tokens
-from veilrec.client.options import RecommendOptions
-from veilrec.data.options import DataOptions
-from veilrec.errors import SettingsError
+from veilrec.api.embed import Device, Names, listed
+from veilrec.errors import SettingsError, StorageError
 from veilrec.options import parse
-from veilrec.protocol.options import JobOptions
+from veilrec.protocol.options import JobOptions, is_url
 from veilrec.server.options import AuditJob, FoundingSettings
 
 if TYPE_CHECKING:
     import polars as pl
 
     from veilrec.api import keywords, results
-    from veilrec.client.store import Store
+    from veilrec.client.node import Synced
     from veilrec.protocol.folder import PartyFolder
     from veilrec.server.status import Status
     from veilrec.training.run import Run
 
 Folder = str | Path
-Names = str | list[str] | tuple[str, ...]
 
 
 def init(
@@ -73,14 +71,66 @@ def enrol(folder: Folder, names: Names, *, users: int = 1) -> Path:
     """Make a folder for each new node, with room for `users`. Returns the enrolment file."""
     from veilrec.server import founding
 
-    return founding.enrol(Path(folder), _listed(names), users)
+    return founding.enrol(Path(folder), listed(names), users)
 
 
-def revoke(folder: Folder, names: Names) -> Path:
-    """Stop accepting these nodes. Returns the enrolment file, for aggregators whose folders are elsewhere."""
+def revoke(folder: Folder, names: Names) -> Path | None:
+    """Stop accepting these nodes. Returns the enrolment file, for aggregators whose folders are elsewhere.
+
+    For devices that joined by themselves, `folder` is the server's or a helper's own, and a name is a
+    device's id, a token or an invitation's name. There is then no file to send.
+    """
+    from veilrec.aggregators.members import Members
+    from veilrec.protocol.keys import KEYS
     from veilrec.server import founding
 
-    return founding.revoke(Path(folder), _listed(names))
+    if Path(folder, KEYS).exists():
+        Members(_open(folder, "server", "helper", "key-holder")).revoke(listed(names))
+        return None
+    return founding.revoke(Path(folder), listed(names))
+
+
+def invite(folder: Folder, out: str | Path, *, tokens: bool = False, url: str | None = None) -> str:
+    """As the server, write the invitation that an app ships with. Returns a line on it.
+
+    Args:
+        folder: The server's, or the one that `init` made.
+        tokens: Each device needs a token of its own. Otherwise the invitation admits any number.
+        url: The https URL of a reverse proxy in front of the server.
+    """
+    from veilrec.protocol import joining
+
+    if url is not None and not is_url(url):
+        raise SettingsError("--url must start with https://")
+    if Path(out).exists():
+        raise StorageError(f"{out} exists; choose another --out")
+    own = Path(folder, "server") if Path(folder, "server").is_dir() else folder
+    invitation = joining.invite(_open(own, "server"), tokens=tokens).model_copy(update={"url": url})
+    invitation.write(Path(out))
+    if invitation.token is None:
+        return f"Wrote {out}. Each device also needs a token from `veilrec deploy tokens`."
+    return (
+        f"Wrote {out}. Anyone who has it can join, until you revoke {joining.token_name(invitation.token)}."
+    )
+
+
+def join(
+    folder: Folder,
+    invitation: str | Path,
+    *,
+    token: str | None = None,
+    server: str | None = None,
+    proxy: str | None = None,
+) -> Device:
+    """Make a device's keys in `folder`, and enrol it with the running server. See `Device.join`."""
+    return Device.join(folder, invitation, token=token, server=server, proxy=proxy)
+
+
+def sync(
+    folder: Folder, *, server: str | None = None, proxy: str | None = None, defer: bool = False
+) -> Synced:
+    """Connect once, fetch the model, report to the open round, and return. See `Device.sync`."""
+    return Device(folder, server=server, proxy=proxy).sync(defer=defer)
 
 
 def server(
@@ -89,6 +139,7 @@ def server(
     *,
     epsilon: float | None = None,
     stay: bool = False,
+    every: float | None = None,
     **options: Unpack[keywords.Job],
 ) -> Run:
     """Train once, and send the model to the devices.
@@ -97,9 +148,12 @@ def server(
         out: The run folder. An unfinished run there is resumed, and a finished one only sent.
         epsilon: Spend less than the federation allows a run.
         stay: Never return, and keep serving the model to devices that come later.
+        every: Never return, and start a job this many days after the last. `out` gets a folder for each.
     """
-    from veilrec.server.jobs import train
+    from veilrec.server.jobs import train, train_regularly
 
+    if every is not None:
+        train_regularly(_open(folder, "server"), Path(out), parse(JobOptions, options), every, epsilon)
     return train(_open(folder, "server"), Path(out), parse(JobOptions, options), epsilon, stay=stay)
 
 
@@ -114,25 +168,25 @@ def audit(
     return cast("results.Audit", audit(_open(folder, "server"), Path(run), settings, audit_page)[1])
 
 
-def helper(folder: Folder, *, listen: str | None = None) -> None:
+def helper(folder: Folder, *, listen: str | None = None, metrics: str | None = None) -> None:
     """Serve as a helper until the process ends, at `listen` or the address in the federation file."""
     from veilrec.aggregators.rpc import run_service
 
-    run_service(_open(folder, "helper"), listen)
+    run_service(_open(folder, "helper"), listen, metrics)
 
 
-def key_holder(folder: Folder, *, listen: str | None = None) -> None:
+def key_holder(folder: Folder, *, listen: str | None = None, metrics: str | None = None) -> None:
     """Serve as the key holder until the process ends, at `listen` or the address in the federation file."""
     from veilrec.aggregators.rpc import run_service
 
-    run_service(_open(folder, "key-holder"), listen)
+    run_service(_open(folder, "key-holder"), listen, metrics)
 
 
-def client(folder: Folder, *, server: str | None = None) -> None:
-    """Answer rounds until `withdraw`. `server` replaces the address in the federation file."""
+def client(folder: Folder, *, server: str | None = None, proxy: str | None = None) -> None:
+    """Sync again and again until `withdraw`. `server` replaces the address in the federation file."""
     from veilrec.client.node import Participant
 
-    Participant(_open(folder, "client")).run(server)
+    Participant(_open(folder, "client")).run(server, proxy)
 
 
 def status(folder: Folder) -> Status:
@@ -164,54 +218,35 @@ def add(
         items: Ids of items that the device's one user has just liked, in place of a file.
         attributes: That user's attributes, such as `"gender=F"`.
     """
-    from veilrec.api import device
-
-    file = None if history is None else Path(history)
-    return device.add(_store(folder), file, _listed(items), _listed(attributes), parse(DataOptions, options))
+    return Device(folder).add(items, history=history, attributes=attributes, **options)
 
 
 def recommend(folder: Folder, **options: Unpack[keywords.DeviceLists]) -> pl.DataFrame:
     """Each local user's list, from the last model that the device received. It works offline."""
-    from veilrec.api import device
-
-    return device.recommend(_store(folder), parse(RecommendOptions, options))
+    return Device(folder).recommend(**options)
 
 
 def export(folder: Folder) -> pl.DataFrame:
     """A device's history, one row for each interaction, with its user's attributes."""
-    from veilrec.api import device
-
-    return device.export(_store(folder).dataset(everything=True))
+    return Device(folder).export()
 
 
 def erase(folder: Folder, *, user: str | None = None, everything: bool = False) -> None:
     """Delete the history and attributes of one `user`, or `everything`, for good. The ledger is kept."""
-    if everything == (user is not None):
-        raise SettingsError("say what to erase: --all (everything=True), or --user with one user's id")
-    _store(folder).erase(user)
+    Device(folder).erase(user=user, everything=everything)
 
 
 def withdraw(folder: Folder) -> None:
     """Stop taking part. A running `client` sends no further report, and returns."""
-    _store(folder).withdraw()
+    Device(folder).withdraw()
 
 
 def rejoin(folder: Folder) -> None:
     """Undo `withdraw`, with the ledger as it was."""
-    _store(folder).rejoin()
-
-
-def _listed(names: Names) -> list[str]:
-    return [names] if isinstance(names, str) else list(map(str, names))
+    Device(folder).rejoin()
 
 
 def _open(folder: Folder, *roles: str) -> PartyFolder:
     from veilrec.protocol.folder import PartyFolder
 
     return PartyFolder(Path(folder), *roles)
-
-
-def _store(folder: Folder) -> Store:
-    from veilrec.client.store import Store
-
-    return Store(_open(folder, "client"))

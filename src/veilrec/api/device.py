@@ -1,7 +1,11 @@
 """What a device's owner does with their own data. None of it needs the network."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import replace
+from datetime import datetime
+from math import isfinite
+from numbers import Real
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +18,7 @@ from veilrec.client.options import RecommendOptions
 from veilrec.client.ranking import Ranker
 from veilrec.client.store import CLOCK_SECONDS, TICKS, Store
 from veilrec.data.dataset import Dataset
+from veilrec.data.interactions import SOLE_USER
 from veilrec.data.load import load_histories
 from veilrec.data.options import DataOptions
 from veilrec.errors import DataError, SettingsError
@@ -22,7 +27,12 @@ _COLUMNS = "user", "item", "liked", "time"
 
 
 def add(
-    store: Store, history: Path | None, items: list[str], attributes: list[str], options: DataOptions
+    store: Store,
+    history: Path | None,
+    items: list[str],
+    attributes: list[str],
+    options: DataOptions,
+    times: Sequence[float | datetime] | None = None,
 ) -> str:
     """Returns a line on what was read."""
     if (history and items) or not (history or items or attributes):
@@ -31,11 +41,25 @@ def add(
         raise SettingsError("this node holds several users, so it needs a file that names them")
     federation = store.home.federation
     options = options.as_trained({"min_rating": federation.min_rating})
-    new = store.read(history or items, options, None if history else _present(store))
+    if times is None:
+        new = store.read(history or items, options, None if history else _present(store))
+    else:
+        new = store.read(_timed(items, times), options)
     if (history or items) and not (new.matrix.nnz or (new.unliked is not None and new.unliked.nnz)):
         raise DataError(f"nothing to add from {new.description}")
     store.add(with_attributes(new, attributes))
     return f"Read {new.description}"
+
+
+def _timed(items: list[str], times: Sequence[float | datetime]) -> pl.DataFrame:
+    seconds = [own.timestamp() if isinstance(own, datetime) else own for own in times]
+    if (
+        not items
+        or len(seconds) != len(items)
+        or not all(isinstance(own, Real) and isfinite(own) for own in seconds)
+    ):
+        raise SettingsError("times needs a datetime or a number of seconds for each item")
+    return pl.DataFrame({"user": SOLE_USER, "item": items, "timestamp": np.array(seconds, float)})
 
 
 def _present(store: Store) -> float:
@@ -51,7 +75,7 @@ def _present(store: Store) -> float:
 
 
 def recommend(store: Store, options: RecommendOptions) -> pl.DataFrame:
-    catalogue = with_item_table(store.home.federation.catalogue, options, new_items=options.discover > 0)
+    catalogue = with_item_table(store.home.federation.catalogue, options, new_items=True)
     ranker, stored = Ranker.of(store.model(), catalogue, options), store.dataset()
     if retired := list(store.home.federation.retired):
         blocked = np.isin(np.arange(len(catalogue)), retired)

@@ -1,6 +1,7 @@
 """Commands that set up and run a real federation."""
 
 import json
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -21,6 +22,16 @@ Folder = Annotated[Path, typer.Argument(help="This party's folder.")]
 Listen = Annotated[str | None, typer.Option(help="HOST:PORT. Default: the address in the federation file.")]
 Federation = Annotated[Path, typer.Argument(help="The folder that init made.")]
 Names = Annotated[list[str], typer.Argument(help="Names of nodes.")]
+Metrics = Annotated[str | None, typer.Option(help="Serve Prometheus metrics at this HOST:PORT.")]
+Server = Annotated[
+    str | None, typer.Option(help="Reach the server at this HOST:PORT, or at a reverse proxy's https URL.")
+]
+Proxy = Annotated[str | None, typer.Option(help="The URL of an HTTP proxy. None comes from the environment.")]
+
+
+def _stop_on_sigterm(status: int = 0) -> None:
+    """Connections and stores are closed as after an error. A job that is cut short must not exit with 0."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(status))
 
 
 @commands.command(rich_help_panel=_SET_UP)
@@ -56,9 +67,28 @@ def enrol(
 
 
 @commands.command(rich_help_panel=_SET_UP)
-def revoke(folder: Federation, names: Names) -> None:
-    """Stop accepting nodes."""
-    print(f"Revoked. Send {deploy.revoke(folder, names)} to any aggregator whose folder is elsewhere.")
+def revoke(
+    folder: Annotated[
+        Path, typer.Argument(help="The folder that init made, or for devices that joined, the server's.")
+    ],
+    names: Annotated[list[str], typer.Argument(help="Names of nodes, or ids, tokens or invitations' names.")],
+) -> None:
+    """Stop accepting nodes, or an invitation."""
+    file = deploy.revoke(folder, names)
+    print(f"Revoked. Send {file} to any aggregator whose folder is elsewhere." if file else "Revoked.")
+
+
+@commands.command(rich_help_panel=_SET_UP)
+def invite(
+    folder: Annotated[Path, typer.Argument(help="The server's folder.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="A new file.")],
+    tokens: Annotated[bool, typer.Option("--tokens", help="Each device needs a token of its own.")] = False,
+    url: Annotated[
+        str | None, typer.Option(help="The https URL of a reverse proxy before the server.")
+    ] = None,
+) -> None:
+    """Write the invitation that an app ships with."""
+    print(deploy.invite(folder, out, tokens=tokens, url=url))
 
 
 @commands.command(rich_help_panel=_RUN)
@@ -72,34 +102,39 @@ def server(
     stay: Annotated[
         bool, typer.Option("--stay", help="Keep serving the model to devices that come later.")
     ] = False,
+    every: Annotated[
+        float | None,
+        typer.Option(
+            metavar="DAYS", help="Keep serving, and train this often. --out gets a folder for each run."
+        ),
+    ] = None,
     **options: Any,
 ) -> None:
-    """Train once and send the model to the devices. Another --out trains again, on the same ledgers."""
-    print(deploy.server(folder, out, epsilon=epsilon, stay=stay, **options))
+    """Train and serve the model to the devices. Another --out trains again, on the same ledgers."""
+    _stop_on_sigterm(0 if stay or every else 128 + signal.SIGTERM)
+    print(deploy.server(folder, out, epsilon=epsilon, stay=stay, every=every, **options))
     print(f"Stored in {out}")
 
 
 @commands.command(rich_help_panel=_RUN)
-def helper(folder: Folder, listen: Listen = None) -> None:
+def helper(folder: Folder, listen: Listen = None, metrics: Metrics = None) -> None:
     """Verify and sum the other share of each report, and add noise."""
-    deploy.helper(folder, listen=listen)
+    _stop_on_sigterm()
+    deploy.helper(folder, listen=listen, metrics=metrics)
 
 
 @commands.command(rich_help_panel=_RUN)
-def key_holder(folder: Folder, listen: Listen = None) -> None:
+def key_holder(folder: Folder, listen: Listen = None, metrics: Metrics = None) -> None:
     """Decrypt each round's sum once, and add noise."""
-    deploy.key_holder(folder, listen=listen)
+    _stop_on_sigterm()
+    deploy.key_holder(folder, listen=listen, metrics=metrics)
 
 
 @commands.command(rich_help_panel=_RUN)
-def client(
-    folder: Folder,
-    server: Annotated[
-        str | None, typer.Option(help="Reach the server here, not at its pinned address.")
-    ] = None,
-) -> None:
-    """Answer the server's rounds from the local history, within this device's own limits."""
-    deploy.client(folder, server=server)
+def client(folder: Folder, server: Server = None, proxy: Proxy = None) -> None:
+    """Sync again and again: answer each round from the local history, within this device's own limits."""
+    _stop_on_sigterm()
+    deploy.client(folder, server=server, proxy=proxy)
 
 
 @commands.command(rich_help_panel=_RUN)
@@ -114,6 +149,7 @@ def audit(
     from veilrec.report.audit import verdict
     from veilrec.training.run import AUDIT, REPORT, Run
 
+    _stop_on_sigterm(128 + signal.SIGTERM)
     found = deploy.audit(folder, run, epsilon=epsilon, **options)
     print(verdict(Run.open(run).result, found))
     print(f"Wrote {run / AUDIT} and {run / REPORT}")
@@ -137,6 +173,30 @@ def health(folder: Folder, listen: Listen = None) -> None:
     """Exit with 0 if this party is running and reachable."""
     deploy.health(folder, listen=listen)
     print("healthy")
+
+
+@commands.command(rich_help_panel=_ON_A_DEVICE)
+def join(
+    folder: Annotated[Path, typer.Argument(help="A new folder.")],
+    invitation: Annotated[Path, typer.Argument(help="The file from invite.")],
+    token: Annotated[str | None, typer.Option(help="This device's own, if the invitation needs one.")] = None,
+    server: Server = None,
+    proxy: Proxy = None,
+) -> None:
+    """Make this device's keys, and enrol it with the running server."""
+    found = deploy.join(folder, invitation, token=token, server=server, proxy=proxy).status()
+    print(f"Joined federation {found['federation']} as {found['id']}.\n{found['unit']}")
+
+
+@commands.command(rich_help_panel=_ON_A_DEVICE)
+def sync(
+    folder: Folder,
+    server: Server = None,
+    proxy: Proxy = None,
+    defer: Annotated[bool, typer.Option("--defer", help="Send a new report at the next sync.")] = False,
+) -> None:
+    """Connect once, fetch the model, report to the open round, and exit."""
+    print(deploy.sync(folder, server=server, proxy=proxy, defer=defer))
 
 
 @commands.command(rich_help_panel=_ON_A_DEVICE)

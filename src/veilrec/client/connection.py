@@ -19,22 +19,36 @@ from veilrec.protocol.reports import Report
 # A piece can take this long at 8 kbit/s.
 _PIECE_SECONDS = 270
 _RETRY_PAUSES = 0.1, 0.2, 0.5, 1, 1, 2, 2, 4, 4, 8, 8
-_STATUSES = {401: "the server does not accept this device: it is revoked or not enrolled"}
+_MOST_TERMS_BYTES = 1 << 29
 
 
 class RoundClosed(Exception):
     """The round has no room for a report any more."""
 
 
-def https_client(server: str, certificate: str, proxy: str | None = None) -> httpx.Client:
-    """HOST:PORT must hold `certificate`, and a URL an ordinary one. Only a `proxy` given here is used."""
+class NotEnrolled(UnreachableError):
+    pass
+
+
+class UnknownServer(UnreachableError):
+    """Its certificate is not the pinned one."""
+
+
+def https_client(server: str, certificate: str | None, proxy: str | None = None) -> httpx.Client:
+    """HOST:PORT must hold `certificate`, and a URL an ordinary one. Only a `proxy` given here is used.
+
+    With no `certificate`, anyone may answer. That serves for the terms alone, which carry their own signatures.
+    """
     if is_url(server):
         trust = ssl.create_default_context()
     else:
         # The one trusted certificate is the server's own, so its name adds nothing.
         server, trust = f"https://{checked(server)}", ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         trust.check_hostname, trust.minimum_version = False, ssl.TLSVersion.TLSv1_3
-        trust.load_verify_locations(cadata=certificate)
+        if certificate:
+            trust.load_verify_locations(cadata=certificate)
+        else:
+            trust.verify_mode = ssl.CERT_NONE
     if proxy is not None and not proxy.startswith(("http://", "https://")):
         raise SettingsError("--proxy must be a URL, such as http://proxy.example.com:3128")
     try:
@@ -84,7 +98,7 @@ class Connection:
         with path.open("ab") as kept:
             start = min(kept.tell(), file.size)
             kept.truncate(start)
-            for piece in self.pieces(file.digest, start, file.size):
+            for piece in self._pieces(f"{calls.FILES}/{file.digest}", start, file.size):
                 kept.write(piece)
                 kept.flush()
         if hashlib.sha256(content := path.read_bytes()).hexdigest() != file.digest:
@@ -92,10 +106,15 @@ class Connection:
             raise UnreachableError("a file from the server does not match its digest")
         return content
 
-    def pieces(self, digest: str, start: int, end: int) -> Iterator[bytes]:
-        """A file from `start`, until it ends or has reached `end`."""
+    def terms(self, since: int | None) -> bytes:
+        """The updates after a version, or everything."""
+        return b"".join(
+            self._pieces(f"{calls.TERMS}/{'all' if since is None else since}", 0, _MOST_TERMS_BYTES)
+        )
+
+    def _pieces(self, path: str, start: int, end: int) -> Iterator[bytes]:
         for at in range(start, end, PIECE_BYTES):
-            yield (piece := self.call("GET", f"{calls.FILES}/{digest}/{at}"))
+            yield (piece := self.call("GET", f"{path}/{at}"))
             if len(piece) < PIECE_BYTES:
                 return
 
@@ -112,6 +131,7 @@ class Connection:
             {"authorization": calls.authorization(self._key, self._federation, path, body)} if signed else {}
         )
         answer = bytearray()
+        kind: type[UnreachableError]
         try:
             with self._client.stream(method, path, content=body, headers=headers) as response:
                 for chunk in response.iter_raw():
@@ -119,7 +139,8 @@ class Connection:
                     if len(answer) > PIECE_BYTES:
                         raise UnreachableError("the server sent a message past the size limit")
         except httpx.HTTPError as error:
-            raise _Interrupted(f"no usable answer from the server: {error}") from error
+            kind = UnknownServer if "CERTIFICATE_VERIFY_FAILED" in str(error) else _Interrupted
+            raise kind(f"no usable answer from the server: {error}") from error
         if (status := response.status_code) == 409 and method == "PUT":
             raise RoundClosed
         if status == 403 and path == calls.JOIN:
@@ -127,8 +148,10 @@ class Connection:
                 f"the server does not enrol this device: {answer[:300].decode(errors='replace')}"
             )
         if not response.is_success:
+            if status == 401:
+                raise NotEnrolled("the server does not accept this device: it is revoked or not enrolled")
             kind = _Interrupted if status >= 500 else UnreachableError
-            raise kind(_STATUSES.get(status, f"the server answered with status {status}"))
+            raise kind(f"the server answered with status {status}")
         self._has_answered = True
         return bytes(answer)
 

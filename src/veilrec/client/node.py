@@ -5,23 +5,27 @@ import random
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import cast
+from pathlib import Path
+from typing import Any, cast
 
 from veilrec.client.app import client_app
-from veilrec.client.connection import Connection, RoundClosed, https_client
+from veilrec.client.connection import Connection, NotEnrolled, RoundClosed, UnknownServer, https_client
 from veilrec.client.reporting import DeviceClients, hold_seconds, leaving_on_time, rehearse
 from veilrec.client.store import CONTACT, Store
 from veilrec.errors import BudgetError, RefusedError, ReportError, UnreachableError, require_extra
 from veilrec.flower import Message, local_context, start_local_run
 from veilrec.flower.messages import SUM, Request, reason_of, refusal
 from veilrec.privacy.rounds import Round, read_round
-from veilrec.protocol.calls import Contact, File, Notice, Offer, Reason
+from veilrec.protocol import joining
+from veilrec.protocol.calls import JOIN, Contact, File, Notice, Offer, Reason
 from veilrec.protocol.folder import PartyFolder
+from veilrec.protocol.joining import Invitation
+from veilrec.protocol.keys import KEYS, Document
 from veilrec.protocol.reports import report_bytes
 from veilrec.storage import write_atomically
 
 _LEAST_PAUSE, _LONGEST_PAUSE = 0.2, 10.0
-_NODE = 2
+_NODE, _ROUTE = 2, "route.json"
 # Of the reports that a host holds in memory at once.
 _BATCH_BYTES = 8 << 20
 
@@ -44,10 +48,55 @@ class Synced:
         return f"{report}. {'A new model has arrived' if self.new_model else 'No new model'}."
 
 
+class _Route(Document):
+    url: str | None = None
+
+
+def join(
+    path: Path,
+    file: Path,
+    server: str | None,
+    proxy: str | None,
+    *,
+    token: str | None,
+    identity: bytes | None,
+) -> None:
+    """A device that has its folder and the invitation's terms calls nobody. It enrols again at need."""
+    invitation, folder = (
+        Invitation.read(file),
+        PartyFolder(path, "client") if (path / KEYS).exists() else None,
+    )
+    address, terms = server or invitation.url or invitation.server.address, b""
+    if not folder or (folder.fingerprint == invitation.federation and not folder.has(invitation.head)):
+        # The invitation vouches for the terms, and they name the server's present certificate.
+        with https_client(address, None, proxy) as client:
+            terms = Connection(client).terms(None)
+    joined = joining.join(path, invitation, terms, token=token, identity=identity)
+    _Route(url=invitation.url).write(path / _ROUTE)
+    if joined.record and not (path / CONTACT).exists():
+        with _connected(joined, server, proxy) as connection:
+            connection.call("POST", JOIN, joined.record)
+        (path / CONTACT).touch()
+
+
+@contextlib.contextmanager
+def _connected(
+    folder: PartyFolder, server: str | None, proxy: str | None, *, is_pinned: bool = True, **options: Any
+) -> Iterator[Connection]:
+    card, route = folder.federation.server, folder.path / _ROUTE
+    address = server or (route.exists() and _Route.read(route).url) or card.address
+    with https_client(address, card.certificate if is_pinned else None, proxy) as client:
+        yield Connection(client, folder.fingerprint, folder.keys.signing if is_pinned else b"", **options)
+
+
 class Participant:
     def __init__(self, folder: PartyFolder) -> None:
         self.folder, self.store = folder, Store(folder)
-        self._app = client_app(lambda _: DeviceClients.of(self.store), self.store.screen.decode)
+        # A missing plugin is an error now, and not a refusal in each round.
+        _ = self.store.screen
+        self._app = client_app(
+            lambda _: DeviceClients.of(self.store), lambda own: self.store.screen.decode(own)
+        )
         self._downloads, self._model_name = folder.path / "downloads", folder.path / "model.sha256"
 
     def reply_to(self, message: Message) -> Message:
@@ -59,19 +108,19 @@ class Participant:
             return Message(refusal(self._declined(error)), reply_to=message)
 
     def sync(self, server: str | None = None, proxy: str | None = None, *, defer: bool = False) -> Synced:
-        with self._connected(server, proxy) as connection:
-            return self._contact(connection, defer=defer)
+        with self._running():
+            return self._visit(server, proxy, defer=defer)
 
     def run(self, server: str | None = None, proxy: str | None = None) -> None:
         """Sync until the owner withdraws. An absent server is tried less often the longer it is away."""
-        with self._connected(server, proxy, pauses=()) as connection:
+        with self._running():
             self.folder.log("started", federation=self.folder.fingerprint)
             last_seen, complaint = time.monotonic(), ""
             while not self.store.is_withdrawn:
                 try:
-                    self._contact(connection, waits=not complaint)
+                    self._visit(server, proxy, waits=not complaint, pauses=())
                     last_seen, complaint = time.monotonic(), ""
-                except UnreachableError as error:
+                except (UnreachableError, RefusedError) as error:
                     if str(error) != complaint:
                         complaint = str(error)
                         self.folder.log("offline", reason=complaint)
@@ -80,22 +129,44 @@ class Participant:
             self.folder.log("withdrawn")
 
     @contextlib.contextmanager
-    def _connected(
-        self, server: str | None, proxy: str | None, **options: tuple[float, ...]
-    ) -> Iterator[Connection]:
+    def _running(self) -> Iterator[None]:
         folder, federation = self.folder, self.folder.federation
         if self.store.is_withdrawn:
             raise RefusedError(f"{folder.path} has withdrawn; `veilrec deploy rejoin` undoes that")
         if federation.protocol.aggregation == "ckks":
             require_extra("ckks", "a device in a ckks federation")
-        client = https_client(server or federation.server.address, federation.server.certificate, proxy)
-        with folder.running(), client:
+        with folder.running():
             self._downloads.mkdir(exist_ok=True)
             start_local_run()
-            yield Connection(client, folder.fingerprint, folder.keys.signing, **options)
+            yield
+
+    def _visit(
+        self,
+        server: str | None,
+        proxy: str | None,
+        *,
+        waits: bool = False,
+        defer: bool = False,
+        **options: Any,
+    ) -> Synced:
+        folder = self.folder
+        try:
+            with _connected(folder, server, proxy, **options) as connection:
+                return self._contact(connection, waits=waits, defer=defer)
+        except UnknownServer:
+            # The server's keys may have changed. Then there is an update, which the old keys have signed.
+            with (
+                contextlib.suppress(RefusedError),
+                _connected(folder, server, proxy, is_pinned=False) as stranger,
+            ):
+                if folder.update(stranger.terms(folder.federation.version)):
+                    return self._visit(server, proxy, waits=waits, defer=defer, **options)
+            raise
 
     def _contact(self, connection: Connection, *, waits: bool = False, defer: bool = False) -> Synced:
         synced, notice = Synced(), self._ask(connection, waits=waits)
+        if notice.version > (version := self.folder.federation.version):
+            self.folder.update(connection.terms(version))
         offer, wanted = notice.offer, [notice.model]
         wanted += [offer.query, offer.round_key] if offer else []
         for path in self._downloads.iterdir():
@@ -114,7 +185,15 @@ class Participant:
         self, connection: Connection, *, waits: bool = False, declines: tuple[str, Reason] | None = None
     ) -> Notice:
         model = self._model_name.read_text("ascii", "replace") if self._model_name.exists() else ""
-        notice = connection.sync(Contact(model=model[:64], declines=declines, waits=waits))
+        contact = Contact(model=model[:64], declines=declines, waits=waits)
+        try:
+            notice = connection.sync(contact)
+        except NotEnrolled:
+            # The device's keys are new, or the server's folder is from a backup.
+            if not self.folder.record:
+                raise
+            connection.call("POST", JOIN, self.folder.record)
+            notice = connection.sync(contact)
         (self.folder.path / CONTACT).touch()
         return notice
 

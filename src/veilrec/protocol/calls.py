@@ -11,6 +11,7 @@ from veilrec.protocol.keys import ClientId, Document
 from veilrec.protocol.reports import Report
 
 HEALTH, JOIN, SYNC, FILES, REPORTS = "/health", "/v2/join", "/v2/sync", "/v2/files", "/v2/reports"
+TERMS = "/v2/terms"
 PIECE_BYTES = 1 << 18
 """The longest body either way. Files and reports travel in pieces, so a cut connection costs one at most."""
 HOLD_SECONDS = 15
@@ -49,6 +50,8 @@ class Offer(Document):
 
 
 class Notice(Document):
+    version: NonNegativeInt = 0
+    """Of the federation's terms."""
     offer: Offer | None = None
     model: File | None = None
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -27,6 +27,8 @@ FRAMING_BYTES = 1 << 20
 """Room in a message for its framing, and for a round's public key."""
 MAX_TEXT_BYTES = 1 << 18
 """Of JSON in one message. Parsed, it can take thirty times its length."""
+NEWCOMER = 1 << 48
+"""An id that no client has, and so one that has paid for nothing."""
 MAX_ITEM_GROUPS = 64
 """Genres, or providers, in an audit."""
 
@@ -192,8 +194,11 @@ class Federation(Document):
         if size + FRAMING_BYTES > self.max_message_bytes:
             raise RefusedError(f"{what} of {size:,} bytes is past the federation's --max-message-mb")
 
-    def admit(self, round_: Round, ledger: Ledger) -> None:
-        """Refuse a round outside these terms, or one that `ledger` cannot pay for. Nothing is charged."""
+    def admit(self, round_: Round, ledger: Ledger, clients: Collection[int] | None = None) -> None:
+        """Refuse a round outside these terms, or one that `ledger` cannot pay for. Nothing is charged.
+
+        A device pays for itself. An aggregator names the `clients` who would pay.
+        """
         if not self.protocol.agrees(round_.protocol):
             raise RefusedError("the round's federation, version, protocol or keys are not the ones agreed")
         period = round_.protocol.period
@@ -203,17 +208,17 @@ class Federation(Document):
             raise RefusedError("the round is for no period that has begun")
         self.check_size("a report", report_bytes(round_))
         paid = {key for key, charge in ledger.charges.items() if charge.period == period}
-        if self.max_rounds and len(paid | {round_.key}) > self.max_rounds:
+        if clients is None and self.max_rounds and len(paid | {round_.key}) > self.max_rounds:
             raise BudgetError(f"the federation's {self.max_rounds:,} rounds are used up")
         if not self._is_accountable(round_):
             raise BudgetError(self._too_little_noise(round_))
         trial = Ledger(ledger.budget)
         trial.charges, trial.forfeited = ledger.charges, ledger.forfeited
-        trial.charge(round_.key, round_.charge)
-        run = [charge.release for key, charge in trial.charges.items() if key.startswith(f"{round_.task}-")]
+        trial.charge(round_.key, round_.charge if clients is None else round_.charge.by(clients))
+        trial.charges = {key: own for key, own in trial.charges.items() if key.startswith(f"{round_.task}-")}
         if (
             math.isfinite(self.run_epsilon)
-            and not epsilon_of(run, self.budget.noise_delta) <= self.run_epsilon
+            and not epsilon_of(trial.releases, self.budget.noise_delta) <= self.run_epsilon
         ):
             raise BudgetError(self._too_little_noise(round_))
 

@@ -31,6 +31,8 @@ class Invitation(Document):
     server: Card
     token: str | None = None
     """Admits any number of devices. Without it, each needs a token of its own."""
+    url: str | None = None
+    """Of a reverse proxy, through which devices reach the server."""
 
 
 class _Record(Document):

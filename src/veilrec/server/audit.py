@@ -32,7 +32,7 @@ def audit(party: PartyFolder, folder: Path, settings: AuditJob, page: Page) -> t
         task, journal = _task(server, run, plan, settings, budget), party.journal("audit")
         return Respondents(
             lambda work: server.run(work, journal, budget),
-            party.federation.protocol,
+            server.protocol,
             budget,
             task,
             journal=journal,
@@ -51,12 +51,13 @@ def _task(server: Server, run: Run, plan: AuditPlan, settings: AuditJob, budget:
     """That of the unfinished audit, if it is this one, and otherwise a new one."""
     party = server.folder
     request = {"run": run.result["files"], **settings.model_dump(exclude=set(JobOptions.model_fields))}
-    request |= {"plan": digest(plan.state()), "plugins": plugins_digest()}
+    request |= {"plan": digest(plan.state()), "plugins": plugins_digest(), "terms": party.federation.head}
     job = party.journal("audit").get("job")
     # An audit that was begun in format 1 recorded less.
-    if job is None or any(request.get(name) != value for name, value in job["request"].items()):
-        job = {"request": request, "task": new_task(Randomness.secure())}
-        server.require_room(budget, job["task"], AUDIT_ROUNDS)
+    is_new = job is None or any(request.get(name) != value for name, value in job["request"].items())
+    job = job if job and not is_new else {"request": request, "task": new_task(Randomness.secure())}
+    server.require_room(budget, job["task"], AUDIT_ROUNDS)
+    if is_new:
         shutil.rmtree(party.path / "audit")
         party.journal("audit").put("job", job)
     server.begin(job["task"], f"the audit of {run.path}")

@@ -1,6 +1,7 @@
 """A running server, and its training job, which leaves the same kind of run folder as a simulation."""
 
 import contextlib
+import itertools
 import math
 import shutil
 import threading
@@ -13,7 +14,7 @@ import numpy as np
 from scipy.optimize import brentq
 
 from veilrec.aggregators.leader import Leader, leader_for
-from veilrec.aggregators.members import Members
+from veilrec.aggregators.members import Holder, Members
 from veilrec.aggregators.monitoring import monitored
 from veilrec.aggregators.rpc import Remote
 from veilrec.crypto.randomness import Randomness
@@ -31,8 +32,9 @@ from veilrec.privacy.guarantee import guarantee, spending
 from veilrec.privacy.journal import Journal
 from veilrec.privacy.ledger import Ledger, json_number
 from veilrec.privacy.private_sum import Collector
+from veilrec.privacy.rounds import ProtocolTerms
 from veilrec.protocol.folder import PartyFolder
-from veilrec.protocol.keys import Document, Node
+from veilrec.protocol.keys import Document
 from veilrec.protocol.options import JobOptions, listen
 from veilrec.server.port import Port
 from veilrec.server.rounds import NOBODY, DurableCollector, round_seconds
@@ -68,7 +70,8 @@ def require_room(folder: PartyFolder, budget: Budget, rounds: int, able: int, en
         raise RefusedError(
             f"a round needs {protocol.min_cohort} clients, and {enrolled} are enrolled; enrol more"
         )
-    if able == enrolled and (most := folder.federation.max_rounds) and len(ledger.releases) + rounds > most:
+    most = None if protocol.period_days else folder.federation.max_rounds
+    if able == enrolled and most and len(ledger.releases) + rounds > most:
         raise BudgetError(
             f"this job can take {rounds} rounds, and {most - len(ledger.releases)} of the federation's "
             "--max-rounds are left"
@@ -92,12 +95,14 @@ def require_room(folder: PartyFolder, budget: Budget, rounds: int, able: int, en
     raise BudgetError(f"{spent}, which leaves room for --epsilon {fits:g}, and not {budget.epsilon:g}")
 
 
-def remote_leader(folder: PartyFolder, options: JobOptions) -> Leader[Any]:
+def remote_leader(folder: PartyFolder, options: JobOptions, members: Members | None = None) -> Leader[Any]:
     cards = folder.federation.aggregators
     addresses = options.aggregator or [card.address for card in cards]
     if len(addresses) != len(cards):
         raise SettingsError(f"this federation needs {len(cards)} --aggregator addresses, in its own order")
-    peers = [Remote(folder, card, at, options.patience) for card, at in zip(cards, addresses, strict=True)]
+    peers = [
+        Remote(folder, card, at, options.patience, members) for card, at in zip(cards, addresses, strict=True)
+    ]
     return leader_for(folder.federation.protocol, Randomness.secure(), folder.keys.verify, peers)
 
 
@@ -107,20 +112,23 @@ class _Jobs(Document):
     task: str | None = None
     job: str | None = None
     """The last job that was begun and not finished, in words."""
+    protocol: ProtocolTerms | None = None
+    """That job's, with the version of the terms and the period that it began in."""
 
 
 def _jobs(folder: PartyFolder) -> _Jobs:
     return _Jobs.read(folder.path / _JOBS) if (folder.path / _JOBS).exists() else _Jobs()
 
 
-def _note(folder: PartyFolder, **changes: str | None) -> None:
+def _note(folder: PartyFolder, **changes: Any) -> None:
     _jobs(folder).model_copy(update=changes).write(folder.path / _JOBS)
 
 
 def unfinished(folder: PartyFolder) -> str | None:
     """The job that has opened a round and not ended, if there is one."""
     jobs = _jobs(folder)
-    return jobs.job if f"{jobs.task}-0" in folder.ledger.charges else None
+    can_go_on = jobs.protocol and folder.federation.protocol.agrees(jobs.protocol)
+    return jobs.job if can_go_on and f"{jobs.task}-0" in folder.ledger.charges else None
 
 
 def served(folder: PartyFolder) -> Run | None:
@@ -132,6 +140,7 @@ def served(folder: PartyFolder) -> Run | None:
 class Server:
     def __init__(self, folder: PartyFolder, options: JobOptions) -> None:
         self.folder, self._options, self.members = folder, options, Members(folder)
+        self.protocol = folder.federation.protocol_at(time.time())
         self.port = Port(folder, self.members)
 
     @contextlib.contextmanager
@@ -155,6 +164,9 @@ class Server:
     def require_room(self, budget: Budget, task: str, rounds: int) -> None:
         """A job that would strand another, or could not finish, is refused before it spends anything."""
         self._require_turn(task)
+        jobs, self.protocol = _jobs(self.folder), self.folder.federation.protocol_at(time.time())
+        if jobs.task == task and jobs.protocol and unfinished(self.folder):
+            self.protocol = jobs.protocol
         if f"{task}-0" not in self.folder.ledger.charges:
             able, enrolled = len(self._able(budget)), len(self.members)
             if target := self._options.target:
@@ -173,15 +185,14 @@ class Server:
             )
 
     def _able(self, budget: Budget) -> np.ndarray:
-        return able_clients(
-            self.folder.ledger, self.members, budget, self.folder.federation.protocol.mechanism
-        )
+        protocol = self.protocol
+        return able_clients(self.folder.ledger, self.members, budget, protocol.mechanism, protocol.period)
 
     def begin(self, task: str, job: str) -> None:
         for path in self.folder.path.glob("rounds/*.sqlite*"):
             if not path.name.startswith(f"{task}-"):
                 path.unlink()
-        _note(self.folder, task=task, job=job)
+        _note(self.folder, task=task, job=job, protocol=self.protocol)
 
     def end(self, task: str) -> None:
         if _jobs(self.folder).task == task:
@@ -200,8 +211,13 @@ class Server:
             journal.put("roster", stored := self._roster([node for node in nodes if node.first in able]))
         elif "nodes" in stored:
             names = set(stored["nodes"])
-            stored = self._roster([node for node in self.folder.enrolment().nodes if node.name in names])
-        leader, roster = remote_leader(self.folder, self._options), (stored["clients"], stored["sizes"])
+            stored = self._roster(
+                [Holder(n.first, n.users, b"") for n in self.folder.enrolment().nodes if n.name in names]
+            )
+        leader = remote_leader(self.folder, self._options, self.members)
+        for peer in leader.peers if self.folder.federation.version else ():
+            peer.update(self.folder.terms(0))
+        roster = stored["clients"], stored["sizes"]
         return work(
             DurableCollector(self.port, self.folder, self.members, leader, self._options, roster, job_ledger)
         )
@@ -230,7 +246,7 @@ class Server:
         reached = self.port.await_delivery(self._options.wait, round_seconds(self._options, nodes))
         self.folder.log("delivered", asked=nodes, nodes=reached)
 
-    def _roster(self, nodes: Collection[Node]) -> dict[str, np.ndarray]:
+    def _roster(self, nodes: Collection[Holder]) -> dict[str, np.ndarray]:
         hosted = sorted(pair for node in nodes for pair in self.members.clients_of(node).items())
         clients, sizes = np.array(hosted or [(NOBODY, 1)], np.int64).T
         if target := self._options.target:
@@ -274,13 +290,23 @@ def train_regularly(
                 server.serve(own_run(folder, out / f"{last:06}"))
                 time.sleep(max(0, (out / f"{last:06}" / RESULT).stat().st_mtime + seconds - time.time()))
             try:
-                _finished(server, out / f"{last + 1:06}", epsilon)
+                _finished(server, _next_run(folder, out, last), epsilon)
                 complaint = ""
             except (RefusedError, UnreachableError) as error:
                 # Devices that join later may make the job possible.
                 if str(error) != complaint:
                     folder.log("waiting", reason=(complaint := str(error)))
                 time.sleep(min(seconds, _RETRY_SECONDS))
+
+
+def _next_run(folder: PartyFolder, out: Path, last: int) -> Path:
+    """One that was begun under earlier terms cannot go on, and is passed over."""
+    paths = (out / f"{number:06}" for number in itertools.count(last + 1))
+    return next(
+        path
+        for path in paths
+        if not (path / SETTINGS).exists() or Identity.read(path).data == folder.federation.head
+    )
 
 
 def _finished(server: Server, out: Path, epsilon: float | None) -> Run:
@@ -294,14 +320,14 @@ def _finished(server: Server, out: Path, epsilon: float | None) -> Run:
 def _train(folder: PartyFolder, server: Server, out: Path, epsilon: float | None) -> Run:
     started, federation, budget = time.perf_counter(), folder.federation, job_budget(folder, epsilon)
     stored = federation.training | {"epsilon": json_number(budget.epsilon), "delta": budget.delta}
-    identity = Identity.of(out, stored, folder.fingerprint, Randomness.secure())
+    identity = Identity.of(out, stored, federation.head, Randomness.secure())
     settings = TrainingSettings.pinned_by(federation, epsilon=budget.epsilon, delta=budget.delta)
     trainer_for(settings).require_installed(settings)
     server.require_room(budget, identity.task, run_rounds(settings))
     with draft(out, identity, budget) as begun:
         server.begin(begun.task, f"the run in {out.absolute()}")
         folder.log("job", task=begun.task, kind="training", paid_rounds=len(begun.ledger.charges))
-        catalogue, protocol = federation.catalogue, federation.protocol
+        catalogue, protocol = federation.catalogue, server.protocol
         training = Training(
             catalogue,
             settings,

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import hashlib
 import re
 import socket
@@ -18,17 +19,17 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from veilrec.aggregators.members import Members
-from veilrec.errors import StorageError
+from veilrec.aggregators.members import Holder, Members
+from veilrec.errors import RefusedError, StorageError
 from veilrec.protocol import calls
 from veilrec.protocol.calls import HOLD_SECONDS, PIECE_BYTES, Contact, File, Notice
 from veilrec.protocol.folder import PartyFolder
-from veilrec.protocol.keys import Node
 from veilrec.server.uploads import OpenRound
 
 _FILE = re.compile(rf"{calls.FILES}/([0-9a-f]{{64}})/([0-9]{{1,12}})")
 _PIECE = re.compile(rf"{calls.REPORTS}/([0-9a-f]{{1,64}}-[0-9]{{1,10}})" + r"/([0-9]{1,15})" * 3)
-_SMALL_BYTES = 4096
+_TERMS = re.compile(rf"{calls.TERMS}/(all|[0-9]{{1,9}})/([0-9]{{1,12}})")
+_SMALL_BYTES = 1 << 15
 _STRANGER_SECONDS, _CALL_SECONDS = 20, 300
 
 
@@ -55,6 +56,7 @@ class Port:
         self.counts = Counter(dict.fromkeys(["joins", "syncs", "received_bytes", "sent_bytes"], 0))
         self.round: OpenRound | None = None
         self._files: dict[str, dict[str, bytes]] = {}
+        self._terms = functools.lru_cache(4)(lambda _head, since: folder.terms(since))
         self._model: File | None = None
         self._served: set[bytes] = set()
         self._fetching = threading.Event()
@@ -176,6 +178,13 @@ class Port:
         if wanted := _FILE.fullmatch(path):
             prolong()
             return self._file(wanted[1], int(wanted[2]))
+        if wanted := _TERMS.fullmatch(path):
+            prolong()
+            since, start = None if wanted[1] == "all" else int(wanted[1]), int(wanted[2])
+            return self._terms(self._folder.federation.head, since)[start : start + PIECE_BYTES]
+        if path == calls.JOIN:
+            record = await _read(request, _SMALL_BYTES)
+            return 413 if record is None else await asyncio.to_thread(self._join, record)
         if not (piece := _PIECE.fullmatch(path)) and path != calls.SYNC:
             return 404
         signed = calls.signer(request.headers.get("authorization", ""), self._folder.fingerprint, path)
@@ -191,6 +200,14 @@ class Port:
             return await asyncio.to_thread(self._put, node, piece[1], client, size, start, body)
         return (await self._sync(node, Contact.model_validate_json(body))).model_dump_json().encode()
 
+    def _join(self, record: bytes) -> Response | int:
+        try:
+            self._members.admit(record)
+        except RefusedError as error:
+            return Response(str(error), 403)
+        self.counts["joins"] += 1
+        return 204
+
     def _file(self, digest: str, start: int) -> bytes | int:
         for shelf, files in self._files.items():
             if digest in files:
@@ -202,7 +219,7 @@ class Port:
         # It may be the query of a round that a restarted server is about to take up.
         return 404 if "round" in self._files else 503
 
-    def _put(self, node: Node, key: str, client: int, size: int, start: int, piece: bytes) -> int:
+    def _put(self, node: Holder, key: str, client: int, size: int, start: int, piece: bytes) -> int:
         if self._members.get(client) != node.signing_key:
             return 401
         if (round_ := self.round) is None or round_.round.key != key:
@@ -210,7 +227,7 @@ class Port:
         self.counts["received_bytes"] += len(piece)
         return 204 if round_.put(client, size, start, piece) else 409
 
-    async def _sync(self, node: Node, contact: Contact) -> Notice:
+    async def _sync(self, node: Holder, contact: Contact) -> Notice:
         """A device that waits is held until there is news for it, so that it neither sleeps nor spins."""
         self.counts["syncs"] += 1
         clients, notice = self._members.clients_of(node), Notice()
@@ -224,7 +241,8 @@ class Port:
                         self._served.add(node.signing_key)
                         self._fetching.set()
                         model = None
-                    notice = Notice(offer=round_.offer(clients) if round_ else None, model=model)
+                    offer = round_.offer(clients) if round_ else None
+                    notice = Notice(version=self._folder.federation.version, offer=offer, model=model)
                     if notice.offer or model or not (contact.waits and self._loop):
                         break
                     await self._news.wait()

@@ -20,6 +20,7 @@ from veilrec.privacy.private_sum import Turnout
 from veilrec.privacy.query import Query
 from veilrec.privacy.rounds import Round
 from veilrec.protocol.calls import Offer
+from veilrec.protocol.federation import NEWCOMER
 from veilrec.protocol.folder import PartyFolder
 from veilrec.protocol.options import JobOptions
 from veilrec.server.port import Port
@@ -81,7 +82,7 @@ class DurableCollector:
         """A resumed trainer's query may differ in its last bits, and devices would refuse that one."""
         federation, entry = self._folder.federation, {"query": as_array(query.encode())}
         federation.check_size("a query", len(entry["query"]))
-        federation.admit(round_, self._folder.ledger)
+        federation.admit(round_, self._folder.ledger, [NEWCOMER])
         for peer in self._leader.peers:
             peer.check(round_)
         self._folder.ledger.charge(round_.key, round_.charge.by([]))

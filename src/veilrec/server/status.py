@@ -3,7 +3,7 @@
 import time
 from typing import Any, TypedDict
 
-from veilrec.aggregators.rpc import Remote
+from veilrec.aggregators.members import Members
 from veilrec.client.connection import Connection, https_client
 from veilrec.client.store import CONTACT, Store
 from veilrec.errors import UnreachableError
@@ -20,6 +20,9 @@ _ROUNDS_SHOWN = 20
 class Status(TypedDict, total=False):
     role: str
     federation: str
+    version: int
+    items: int
+    unit: str
     aggregation: str
     run_epsilon: float | str
     total_epsilon: float | str
@@ -27,6 +30,7 @@ class Status(TypedDict, total=False):
     rounds_paid: int
     refusals: int
     # A device's:
+    id: int
     users: int
     interactions: int
     has_model: bool
@@ -43,6 +47,9 @@ def status(folder: PartyFolder) -> Status:
     found: Status = {
         "role": folder.role,
         "federation": folder.fingerprint,
+        "version": federation.version,
+        "items": len(federation.items) - len(federation.retired),
+        "unit": folder.unit,
         "aggregation": federation.protocol.aggregation,
         "run_epsilon": json_number(federation.run_epsilon),
         "total_epsilon": json_number(federation.total_epsilon),
@@ -54,15 +61,16 @@ def status(folder: PartyFolder) -> Status:
         store = Store(folder)
         data = store.dataset()
         own: Status = {
+            "id": folder.keys.first,
             "users": len(data.users),
             "interactions": int(data.matrix.nnz),
             "has_model": store.has_model,
         }
         return found | own | {"withdrawn": store.is_withdrawn}
-    enrolled = folder.enrolment()
+    nodes = len((members := Members(folder)).nodes())
     return found | {
-        "nodes": len(enrolled.active),
-        "revoked": len(enrolled.nodes) - len(enrolled.active),
+        "nodes": nodes,
+        "revoked": members.everyone - nodes,
         "rounds": list({entry["round"]: entry for entry in folder.log.read("released")}.values()),
         "last_event": next(reversed(folder.log.read()), None),
     }
@@ -71,11 +79,14 @@ def status(folder: PartyFolder) -> Status:
 def status_text(found: Status) -> str:
     lines = [
         f"{found['role']} of federation {found['federation']}, under {found['aggregation']}",
+        f"Terms: version {found['version']}, with {found['items']:,} items",
         f"Budget: epsilon {found['total_epsilon']} in all, and at most {found['run_epsilon']} a run",
         f"Spent in {found['rounds_paid']} rounds: {sentence(found['privacy'])}",
+        found["unit"],
         f"Requests refused: {found['refusals']}",
     ]
     if found["role"] == "client":
+        lines.append(f"Id: {found['id']}")
         lines.append(f"Users stored: {found['users']:,}, with {found['interactions']:,} interactions")
         lines.append(f"Model: {'received' if found['has_model'] else 'none yet'}")
         return "\n".join([*lines, *(["Withdrawn"] if found["withdrawn"] else [])])
@@ -102,4 +113,7 @@ def check_health(folder: PartyFolder, address: str | None) -> None:
         with https_client(checked(address or folder.card.address), folder.card.certificate) as client:
             Connection(client).call("GET", HEALTH)
     else:
+        # A device need not hold gRPC in memory.
+        from veilrec.aggregators.rpc import Remote
+
         Remote(folder, folder.card, address).check_health()

@@ -26,12 +26,12 @@ _KEPT = "Users did not prefer the new model, so this run holds the earlier one. 
 
 
 def able_clients(
-    ledger: Ledger, clients: Collection[int], budget: Budget, mechanism: Mechanism
+    ledger: Ledger, clients: Collection[int], budget: Budget, mechanism: Mechanism, period: int | None = None
 ) -> np.ndarray:
     """Those who can pay for a whole job of `budget`: new installs, and devices with enough left."""
     whole = Release(name="a job", noise_multiplier=budget.noise_multiplier(1, mechanism), mechanism=mechanism)
     ids = np.fromiter(clients, np.int64, len(clients))
-    return ids[ledger.able(ids, Charge(release=whole))]
+    return ids[ledger.able(ids, Charge(release=whole, period=period))]
 
 
 def is_worth_a_job(able: int, enrolled: int) -> bool:

@@ -1,0 +1,145 @@
+"""Devices inside an app: they join by themselves, sync, and follow the federation's changes."""
+
+import contextlib
+import runpy
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+
+import pytest
+from cluster import free_address
+from parties import PATIENT, ROOT, until
+
+from veilrec import Device, deploy
+from veilrec.aggregators.rpc import serving
+from veilrec.errors import RefusedError, SettingsError, UnreachableError
+from veilrec.protocol.folder import PartyFolder
+from veilrec.server import jobs
+
+HASTY = PATIENT.model_copy(update={"wait": 0, "patience": 20, "round_timeout": 60})
+
+
+class Shop:
+    def __init__(self, folder, **settings):
+        self.folder, self.server, self.helper = folder, folder / "fed/server", folder / "fed/helper"
+        addresses = {"server": free_address(), "aggregator": [free_address()]}
+        terms = {"min_cohort": 2, "reply_jitter": 0.005, "trainer": "spectral", "rounds": 0} | settings
+        deploy.init(folder / "fed", self.catalogue(16), **addresses, **terms)
+        deploy.invite(self.server, folder / "invitation.json")
+
+    def catalogue(self, items):
+        (self.folder / "items.csv").write_text("item\n" + "".join(f"i{number}\n" for number in range(items)))
+        return self.folder / "items.csv"
+
+    def join(self, name, invitation="invitation.json", **options):
+        return Device.join(self.folder / name, self.folder / invitation, **options)
+
+    def listening(self):
+        return jobs.Server(PartyFolder(self.server), HASTY).listening()
+
+    @contextlib.contextmanager
+    def helping(self):
+        helper = PartyFolder(self.helper)
+        with serving(helper, helper.card.address):
+            yield
+
+    def train(self, out, devices, **options):
+        """Each device syncs now and then, until the run is done."""
+
+        def visit():
+            for device in devices:
+                with contextlib.suppress(UnreachableError):
+                    device.sync()
+            return job.done()
+
+        with self.helping(), ThreadPoolExecutor(1) as pool:
+            job = pool.submit(jobs.train, PartyFolder(self.server), self.folder / out, HASTY, **options)
+            until(visit)
+        return job.result()
+
+
+@pytest.fixture
+def shop(tmp_path, monkeypatch):
+    monkeypatch.setattr("veilrec.client.connection.Connection.__init__.__defaults__", ("", b"", ()))
+    return Shop(tmp_path)
+
+
+def test_devices_join_report_and_follow_a_new_catalogue_and_new_keys(shop):
+    with shop.listening():
+        old = [shop.join(name) for name in "ab"]
+    old[0].add(["i1", "i16"], times=[datetime(2020, 1, 1, tzinfo=UTC), 1.7e9])
+    first = shop.train("first", old)
+    assert deploy.status(shop.helper)["nodes"] == 2
+
+    deploy.catalogue(shop.server, shop.catalogue(17))
+    deploy.propose(shop.server, shop.folder / "proposal.json")
+    for party in (shop.helper, shop.server):
+        deploy.accept(party, shop.folder / "proposal.json")
+    deploy.rotate(old[0].folder)
+    with shop.listening():
+        new = [shop.join(name) for name in "cd"]
+    # The first two have spent all that they have, and the newcomers bring budget of their own.
+    second = shop.train("second", old + new)
+    with shop.listening():
+        old[0].sync_in_background().result()
+    assert second.result["cost"]["reports"] == 2 * second.result["cost"]["rounds"]
+    assert max(first.ledger.spent, deploy.status(shop.helper)["privacy"]["epsilon"]) <= 4
+    assert (old[0].status()["version"], old[0].status()["rounds_paid"]) == (2, len(first.ledger.charges))
+    assert old[0].export().select("item", "time").rows() == [("i1", 1577836800), ("i16", 1.7e9)]
+    assert len(old[0].recommend(top=20)) == 15
+    # Once it has joined, an app starts with no server.
+    assert shop.join("a").status()["has_model"]
+
+
+def test_a_token_admits_one_device_and_a_revocation_is_felt_at_once(shop):
+    deploy.invite(shop.server, shop.folder / "closed.json", tokens=True)
+    name = deploy.invite(shop.server, shop.folder / "open.json").split()[-1].rstrip(".")
+    (token,) = deploy.tokens(shop.server)
+    with shop.listening():
+        with pytest.raises(SettingsError, match="needs a token"):
+            shop.join("a", "closed.json")
+        own, guest = shop.join("a", "closed.json", token=token), shop.join("b", "open.json")
+        with pytest.raises(RefusedError, match="token has been used"):
+            shop.join("c", "closed.json", token=token)
+        deploy.revoke(shop.server, [str(own.status()["id"]), name])
+        for refused in (own.sync, lambda: shop.join("d", "open.json")):
+            with pytest.raises(RefusedError, match="revoked"):
+                refused()
+        assert guest.sync().reports == 0
+    assert [deploy.status(shop.server)[count] for count in ("nodes", "revoked")] == [1, 1]
+
+
+def test_a_schedule_waits_for_devices_and_then_for_its_next_turn(shop, monkeypatch):
+    devices, sleeps = [], []
+
+    def sleep(seconds):
+        sleeps.append(seconds)
+        if len(sleeps) == 1:
+            devices.extend(shop.join(name) for name in "ab")
+        else:
+            raise InterruptedError
+
+    def visit():
+        for device in devices if len(sleeps) == 1 else ():
+            with contextlib.suppress(UnreachableError):
+                device.sync()
+        return job.done()
+
+    monkeypatch.setattr(jobs, "time", type("Clock", (), vars(jobs.time) | {"sleep": sleep}))
+    with shop.helping(), ThreadPoolExecutor(1) as pool:
+        job = pool.submit(jobs.train_regularly, PartyFolder(shop.server), shop.folder / "runs", HASTY, 2)
+        until(visit)
+    assert isinstance(job.exception(), InterruptedError)
+    assert sleeps == pytest.approx([60, 2 * 86_400], abs=30)
+    assert (shop.folder / "runs/000001/result.json").exists()
+
+
+def test_the_example_app_joins_likes_and_syncs(shop, monkeypatch, capsys):
+    script = str(ROOT / "examples/app.py")
+    monkeypatch.setattr(
+        sys, "argv", [script, str(shop.folder / "a"), str(shop.folder / "invitation.json"), "i3"]
+    )
+    with shop.listening():
+        runpy.run_path(script, run_name="__main__")
+    assert "Reports sent: 0" in capsys.readouterr().out
+    assert Device(shop.folder / "a").export()["item"].to_list() == ["i3"]
