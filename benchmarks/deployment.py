@@ -2,14 +2,24 @@
 
     python benchmarks/deployment.py accuracy [--data ml-100k] [--nodes 10]
     python benchmarks/deployment.py round-trip [--rounds 8]
+    python benchmarks/deployment.py fleet [--devices 10000] [--kills 4]
+    python benchmarks/deployment.py latency [--devices 300]
+    python benchmarks/deployment.py slow-link [--kbits 256]
+    python benchmarks/deployment.py memory
 
 accuracy: NDCG@10 of the lists that the nodes make, against the simulator's on the same split.
 round-trip: a whole private round with one device, against one message of the same size to a stock SuperNode
 whose app imports torch and does nothing else. It also gives each node's peak memory.
+fleet: devices each join, sync once and leave for good, while the server and the helper are killed in turn.
+latency: a round with a relay that adds 40 ms each way between server and helper, against one that adds none.
+slow-link: one sync with a model and a report of 6 MB each, over a slow link that is cut once in each.
+memory: a device's peak resident memory over a whole run of the default trainer.
 """
 
 import argparse
 import contextlib
+import math
+import multiprocessing
 import os
 import socket
 import statistics
@@ -17,18 +27,37 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import psutil
 from accuracy import ndcg, split
-from cluster import found_federation, free_address
+from cluster import Relay, found_federation, free_address
 from common import data_folder, run_command
 from superlink import OFFLINE
 
+import veilrec
+from veilrec.client.clients import Clients
+from veilrec.client.connection import Connection, https_client
+from veilrec.crypto.randomness import Randomness
+from veilrec.data.dataset import binary_matrix
 from veilrec.data.load import load
+from veilrec.errors import UnreachableError
+from veilrec.models.factors import FactorModel
+from veilrec.models.spectral.counts import ItemCounts, ItemPairs
+from veilrec.privacy.accounting import Release
+from veilrec.privacy.journal import Journal
+from veilrec.privacy.query import decode_query
+from veilrec.privacy.rounds import Round, read_round
+from veilrec.privacy.users import Users
+from veilrec.protocol import joining
+from veilrec.protocol.calls import FILES, JOIN, Contact
 from veilrec.protocol.folder import PartyFolder
-from veilrec.protocol.options import host_and_port
+from veilrec.protocol.options import JobOptions, host_and_port
+from veilrec.protocol.reports import report_bytes
+from veilrec.server.jobs import Server
+from veilrec.storage import pack_arrays, read_arrays, write_arrays
 
 VEILREC = [sys.executable, "-m", "veilrec", "deploy"]
 HEAD = 400
@@ -152,7 +181,7 @@ def stock(folder, rounds, size):
 def round_trip(folder, arguments):
     data = load("synthetic:users=300,items=1700,rows=30000")
     one_user = data.keep_users(np.arange(len(data.users)) == 0)
-    settings = {"min_cohort": 1, "head": HEAD, "rounds": arguments.rounds}
+    settings = {"min_cohort": 1, "trainer": "spectral", "head": HEAD, "rounds": arguments.rounds}
     released, memory = deploy(folder / "veilrec", one_user, 1, **settings)
     pairs = [entry for entry in released if entry["name"] == "item pairs"]
     size = pairs[-1]["bytes_up"]
@@ -163,6 +192,170 @@ def round_trip(folder, arguments):
     print(f"veilrec device   {ours:6.3f} s  {memory:5.0f} MB")
     print(f"stock SuperNode  {theirs:6.3f} s  {stock_memory:5.0f} MB")
     print(f"ratio            {ours / theirs:6.3f}    {memory / stock_memory:5.2f}")
+
+
+def one_round(folder, round_, query, aggregator=(), model=b""):
+    """The server's process. It stores the round's sum, and goes on answering."""
+    os.dup2(os.open(folder / "log", os.O_WRONLY | os.O_APPEND | os.O_CREAT), 2)
+    home = PartyFolder(folder / "server")
+    server = Server(
+        home, JobOptions(target=round_.cohort, quorum=1, round_timeout=3000, aggregator=aggregator)
+    )
+    with home.running(), server.listening():
+        if model:
+            server.port.serve_model(model)
+        total, turnout = server.run(lambda own: own.collect(round_, query, np.arange(0)), Journal())
+        write_arrays(folder / round_.key, {"total": total, "accepted": turnout.accepted})
+        time.sleep(3000)
+
+
+def helper(folder):
+    os.dup2(os.open(folder / "log", os.O_WRONLY | os.O_APPEND | os.O_CREAT), 2)
+    veilrec.deploy.helper(folder / "helper")
+
+
+class Federation(contextlib.ExitStack):
+    """A server and a helper that add no noise, so that a sum shows one report too many or too few."""
+
+    def __init__(self, folder, items, **settings):
+        super().__init__()
+        self.folder, self._parties = folder / "fed", {}
+        (folder / "items.csv").write_text("item\n" + "".join(f"{number}\n" for number in range(items)))
+        addresses = {"server": free_address(), "aggregator": [free_address()]}
+        terms = {"epsilon": math.inf, "delta": 1e-7, "min_cohort": 1, "trainer": "spectral"} | settings
+        veilrec.deploy.init(self.folder, folder / "items.csv", **addresses, **terms)
+        veilrec.deploy.invite(self.folder, folder / "invitation.json")
+        self.terms = PartyFolder(self.folder / "server").federation
+        self._token = joining.Invitation.read(folder / "invitation.json").token
+        # Forking from one process that has done the imports makes a restart cheap.
+        self._processes = multiprocessing.get_context("forkserver")
+        self._processes.set_forkserver_preload(["__main__"])
+        self.callback(lambda: [self._kill(party) for party in list(self._parties)])
+        self.restart(helper)
+
+    def round(self, query, cohort, task="a"):
+        release = Release(name=query.name, noise_multiplier=0)
+        terms = {"protocol": self.terms.protocol, "task": task, "index": 0}
+        return Round(release=release, shape=query.shape, cohort=cohort, **terms)
+
+    def restart(self, party, *arguments):
+        self._kill(party)
+        self._parties[party] = self._processes.Process(target=party, args=(self.folder, *arguments))
+        self._parties[party].start()
+
+    def _kill(self, party):
+        if process := self._parties.pop(party, None):
+            process.kill()
+            process.join()
+
+    def released(self, round_):
+        for _ in range(6000):
+            if (self.folder / round_.key).exists():
+                return read_arrays(self.folder / round_.key)
+            time.sleep(0.05)
+        return sys.exit(f"the round did not close: {(self.folder / 'log').read_text()[-2000:]}")
+
+    def visit(self, number):
+        """A device with keys, a history and a TLS connection of its own, but no folder. Returns its vector.
+
+        It tries until its report is acknowledged, and never comes back.
+        """
+        terms, report = self.terms, None
+        keys = joining._with_token(joining._new_keys(terms), terms, self._token)
+        liked = np.sort(np.random.default_rng(number).choice(len(terms.items), 5, False))
+        users = Users.of(binary_matrix(liked, np.array([5]), len(terms.items)))
+        own = Clients(
+            np.array([keys.first]), np.ones(1, int), users, terms.protocol, Randomness.secure(), keys.signing
+        )
+        for _ in range(1200):
+            with (
+                contextlib.suppress(UnreachableError),
+                https_client(terms.server.address, terms.server.certificate) as client,
+            ):
+                connection = Connection(client, terms.fingerprint, keys.signing, ())
+                connection.call("POST", JOIN, keys.record)
+                if not report and (offer := connection.sync(Contact(waits=True)).offer):
+                    round_ = read_round(offer.round)
+                    query = decode_query(connection.call("GET", f"{FILES}/{offer.query.digest}/0"))
+                    (report,) = own.reports(round_, query, b"", [keys.first])
+                if report:
+                    connection.upload(round_.key, report)
+                    return query.clipped(users, round_.bounds).total()
+            time.sleep(0.1)
+        return sys.exit(f"a device gave up: {(self.folder / 'log').read_text()[-2000:]}")
+
+
+def fleet(folder, arguments):
+    devices, query = arguments.devices or 10_000, ItemCounts(64, 1.0, False)
+    kills = np.linspace(0, devices, 2 * arguments.kills + 2).astype(int)[1:-1].tolist()
+    with Federation(folder, query.items) as federation, ThreadPoolExecutor(4) as pool:
+        round_, expected, started = federation.round(query, devices), 0, time.monotonic()
+        federation.restart(one_round, round_, query)
+        for count, vector in enumerate(pool.map(federation.visit, range(devices))):
+            expected += vector
+            if count in kills:
+                federation.restart(*([helper] if kills.index(count) % 2 else [one_round, round_, query]))
+        released = federation.released(round_)
+    wrong = np.count_nonzero(released["total"] - expected)
+    known = veilrec.deploy.status(federation.folder / "helper")["nodes"]
+    print(f"{devices:,} acknowledged, {released['accepted']:,} counted, {known:,} known to the helper")
+    print(f"{wrong} of {len(expected)} entries differ from the exact sum")
+    print(f"{arguments.kills} kills each of server and helper, in {time.monotonic() - started:.0f} s")
+    sys.exit(int(wrong > 0))
+
+
+def latency(folder, arguments):
+    devices, query, seconds = arguments.devices or 300, ItemCounts(64, 1.0, False), {0: [], 0.04: []}
+    with Federation(folder, query.items) as federation, ThreadPoolExecutor(4) as pool:
+        for trial, delay in enumerate([0, *[0, 0.04, 0.04, 0] * 2]):
+            with Relay(federation.terms.aggregators[0].address, delay=delay) as relay:
+                round_ = federation.round(query, devices, f"{trial:x}")
+                federation.restart(one_round, round_, query, (relay.address,))
+                list(pool.map(federation.visit, range(devices)))
+                federation.released(round_)
+            seconds[delay].append(
+                PartyFolder(federation.folder / "server").log.read("released")[-1]["seconds"]
+            )
+    # The first round loads code.
+    near, far = seconds[0][1:], seconds[0.04]
+    print(f"Rounds of {devices} devices, in seconds: {near} with no delay, {far} with 40 ms each way")
+    print(f"Ratio of the medians: {statistics.median(far) / statistics.median(near):.2f}")
+
+
+def slow_link(folder, arguments):
+    factors, head = np.ones((1500, 500), np.float32), np.arange(1500)
+    model = pack_arrays(FactorModel(np.ones(1500), head, factors, factors + 1, np.zeros(1500)).state())
+    query = ItemPairs(head[:1220], np.ones((1220, 1)), np.ones(1), 0.5)
+    with Federation(folder, 1500, head=1500, rank=500, devices=1) as federation:
+        round_, address = federation.round(query, 1), federation.terms.server.address
+        federation.restart(one_round, round_, query, (), model)
+        first = federation.enter_context(Relay(address, cut_after=3e6))
+        link = federation.enter_context(Relay(first.address, rate=125 * arguments.kbits, cut_after=9e6))
+        device = veilrec.Device(federation.folder / "device-1", server=link.address)
+        device.add(["1", "2"])
+        for _ in range(600):
+            if PartyFolder(federation.folder / "server").log.read("round"):
+                break
+            time.sleep(0.2)
+        time.sleep(2)
+        started = time.monotonic()
+        print(device.sync(), f"Counted: {federation.released(round_)['accepted']}.")
+    sizes = len(model), report_bytes(round_)
+    print(
+        f"Model {sizes[0] / 1e6:.2f} MB and report {sizes[1] / 1e6:.2f} MB in {time.monotonic() - started:.0f} s"
+    )
+    print(
+        f"{sum(bool(own.cut_at) for own in (first, link))} cuts; {link.forwarded / sum(sizes):.3f} times their bytes travelled"
+    )
+
+
+def memory(folder, arguments):
+    data = load("synthetic:users=300,items=1700,rows=30000")
+    one_user = data.keep_users(np.arange(len(data.users)) == 0)
+    # So little noise that one user's run has every kind of round. The first run may compile.
+    for run in ("first", "second"):
+        released, peak = deploy(folder / run, one_user, 1, min_cohort=1, epsilon=1000, head=HEAD)
+        print(f"{run} run: {peak:.0f} MB over {', '.join(dict.fromkeys(own['name'] for own in released))}")
 
 
 def accuracy(folder, arguments):
@@ -198,11 +391,15 @@ def accuracy(folder, arguments):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    benchmarks = {"accuracy": accuracy, "round-trip": round_trip}
+    benchmarks = {"accuracy": accuracy, "round-trip": round_trip, "fleet": fleet, "latency": latency}
+    benchmarks |= {"slow-link": slow_link, "memory": memory}
     parser.add_argument("what", choices=benchmarks)
     parser.add_argument("--data", default="ml-100k")
     parser.add_argument("--nodes", type=int, default=10)
     parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--devices", type=int)
+    parser.add_argument("--kills", type=int, default=4)
+    parser.add_argument("--kbits", type=int, default=256)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         benchmarks[arguments.what](Path(scratch), arguments)

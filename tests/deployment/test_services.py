@@ -125,7 +125,7 @@ def test_an_aggregator_refuses_less_noise_and_other_terms(bench):
         with pytest.raises(RefusedError, match="agreed"):
             peer.release(bench.round(protocol=protocol.model_copy(update={"min_cohort": 1})), *nobody)
         with pytest.raises(RefusedError, match="malformed"):
-            peer._call("Verify", bench.round(), {-1: b""}, {})
+            peer._call("Verify", bench.round(), {-1: b""}, {}, {})
 
 
 def test_a_batch_of_reports_takes_one_call_unless_it_is_too_long(bench, monkeypatch):

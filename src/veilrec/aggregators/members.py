@@ -14,7 +14,9 @@ from veilrec.protocol.keys import Enrolled, client_sizes
 from veilrec.protocol.options import MAX_CLIENTS
 
 _SCHEMA = """
-CREATE TABLE IF NOT EXISTS members (first INTEGER PRIMARY KEY, key BLOB UNIQUE, token TEXT UNIQUE, record BLOB);
+CREATE TABLE IF NOT EXISTS members (
+    first INTEGER PRIMARY KEY, key BLOB UNIQUE, token TEXT UNIQUE, record BLOB
+);
 CREATE TABLE IF NOT EXISTS revoked (name TEXT PRIMARY KEY);
 """
 
@@ -140,7 +142,8 @@ class Members(Mapping[int, bytes]):
             raise RefusedError("the federation has as many users as its delta allows")
         try:
             self._store.execute(
-                "INSERT INTO members VALUES (?1, ?2, ?3, ?4) ON CONFLICT (first) DO UPDATE SET key = ?2, record = ?4",
+                "INSERT INTO members VALUES (?1, ?2, ?3, ?4) "
+                "ON CONFLICT (first) DO UPDATE SET key = ?2, record = ?4",
                 [member.first, member.signing_key, member.token or None, record],
             )
         except sqlite3.IntegrityError as error:

@@ -37,7 +37,7 @@ class UnknownServer(UnreachableError):
 def https_client(server: str, certificate: str | None, proxy: str | None = None) -> httpx.Client:
     """HOST:PORT must hold `certificate`, and a URL an ordinary one. Only a `proxy` given here is used.
 
-    With no `certificate`, anyone may answer. That serves for the terms alone, which carry their own signatures.
+    With no `certificate`, anyone may answer. That is for the terms alone, which are signed.
     """
     if is_url(server):
         trust = ssl.create_default_context()

@@ -61,6 +61,10 @@ class Earlier:
         One that started again, from far fewer reports, must be clearly preferred itself.
         """
         served: Model = self.run.model.on_catalogue(catalogue)
+        # Devices vote only on models of the whole catalogue. Items that this one does not know come last.
+        newer = 0, len(catalogue) - len(served.popularity)
+        padded: Any = {name: np.pad(getattr(served, name), newer, "minimum") for name in served.per_item}
+        served = replace(served, **padded)
         reports = sum(turnout.accepted for _, turnout in sums.rounds)
         is_thin = (
             not (self.evidence and trained.evidence) and 2 * reports < self.run.result["cost"]["reports"]
