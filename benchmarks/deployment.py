@@ -340,13 +340,9 @@ def slow_link(folder, arguments):
         time.sleep(2)
         started = time.monotonic()
         print(device.sync(), f"Counted: {federation.released(round_)['accepted']}.")
-    sizes = len(model), report_bytes(round_)
-    print(
-        f"Model {sizes[0] / 1e6:.2f} MB and report {sizes[1] / 1e6:.2f} MB in {time.monotonic() - started:.0f} s"
-    )
-    print(
-        f"{sum(bool(own.cut_at) for own in (first, link))} cuts; {link.forwarded / sum(sizes):.3f} times their bytes travelled"
-    )
+    sizes, cuts = (len(model), report_bytes(round_)), sum(bool(own.cut_at) for own in (first, link))
+    print(f"Model and report: {np.divide(sizes, 1e6).round(2)} MB, in {time.monotonic() - started:.0f} s")
+    print(f"{cuts} cuts; {link.forwarded / sum(sizes):.3f} times their bytes travelled")
 
 
 def memory(folder, arguments):
