@@ -8,7 +8,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from veilrec.client.options import ListOptions, RecommendOptions
+from veilrec.client.options import Candidates, ListOptions, RecommendOptions
 from veilrec.data.options import ITEM_TABLE_SETTINGS, DataOptions, TableOptions, TableSource
 from veilrec.evaluation.options import LimitOptions
 from veilrec.privacy.options import PrivacyOptions
@@ -32,7 +32,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, TypedDict
 
 Table = Any
-"""A path or a data frame."""
+"""A path or a data frame. `candidates` can also be a list of ids."""
 '''
 
 
@@ -48,7 +48,7 @@ def fields(
 
 
 def line(name: str, field: FieldInfo) -> str:
-    is_table = get_args(TableSource)[1] in field.metadata
+    is_table = any(get_args(kind)[1] in field.metadata for kind in (TableSource, Candidates))
     default = "" if field.is_required() or field.default in (None, ()) else f"  # {field.default}"
     return f"    {name}: {'Table' if is_table else spelt(field.annotation)}{default}"
 

@@ -6,8 +6,9 @@ from audit_support import model, prepared, split
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.sparse import csr_array
+from support import random_users
 
-from veilrec.client import ranking
+from veilrec.client import reranking
 from veilrec.client.explanation import moves, reasons
 from veilrec.client.features import matching
 from veilrec.client.overview import main_factors, similar_items
@@ -62,19 +63,19 @@ def test_any_mix_of_steps_keeps_every_promise(cap, calibrate, discover, position
 
 def test_the_cap_reaches_past_the_best_candidates_before_it_shortens_a_list():
     cost = np.where(np.arange(900) < 897, 0.9, 0.1)[None]
-    assert set(ranking.under_cap(-np.arange(900.0)[None], cost, np.array([0.1]), 3)[0]) == {897, 898, 899}
-    assert ranking.shortened(np.array([[0, 897, 898]]), cost[0], 0.2).tolist() == [[897, 898, -1]]
+    assert set(reranking.under_cap(-np.arange(900.0)[None], cost, np.array([0.1]), 3)[0]) == {897, 898, 899}
+    assert reranking.shortened(np.array([[0, 897, 898]]), cost, 0.2).tolist() == [[897, 898, -1]]
 
 
 def test_a_capped_list_takes_back_what_still_fits():
     worth, cost = np.array([[9.0, 8, 7, 6.9]]), np.array([[0.9, 0.9, 0.5, 0]])
     for use_slack, expected in ((False, {0, 3}), (True, {0, 2})):
-        assert set(ranking.under_cap(worth, cost, np.array([0.75]), 2, use_slack=use_slack)[0]) == expected
+        assert set(reranking.under_cap(worth, cost, np.array([0.75]), 2, use_slack=use_slack)[0]) == expected
 
 
 def test_an_item_is_demoted_by_the_positions_asked():
     flagged = np.arange(6)[None] == 1
-    assert ranking.demoted(flagged, np.ones((1, 6), bool), 3).tolist() == [[0, 2, 3, 4, 1, 5]]
+    assert reranking.demoted(np.arange(6), flagged, np.ones((1, 6), bool), 3).tolist() == [[0, 2, 3, 4, 1, 5]]
     major = having("provider=major")
     assert major[lists(demote=["provider=major"])].mean() < major[lists()].mean() - 0.05
 
@@ -181,3 +182,31 @@ def test_a_model_with_no_head_ranks_the_whole_catalogue_from_times():
     whole = NextToLatest(np.ones(5))
     assert whole.top(users, 3)[0].tolist() == [[5, 6, 2]]
     assert Ranker(whole, blocked=np.arange(7) == 6).top(users, 3)[0].tolist() == [[5, 2, 0]]
+
+
+@dataclass(frozen=True, eq=False)
+class Drawn(Model):
+    """Few distinct scores, so that many tie."""
+
+    def scores(self, users):
+        return (users.uniform(users.histories.shape[1]) * 4000).astype(int).astype(np.float32)
+
+
+WIDE, WIDE_USERS = Drawn(np.arange(3000.0)), random_users(20, 3000, 0.05)
+
+
+@pytest.mark.parametrize(("share", "positions"), [(0.5, 5), (0.99, 700), (0.99, 10**9)])
+def test_demotion_on_a_shortlist_is_that_of_the_whole_ranking(share, positions):
+    flagged = np.random.default_rng(1).random(3000) < share
+    whole = WIDE.top(WIDE_USERS, 2700)[0]
+    places = np.argsort(np.arange(2700) + flagged[whole] * (positions + 0.5), axis=1)[:, :10]
+    made = Ranker(WIDE, demoted=flagged, demote_by=positions).lists(WIDE_USERS, trace=True)
+    assert np.array_equal(made.items, np.take_along_axis(whole, places, axis=1))
+    assert np.allclose(made.ranks["demotion"], places + 1, atol=6)
+
+
+def test_a_cap_that_only_far_items_meet_gets_the_best_of_those():
+    risk = np.where(np.arange(3000) % 100, 0.9, 0.1)
+    capped = Ranker(WIDE, risk=risk, risk_cap=0.1).top(WIDE_USERS)
+    assert np.array_equal(capped, Ranker(WIDE, blocked=risk > 0.1).top(WIDE_USERS))
+    assert (capped[0] >= 0).all()

@@ -1,5 +1,6 @@
 """What `veilrec.recommend` makes of a history and of tables."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -9,8 +10,9 @@ import pytest
 from scipy.sparse import csr_array
 
 import veilrec
+from veilrec.data.load import load_histories
 from veilrec.data.synthetic import generate
-from veilrec.errors import DataError
+from veilrec.errors import DataError, RefusedError, VeilrecError
 
 DATA = generate(150, 30, 1500)
 ITEMS = pl.DataFrame({"item": DATA.catalogue.ids, "genres": DATA.catalogue.attributes["genres"]})
@@ -57,6 +59,40 @@ def test_a_table_of_only_new_items(run):
     assert "new" in veilrec.recommend(run, ["1"], items=new, discover=1, top=30)["item"]
     assert veilrec.recommend(run, ["1"], items=new).equals(veilrec.recommend(run, ["1"]))
     assert len(veilrec.similar(run, "new", items=new, top=3)) == 3
+
+
+def test_candidates_keep_their_order_and_scores(run, tmp_path):
+    every = veilrec.recommend(run, ["1"], top=30).drop("rank")
+    stock = ["1", "4", "9", "28"]
+    (tmp_path / "stock.csv").write_text("item,left\n" + "".join(f"{item},3\n" for item in stock * 2))
+    for given in (stock, set(map(int, stock)), tmp_path / "stock.csv", pd.DataFrame({"item": stock})):
+        found = veilrec.recommend(run, ["1"], candidates=given)
+        assert found.drop("rank").equals(every.filter(pl.col("item").is_in(stock))) and len(found) == 3
+    assert set(veilrec.recommend(run, ["1"], candidates=stock, allow_seen=True)["item"]) == set(stock)
+    with pytest.warns(UserWarning, match="lacks: 'x'"):
+        assert veilrec.recommend(run, ["1"], candidates=["x", "4"])["item"].to_list() == ["4"]
+    for none in (["x"], []):
+        with pytest.raises(VeilrecError, match="candidates"):
+            veilrec.recommend(run, ["1"], candidates=none)
+
+
+def test_a_plain_list_is_in_time_order(run):
+    for history in (["7", "2", "5", "7"], pl.DataFrame({"item": ["7", "2", "5", "7"]})):
+        assert load_histories(history, run.catalogue).times.tolist() == [2, 3, 4]
+    assert load_histories({"7", "2"}, run.catalogue).times is None
+
+
+@pytest.mark.parametrize("split", ["last", "future"])
+def test_an_audit_rebuilds_the_split_and_a_shared_cut_is_not_exported(rows, tmp_path, split):
+    pairs = tmp_path / "pairs.txt"
+    rows.drop("rating").write_csv(pairs, include_header=False, separator=" ")
+    run = veilrec.train(pairs, tmp_path / "run", items=ITEMS, split=split, sums="direct", workers=1)
+    audit = veilrec.audit(run, pairs)
+    assert audit["scored"] == "run"
+    assert audit["accuracy"]["ndcg@10"] == pytest.approx(run.result["metrics"]["ndcg@10"], abs=1e-4)
+    assert ("everyone's rows" in str(run)) == (split == "future")
+    with pytest.raises(RefusedError, match="everyone's rows") if split == "future" else nullcontext():
+        veilrec.export(run, tmp_path / "export")
 
 
 def test_risk_as_a_frame(run):

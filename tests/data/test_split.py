@@ -50,9 +50,38 @@ def test_a_held_out_item_stays_only_if_a_table_lists_it(write, pairs):
     assert pairs(split.train, split.test) == {("a", None), ("b", "9")}
 
 
-def test_a_time_split_needs_times():
+@given(st.lists(st.tuples(st.sampled_from("abcde"), st.sampled_from("0123456")), min_size=2, unique=True))
+def test_last_and_future_follow_their_protocols(pairs, rows):
+    options = {"items": pl.DataFrame({"item": list("0123456")})}
+    data = load(frame((*row, time) for time, row in enumerate(rows)), DataOptions(**options))
+    last, cut = {user: (user, item) for user, item in rows}, len(rows) * 9 // 10
+    known = {user for user, _ in rows[:cut]}
+    for name, train, test in (
+        ("last", set(rows) - set(last.values()), set(last.values())),
+        ("future", set(rows[:cut]), {row for row in rows[cut:] if row[0] in known}),
+    ):
+        split = hold_out(data, DataOptions(split=name), 0)
+        assert (pairs(split.train), pairs(split.train, split.test)) == (train, test)
+        assert split.train.users == data.users
+
+
+@pytest.mark.parametrize(("name", "each"), [("last", 400), ("future", 200)])
+def test_equal_times_are_cut_at_random(name, each):
+    dataset = load(frame((user, item, 0) for user in range(2000) for item in range(5)))
+    test = hold_out(dataset, DataOptions(split=name), 0).test
+    np.testing.assert_allclose(test.sum(axis=0), each, atol=70)
+    assert test[:1000].nnz == pytest.approx(test.nnz / 2, rel=0.15)
+
+
+@pytest.mark.parametrize("name", ["time", "last", "future"])
+def test_a_split_by_time_needs_times(name):
     with pytest.raises(DataError, match="needs a time"):
-        hold_out(generate(5, 10), DataOptions(split="time"), 0)
+        hold_out(generate(5, 10), DataOptions(split=name), 0)
+
+
+def test_a_share_that_would_be_ignored_is_refused():
+    with pytest.raises(ValueError, match="takes no --holdout"):
+        DataOptions(split="last", holdout=0.1)
 
 
 def test_with_test_counts_what_it_cannot_score(write, pairs):

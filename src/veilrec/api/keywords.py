@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, TypedDict
 
 Table = Any
-"""A path or a data frame."""
+"""A path or a data frame. `candidates` can also be a list of ids."""
 
 
 class Reading(TypedDict, total=False):
@@ -34,7 +34,7 @@ class Data(History, total=False):
     holdout: float  # 0.2
     items: Table
     k_core: int  # 0
-    split: Literal["random", "time"]  # random
+    split: Literal["random", "time", "last", "future"]  # random
 
 
 class Lists(TypedDict, total=False):
@@ -50,15 +50,27 @@ class Lists(TypedDict, total=False):
 
 
 class DeviceLists(Lists, ItemTable, total=False):
+    allow_seen: bool  # False
+    candidates: Table
     explain: bool  # False
     risk: Table
     unknown_risk: float | None
 
 
-class Recommend(Data, Lists, total=False):
-    explain: bool  # False
-    risk: Table
-    unknown_risk: float | None
+class Recommend(DeviceLists, total=False):
+    date_format: str | None
+    holdout: float  # 0.2
+    k_core: int  # 0
+    keep: list[str] | tuple[str, ...] | None
+    line_per_user: bool  # False
+    listed_only: bool  # False
+    min_rating: float | None
+    rating_column: str | None
+    split: Literal["random", "time", "last", "future"]  # random
+    time_column: str | None
+    user_column: str | None
+    users: Table
+    zeros: Literal["liked", "seen"] | None
 
 
 class Compare(Data, total=False):

@@ -51,11 +51,12 @@ def recommend(
 
     Args:
         history: A file, a data frame, a sparse matrix, or one user's list, array or Series of item ids or
-            titles. It is read as the run's data was, so an item rated below the run's `min_rating` is seen
-            but not liked. Items that the model lacks bring a warning, or a `DataError` if it lacks them all.
+            titles, oldest first. It is read as the run's data was, so an item rated below the run's
+            `min_rating` is seen but not liked. Items that the model lacks bring a warning, or a `DataError`
+            if it lacks them all.
         attribute: NAME=VALUE for every user, for an adversarial Mult-VAE. The table `users` gives each one's.
         out: A .csv or .parquet file for the lists. One that holds anything else needs `overwrite`.
-        options: The options of `veilrec recommend`. Nothing is sent anywhere.
+        options: Those of `veilrec recommend`. `candidates` can be a list of ids. Nothing is sent anywhere.
 
     >>> veilrec.recommend("run", ["12", "40"], top=5, explain=True)
     """
@@ -70,7 +71,7 @@ def recommend(
         raise SettingsError("give a history with --history, or --opt-out for a list that uses none")
     if not parsed.opt_out and (reason := held_back(opened.result)):
         raise RefusedError(f"this run's model was held back: {reason}; --opt-out lists the popular items")
-    catalogue = with_item_table(opened.catalogue, parsed, new_items=parsed.discover > 0)
+    catalogue = with_item_table(opened.catalogue, parsed, new_items=True)
     ranker = Ranker.of(opened.model, catalogue, parsed)
     histories = load_histories([] if history is None else history, catalogue, parsed)
     if histories.description.unmatched and not parsed.opt_out:
@@ -82,7 +83,7 @@ def recommend(
         if history is not None:
             progress.say(f"Read {histories.description}")
         if parsed.items and catalogue == opened.catalogue:
-            progress.say("--items changes no item of the model; its new items are shown only with --discover")
+            progress.say("--items changes no item of the model")
         for caveat in _caveats(lists, histories, ranker, parsed):
             progress.say(caveat)
     if out:
@@ -128,7 +129,7 @@ def _caveats(lists: pl.DataFrame, histories: Dataset, ranker: Ranker, options: L
         unscored = lists["item"].is_in(list(compress(catalogue.ids, ~risk.scored))).sum()
         yield f"{unscored:,} of {len(lists):,} recommendations have no risk score; {risk.rule}"
     if missing := users * options.top - len(lists):
-        yield f"{missing:,} places are empty, as no unseen item that is allowed could fill them"
+        yield f"{missing:,} places are empty, as no item that is allowed could fill them"
 
 
 def similar(

@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -82,6 +83,7 @@ def _load_plugins(
 
 def main() -> None:
     collect_rarely()
+    warnings.formatwarning = lambda message, *_: f"warning: {message}\n"  # type: ignore[assignment]
     # Python has None for a stream that was closed before it started.
     sys.stdout, sys.stderr = (
         own if isinstance(own, SafeStream) else SafeStream(own or io.TextIOWrapper(io.BytesIO()))

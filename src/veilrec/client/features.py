@@ -1,16 +1,19 @@
 """Public item attributes, for choosing items by name and for scoring those that the model has not learned."""
 
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
 from scipy.sparse import csr_array, diags_array, hstack
 
+from veilrec.client.options import RecommendOptions
 from veilrec.data.attributes import read_attributes
 from veilrec.data.dataset import Catalogue, canonical_order
 from veilrec.data.labels import label_matrix, labels_of
+from veilrec.data.load import load_candidates
 from veilrec.data.options import DataOptions
 from veilrec.data.spelling import check_same_ids
-from veilrec.errors import SettingsError
+from veilrec.errors import DataError, SettingsError
 from veilrec.evaluation.fairness import column_named
 
 
@@ -38,15 +41,26 @@ def matching(catalogue: Catalogue, rules: Sequence[str]) -> np.ndarray:
             raise SettingsError(f"cannot read {rule!r}; write COLUMN=VALUE, such as genres=Horror or item=42")
         column = column_named(name, columns, "items")
         if column == "item":
-            matches = [item == value for item in catalogue.ids]
+            texts = catalogue.positions.keys() & {value}
         else:
-            matches = [
-                value.casefold() in (text, *labels_of(text)) for text in map(str.casefold, columns[column])
-            ]
-        if not any(matches):
+            wanted = value.casefold()
+            near = (text for text in set(columns[column]) if wanted in text.casefold())
+            texts = {text for text in near if wanted in (text.casefold(), *labels_of(text.casefold()))}
+        if not texts:
             raise SettingsError(f"no item has {column} {value!r}; check its spelling")
-        found |= matches
+        found |= np.fromiter(map(texts.__contains__, columns[column]), bool, len(found))
     return found
+
+
+def offered(catalogue: Catalogue, options: RecommendOptions) -> np.ndarray:
+    """A mask of the candidates. An unknown one cannot be ranked, which the caller must hear."""
+    given = load_candidates(options.candidates, catalogue, options)
+    if (read := given.description).unmatched:
+        problem = f"candidates in {read.source} that the model lacks: {read.misses}; --items can add them"
+        if not given.matrix.nnz:
+            raise DataError(problem)
+        warnings.warn(problem, stacklevel=4)
+    return given.used_items()
 
 
 def item_features(catalogue: Catalogue) -> csr_array:

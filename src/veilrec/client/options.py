@@ -1,9 +1,18 @@
 """Settings of the lists made on a device."""
 
-from pydantic import Field
+import os
+from typing import Annotated
+
+from pydantic import Field, PlainValidator
 
 from veilrec.data.options import DataOptions
 from veilrec.evaluation.options import RiskOptions
+
+Candidates = Annotated[
+    str | None,
+    PlainValidator(lambda given: os.fspath(given) if isinstance(given, os.PathLike) else given),
+]
+"""A path, or in Python also a frame or a collection of ids, which stays as it is given."""
 
 
 class ListOptions(RiskOptions):
@@ -29,6 +38,10 @@ class ListOptions(RiskOptions):
 
 
 class RecommendOptions(ListOptions, DataOptions):
-    """Explanations"""
+    """Candidates and explanations"""
 
+    candidates: Candidates = Field(
+        default=None, description="Rank only the items in this file, such as those in stock."
+    )
+    allow_seen: bool = Field(default=False, description="Also list items that the user already has.")
     explain: bool = Field(default=False, description="Add the history items behind each item, and any move.")

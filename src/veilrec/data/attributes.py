@@ -50,7 +50,7 @@ class AttributeTable:
 def read_attributes(source: Any, kind: str, options: DataOptions) -> AttributeTable:
     """`kind` is "user" or "item". Usual columns get their canonical names; others keep their own."""
     table = read_table(source, options)
-    key = _key_column(table, kind, options)
+    key = key_column(table, kind, options)
     if table.header is None and len(table.columns) > 1:
         raise DataError(f"{table.source} needs a header line that names its columns, starting with {kind}")
     canonical = {table.find(name): name for name in CANONICAL[kind]}
@@ -75,7 +75,7 @@ def read_risk(source: Any, catalogue: Catalogue, options: DataOptions = DEFAULTS
             Table("the catalogue", [pl.Series(catalogue.attributes["risk"])], ["risk"]), 0, DEFAULTS
         )
     table = read_table(source, options, catalogue.positions)
-    key = _key_column(table, "item", options)
+    key = key_column(table, "item", options)
     risk = shares(table, _risk_column(table, key), options)
     rows = _rows(table, key, "item", [pl.Series(risk)])
     AttributeTable(table.source, rows, {}).check_fits(catalogue.ids)
@@ -96,7 +96,7 @@ def _values(table: Table, column: int, meaning: str | None, options: DataOptions
     return text
 
 
-def _key_column(table: Table, kind: str, options: DataOptions) -> int:
+def key_column(table: Table, kind: str, options: DataOptions) -> int:
     choice = options.columns.get(kind)
     column = table.named(choice) if choice else None
     if column is None:

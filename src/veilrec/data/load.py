@@ -1,7 +1,7 @@
 """Read interactions from wherever they are."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Set
 from dataclasses import replace
 from itertools import compress
 from pathlib import Path
@@ -12,7 +12,7 @@ import polars as pl
 from scipy.sparse import csr_array, issparse
 
 from veilrec.data import download
-from veilrec.data.attributes import DEFAULTS, AttributeTable, read_attributes
+from veilrec.data.attributes import DEFAULTS, AttributeTable, key_column, read_attributes
 from veilrec.data.dataset import Catalogue, Dataset, Description, binary_matrix, canonical_order
 from veilrec.data.files import locate
 from veilrec.data.interactions import SOLE_USER, from_matrix, from_table, k_core, kept_rows, rated_at_least
@@ -67,8 +67,8 @@ def load_histories(
     # A pandas Series may hold ratings under an index of items, or lists under an index of users.
     if hasattr(source, "iloc") and _is_vector(source) and simplify(str(source.index.name)) in _ID_NAMES:
         source = source.to_frame()
-    if isinstance(source, list | tuple | set | frozenset | range | pl.Series) or _is_vector(source):
-        return _listed_history(source, catalogue, keep_unknown)
+    if _is_list(source):
+        return _listed_history(source, catalogue, keep_unknown=keep_unknown)
     source, user_table, _ = _resolve(source)
     dataset = _read(source, options, catalogue, strict=not options.inherits("keep"))
     check_same_ids(dataset.description.source, dataset.catalogue.ids, catalogue.ids)
@@ -79,6 +79,19 @@ def load_histories(
     dataset = replace(dataset, description=replace(dataset.description, unmatched=unmatched))
     catalogue = Catalogue(catalogue.ids + unmatched) if keep_unknown else catalogue
     return _with_users(_on_catalogue(dataset, catalogue), options.users or user_table, options)
+
+
+def load_candidates(source: Any, catalogue: Catalogue, options: DataOptions) -> Dataset:
+    """Items as one user's history, from a list or from a table with a row for each."""
+    if _is_list(source):
+        return _listed_history(source, catalogue)
+    table = read_table(source, options, catalogue.positions)
+    ids = table.distinct_ids(key_column(table, "item", options))
+    return _listed_history(ids, catalogue, table.source)
+
+
+def _is_list(source: Any) -> bool:
+    return isinstance(source, list | tuple | Set | range | pl.Series) or _is_vector(source)
 
 
 def _is_vector(source: Any) -> bool:
@@ -94,22 +107,26 @@ def load_rows(source: Any, options: DataOptions, catalogue: Catalogue | None = N
     return dataset.likers().keep_items(dataset.used_items())
 
 
-def _listed_history(items: Collection[object], catalogue: Catalogue, keep_unknown: bool) -> Dataset:
-    ids = dict.fromkeys(id_or_title(str(plain_cell(item)).strip(), catalogue) for item in items)
-    unmatched = tuple(item for item in ids if item not in catalogue.positions)
+def _listed_history(
+    items: Collection[object], catalogue: Catalogue, name: str = "the list", *, keep_unknown: bool = False
+) -> Dataset:
+    """Oldest first, so an item's time is its last place. A set has no order."""
+    given = (id_or_title(str(plain_cell(item)).strip(), catalogue) for item in items)
+    places = {item: place for place, item in enumerate(given, 1)}
+    unmatched = tuple(item for item in places if item not in catalogue.positions)
     if unmatched:
-        check_same_ids("the list", ids, catalogue.ids)
+        check_same_ids(name, places, catalogue.ids)
     if keep_unknown:
         catalogue = Catalogue(catalogue.ids + tuple(filter(None, unmatched)))
-    known = np.array(
-        sorted(catalogue.positions[item] for item in ids if item in catalogue.positions), np.int32
-    )
-    description = Description("the list", len(items), duplicates=len(items) - len(ids), unmatched=unmatched)
+    known = sorted(places.keys() & catalogue.positions.keys(), key=catalogue.positions.__getitem__)
+    columns = np.array([catalogue.positions[item] for item in known], np.int32)
+    description = Description(name, len(items), duplicates=len(items) - len(places), unmatched=unmatched)
     return Dataset(
         (SOLE_USER,),
         catalogue,
-        binary_matrix(known, np.array([len(known)]), len(catalogue)),
-        description=description.dropping("item not in the catalogue", len(ids) - len(known)),
+        binary_matrix(columns, np.array([len(known)]), len(catalogue)),
+        times=None if isinstance(items, Set) else np.array([places[item] for item in known], float),
+        description=description.dropping("item not in the catalogue", len(places) - len(known)),
     )
 
 
@@ -164,7 +181,8 @@ def _read(
         table = exploded(table, roles)
     kept = kept_rows(table, options, strict=strict)
     # SASRec's pairs have no times but their order, which in other such files means nothing.
-    if listed or (not table.header and len(table.columns) == 2 and options.split != "random"):
+    is_ordered = not table.header and len(table.columns) == 2 and options.split != "random"
+    if listed or is_ordered or (catalogue is not None and len(table.columns) == 1):
         table, roles = in_order(table, roles)
     if catalogue is not None:
         table, roles = with_catalogue_ids(table, roles, catalogue)

@@ -4,7 +4,15 @@ import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator, PrivateAttr
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    PrivateAttr,
+    model_validator,
+)
 
 _MEANING = ("min_rating", "zeros", "keep", "user_column", "item_column", "rating_column", "time_column")
 FRAME_PREFIX = "<data frame "
@@ -72,8 +80,10 @@ class DataOptions(TableOptions):
     k_core: int = Field(
         default=0, ge=0, description="Keep only users and items with at least this many interactions."
     )
-    split: Literal["random", "time"] = Field(
-        default="random", description="Hold out a random part of each user's items, or the latest."
+    split: Literal["random", "time", "last", "future"] = Field(
+        default="random",
+        description="Hold out a random or the latest part of each user's items, their last item, "
+        "or the latest tenth of all rows.",
     )
     holdout: float = Field(
         default=0.2, gt=0, lt=1, description="Share of each user's items held out, rounded down."
@@ -89,6 +99,12 @@ class DataOptions(TableOptions):
     )
 
     _inherited: frozenset[str] = PrivateAttr(default=frozenset())
+
+    @model_validator(mode="after")
+    def _check_holdout(self) -> Self:
+        if self.split in ("last", "future") and self.holdout != DataOptions.model_fields["holdout"].default:
+            raise ValueError(f"--split {self.split} takes no --holdout; use --split time for a share")
+        return self
 
     def as_trained(self, settings: Mapping[str, Any]) -> Self:
         """These options, with the columns and what counts as a like taken from a run's `settings`.

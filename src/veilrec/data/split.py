@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array
 
-from veilrec.data.dataset import Dataset, binary_matrix
+from veilrec.data.dataset import Dataset, binary_matrix, kept_lengths
 from veilrec.data.options import DataOptions
 from veilrec.data.spelling import check_same_ids
 from veilrec.errors import DataError
 
 USERS_PER_BLOCK = 4096
+SHARED_CUT = "--split future cuts at a time that is read from everyone's rows"
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,26 +35,37 @@ class Split:
 
 
 def hold_out(dataset: Dataset, options: DataOptions, seed: int | None = None) -> Split:
-    """Hold out a share of each user's items, rounded down: random ones, or the latest (ties at random)."""
-    times = None
-    if options.split == "time":
-        times = dataset.times
-        if times is None or np.isnan(times).any():
-            raise DataError(
-                f"a split by time needs a time on every row of {dataset.description.source}; "
-                "name the column with --time-column, or use --split random"
-            )
-    held = _choose(dataset.matrix, options.holdout, times, np.random.default_rng(seed))
-    train = dataset.keep_interactions(~held)
-    test = dataset.keep_interactions(held).matrix
+    """Hold out the rows that `options.split` names. Equal times are ordered at random.
+
+    Every user stays, even with nothing left to train on. Only under `future` do a user's training rows depend
+    on anyone else's, through the one point at which it cuts.
+    """
+    times = None if options.split == "random" else dataset.times
+    if options.split != "random" and (times is None or np.isnan(times).any()):
+        raise DataError(
+            f"--split {options.split} needs a time on every row of {dataset.description.source}; "
+            "name the column with --time-column, or use --split random"
+        )
+    rng, lengths = np.random.default_rng(seed), np.diff(dataset.matrix.indptr)
+    if times is not None and options.split == "future":
+        held = np.zeros(len(times), bool)
+        held[np.lexsort((rng.random(len(times)), times))[len(times) * 9 // 10 :]] = True
+        tested = held & np.repeat(kept_lengths(dataset.matrix, ~held) > 0, lengths)
+    else:
+        # Without the nudge, 0.29 x 100 would round down to 28.
+        share = np.minimum((lengths * options.holdout + 1e-9).astype(int), lengths - 1)
+        held = tested = _choose(dataset.matrix, 1 if options.split == "last" else share, times, rng)
+    train, test = dataset.keep_interactions(~held), dataset.keep_interactions(tested).matrix
     described = train.description.noting(f"{test.nnz:,} held out ({options.split} split)")
+    described = described.dropping("after the cut, of users with no earlier row", held.sum() - test.nnz)
     return Split(replace(train, description=described), test).on_items(train.known_items())
 
 
 def _choose(
-    matrix: csr_array, share: float, times: np.ndarray | None, rng: np.random.Generator
+    matrix: csr_array, counts: np.ndarray | int, times: np.ndarray | None, rng: np.random.Generator
 ) -> np.ndarray:
-    held = np.zeros(matrix.nnz, bool)
+    """A mask of `counts` entries of each user: the latest, or with no times, random ones."""
+    held, cuts = np.zeros(matrix.nnz, bool), matrix.indptr[1:] - counts
     for first in range(0, matrix.shape[0], USERS_PER_BLOCK):
         bounds = matrix.indptr[first : first + USERS_PER_BLOCK + 1]
         start, stop, lengths = bounds[0], bounds[-1], np.diff(bounds)
@@ -61,10 +73,7 @@ def _choose(
         order = np.argsort((rows << 48) | rng.integers(2**48, size=len(rows)))
         if times is not None:
             order = order[np.lexsort((times[start:stop][order], rows))]
-        # Without the nudge, 0.29 x 100 would round down to 28.
-        counts = np.minimum((lengths * share + 1e-9).astype(int), lengths - 1)
-        last = np.arange(start, stop) >= (bounds[1:] - counts)[rows]
-        held[start + order[last]] = True
+        held[start + order[np.arange(start, stop) >= cuts[first + rows]]] = True
     return held
 
 

@@ -88,12 +88,13 @@ def audit_run(
     if run.is_export:
         raise StorageError(f"{run.path} is an export, which has no ledger; audit the run that it came from")
     settings = settings.as_trained(run.result["settings"])
-    catalogue = with_item_table(run.catalogue, settings, new_items=settings.discover > 0)
+    catalogue = with_item_table(run.catalogue, settings, new_items=True)
     own = None
     if test is None and run.result.get("metrics") and "split_seed" in run.result["data"]:
         with suppress(DataError):
             # Read once, as it may be a pipe.
-            history = load(history, settings.model_copy(update=_UNFILTERED))
+            reading = _UNFILTERED | {"split": run.result["settings"]["split"]}
+            history = load(history, settings.model_copy(update=reading))
             own = _own_split(run, history)
     data = load_histories(own.train if own else history, catalogue, settings)
     if not data.matrix.nnz:

@@ -12,7 +12,7 @@ from scipy.sparse import csr_array
 
 from veilrec.data.dataset import Dataset
 from veilrec.data.load import load
-from veilrec.data.split import Split
+from veilrec.data.split import SHARED_CUT, Split
 from veilrec.errors import StorageError
 from veilrec.evaluation.accuracy import evaluate
 from veilrec.evaluation.health import risk_for
@@ -58,6 +58,8 @@ class Experiment(SimulatedTraining):
         settings = self.simulation.settings
         if self.split.train.synthetic:
             yield "The data is synthetic."
+        if settings.split == "future" and settings.test is None:
+            yield f"{SHARED_CUT}, so epsilon holds only if that time is public."
         if settings.sums == "direct":
             yield f"Sums were computed directly, with the bounds and noise of {settings.aggregation}."
 

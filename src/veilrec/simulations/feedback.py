@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from scipy.sparse import csr_array
+import numpy as np
 
 from veilrec.data.load import load
 from veilrec.data.split import Split
@@ -49,8 +49,7 @@ def feedback_loop(
         ranker, plan, users = prepare(job.run().trained.model, split, settings)
         cycles.append(figures_of(ranker, plan, users))
         total.charges |= job.training.ledger.charges
-        lists = ranker.top(users, plan.top)[0]
-        split = _taking(split, as_matrix(lists, len(plan.popularity)))
+        split = _taking(split, ranker.top(users, plan.top)[0])
         progress.show("feedback loop", cycle + 1, settings.cycles)
     result = {
         "settings": settings.stored(),
@@ -66,9 +65,17 @@ def feedback_loop(
     return result
 
 
-def _taking(split: Split, taken: csr_array) -> Split:
-    """A test item that a user has taken is no longer one to find."""
-    train = replace(split.train, matrix=split.train.matrix + taken, ratings=None, times=None)
+def _taking(split: Split, lists: np.ndarray) -> Split:
+    """Users take their lists in order, after all else that they have. A taken test item is no longer one."""
+    data, (users, places) = split.train, np.nonzero(lists >= 0)
+    taken, times = as_matrix(lists, len(data.catalogue)), None
+    if data.times is not None:
+        owners, latest = data.matrix.nonzero()[0], np.zeros(len(data.users))
+        np.fmax.at(latest, owners, data.times)
+        later = latest[users] + (places + 1) * np.maximum(np.spacing(latest[users]), 1)
+        order = np.lexsort((np.append(data.matrix.indices, lists[users, places]), np.append(owners, users)))
+        times = np.append(data.times, later)[order]
+    train = replace(data, matrix=data.matrix + taken, ratings=None, times=times)
     if split.test is None:
         return Split(train, None)
     taken.resize(split.test.shape)

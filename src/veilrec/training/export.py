@@ -13,6 +13,7 @@ import numpy as np
 import safetensors.numpy
 
 from veilrec.data.dataset import Catalogue
+from veilrec.data.split import SHARED_CUT
 from veilrec.errors import RefusedError, StorageError
 from veilrec.models.registry import restore
 from veilrec.privacy.accounting import Budget, Release
@@ -95,6 +96,8 @@ def _privacy(result: Mapping[str, Any], *, declared: bool) -> dict[str, Any]:
     listed = "federation" in result or settings.get("listed_only")
     if privacy["private"] and settings.get("k_core", 0) > 1:
         privacy |= {"private": False, "void": "--k-core lets one user decide which users and items are kept"}
+    if privacy["private"] and settings.get("split") == "future" and settings.get("test") is None:
+        privacy |= {"private": False, "void": SHARED_CUT}
     if privacy.setdefault("catalogue", "table" if listed else "data") == "data":
         if declared:
             privacy["catalogue"] = "declared"
