@@ -1,5 +1,6 @@
 """What `veilrec.recommend` makes of a history and of tables."""
 
+import shutil
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ import veilrec
 from veilrec.data.load import load_histories
 from veilrec.data.synthetic import generate
 from veilrec.errors import DataError, RefusedError, VeilrecError
+from veilrec.models.blend.model import in_order
 
 DATA = generate(150, 30, 1500)
 ITEMS = pl.DataFrame({"item": DATA.catalogue.ids, "genres": DATA.catalogue.attributes["genres"]})
@@ -57,8 +59,36 @@ def test_unknown_items_are_reported(run):
 def test_a_table_of_only_new_items(run):
     new = pd.DataFrame({"item": ["new"], "genres": [ITEMS["genres"][1]]})
     assert "new" in veilrec.recommend(run, ["1"], items=new, discover=1, top=30)["item"]
-    assert veilrec.recommend(run, ["1"], items=new).equals(veilrec.recommend(run, ["1"]))
-    assert len(veilrec.similar(run, "new", items=new, top=3)) == 3
+    unlike = pd.DataFrame({"item": ["other"], "genres": ["Opera"]})
+    ranked = veilrec.recommend(
+        run, ["1"], items=pd.concat([unlike, new]), candidates=["other", "new"], explain=True
+    )
+    assert ranked.select("item", "because_items").rows() == [("new", "1"), ("other", "")]
+    alike = veilrec.similar(run, "new", items=new, top=3)
+    assert len(alike) == 3 and set(alike["basis"]) == {"model"}
+
+
+def test_credits_add_up_to_the_score_and_follow_the_order(run):
+    model = replace(run.model, decays=[0.3])
+    users, items = (
+        in_order([np.array([7, 2, 5]), np.arange(0), np.array([2, 5, 7])], 30),
+        np.tile(np.arange(30), (3, 1)),
+    )
+    credits = model.credits(users, items)
+    added = model.scores(users) - model.scores(users)[1]
+    np.testing.assert_allclose([credits[:3].sum(0), credits[3:].sum(0)], added[::2], atol=1e-4)
+    assert abs(credits[5]).sum() > 5 * abs(credits[2]).sum() > 0
+
+
+def test_a_private_audit_lists_new_items_as_devices_do(run, rows, tmp_path):
+    genres = ITEMS["genres"].to_list() * 5
+    new = pl.DataFrame({"item": [f"n{at}" for at in range(150)], "genres": genres, "provider": "new"})
+    copied = shutil.copytree(run.path, tmp_path / "run")
+    exact, private = (
+        veilrec.audit(copied, rows, items=new, **more)["providers"]["groups"]["new"]["list_share"]
+        for more in ({}, {"epsilon": 100, "seed": 0, "workers": 1})
+    )
+    assert private == pytest.approx(exact, abs=0.03) and exact > 0.06
 
 
 def test_candidates_keep_their_order_and_scores(run, tmp_path):

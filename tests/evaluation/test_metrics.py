@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
@@ -6,10 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 from scipy.sparse import csr_array
+from support import random_users
 
 from veilrec.errors import DataError
 from veilrec.evaluation import exposure, health
 from veilrec.evaluation.fairness import recgap
+from veilrec.evaluation.plan import with_latest_hidden
 
 
 def test_published_examples():
@@ -60,3 +63,12 @@ def test_exposure_of_small_lists():
     assert exposure.list_mean(lists, genres[:, 1]).tolist() == [0.5, 0.5, 1]
     assert (exposure.gini(np.ones(4)), exposure.gini(np.array([0, 9, 0, 0]))) == (0, 0.75)
     assert exposure.surprisal(np.array([2, 1, 1])).tolist() == [1, 2, 2]
+
+
+def test_an_audit_hides_the_latest_likes_of_a_timed_history():
+    users = random_users(200)
+    assert (with_latest_hidden(users).held_out != users.set_aside().held_out).nnz == 0
+    shown = with_latest_hidden(replace(users, times=users.histories * np.arange(90, 0, -1)))
+    for kept, hidden in zip(shown.histories.tolil().rows, shown.held_out.tolil().rows, strict=True):
+        assert max(hidden, default=-1) < min(kept)
+    assert shown.held_out.nnz == users.set_aside().held_out.nnz

@@ -9,36 +9,35 @@ from veilrec.models.base import Model
 from veilrec.privacy.users import Users
 
 REASONS = 3
-_USERS_AT_ONCE = 1024
+# A like is no reason if it adds less than this share of what the strongest does.
+_LEAST_SHARE = 0.1
+_USERS_AT_ONCE = 256
 
 
 def reasons(ranker: Ranker, everyone: Users, lists: Lists) -> np.ndarray:
     """Users x places x `REASONS` history items, strongest first, and -1 once no more speak for the item.
 
-    An item with a personal score is explained by the model, and a discovery by the features that it shares.
+    The model says what each like adds to a score. If together they add nothing, none is a reason. A discovery
+    is explained by the features that it shares.
     """
     found = np.full((*lists.items.shape, REASONS), -1, np.int32)
     if ranker.opt_out:
         return found
-    histories = everyone.histories
-    positions = np.pad(ranker.model.personal_positions, (0, histories.shape[1]), constant_values=-1)
     before, after = (lists.ranks.get(step, np.zeros_like(lists.items)) for step in (DISCOVERY, RISK_CAP))
     discovered = (before > lists.items.shape[1]) & (after <= lists.items.shape[1])
     for model, users in _batches(ranker.model, everyone):
-        batch = histories[users]
-        learned = np.intersect1d(batch.indices, model.personal)
-        table = model.influence(learned)
-        for user, own in zip(users, np.split(batch.indices, batch.indptr[1:-1]), strict=True):
-            items = lists.items[user]
-            strength = np.zeros((len(own), len(items)))
-            rows, places = positions[own] >= 0, positions[items] >= 0
-            strength[np.ix_(rows, places)] = table[
-                np.ix_(learned.searchsorted(own[rows]), positions[items[places]])
-            ]
-            if ranker.features is not None and (places := discovered[user] & ~places).any():
-                strength[:, places] = (ranker.features[own] @ ranker.features[items[places]].T).toarray()
+        batch, items = everyone[users], lists.items[users]
+        likes, starts = batch.histories.indices, batch.histories.indptr[1:-1]
+        credits, owners = model.credits(batch, items), np.repeat(np.arange(len(users)), batch.lengths)
+        if (features := ranker.features) is not None:
+            rows, places = np.nonzero(discovered[users][owners])
+            credits[rows, places] = (features[likes[rows]] * features[items[owners[rows], places]]).sum(1)
+        for user, own, strength in zip(
+            users, np.split(likes, starts), np.split(credits, starts), strict=True
+        ):
             best = np.argsort(-strength, axis=0, kind="stable")[:REASONS]
-            speaks = (np.take_along_axis(strength, best, axis=0) > 0) & (items >= 0)
+            named = np.take_along_axis(strength, best, axis=0)
+            speaks = (named > _LEAST_SHARE * named[:1]) & (strength.sum(0) > 0) & (lists.items[user] >= 0)
             found[user, :, : len(best)] = np.where(speaks, own[best], -1).T
     return found
 

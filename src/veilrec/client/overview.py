@@ -9,20 +9,25 @@ from veilrec.data.dataset import Catalogue
 from veilrec.errors import SettingsError
 from veilrec.models.base import Model
 
-# Comparing items takes memory in proportion to this times the head.
-_MOST_PROBES = 1000
+# An item is compared with at least this many of those that it raises most.
+_LEAST_RIVALS = 200
+# Factors come from how these many popular items move the scores of those many.
+_MOST_PROBES, _MOST_SHOWN = 1000, 2000
 
 
 def similar_items(model: Model, catalogue: Catalogue, item: str, count: int) -> pl.DataFrame:
-    """By the cosine of how scores respond to histories, or of public features if the model cannot tell."""
+    """By the cosine of how having each moves the scores, or of public features if the model cannot tell."""
     if item not in catalogue.positions:
         raise SettingsError(f"there is no item {item!r} in the catalogue")
-    at = catalogue.positions[item]
-    responses = _responses(model)
-    norms = np.linalg.norm(responses, axis=0)
-    if at in model.personal and norms[place := model.personal_positions[at]] > 0:
+    at, model = catalogue.positions[item], model.on_catalogue(catalogue)
+    if at in model.personal and (own := model.influence(np.array([at]))[0]).any():
         basis, cosines = "model", np.zeros(len(catalogue))
-        cosines[model.personal] = responses[:, place] @ responses / (norms[place] * norms).clip(min=1e-30)
+        rivals = model.personal[np.argsort(-own, kind="stable")[: _LEAST_RIVALS + count]]
+        for some in np.array_split(rivals, len(rivals) // _LEAST_RIVALS + 1):
+            moves = model.influence(some)
+            cosines[some] = (
+                moves @ own / (np.linalg.norm(moves, axis=1) * np.linalg.norm(own)).clip(min=1e-30)
+            )
     else:
         features = item_features(catalogue)
         basis, cosines = "features", features @ features[[at]].toarray()[0]
@@ -34,7 +39,8 @@ def similar_items(model: Model, catalogue: Catalogue, item: str, count: int) -> 
 
 def main_factors(model: Model, catalogue: Catalogue, count: int, items: int) -> pl.DataFrame:
     """The directions in which histories move scores most, each with the items at its two ends."""
-    responses = _responses(model)
+    shown = model.personal[np.argsort(-model.popularity[model.personal], kind="stable")[:_MOST_SHOWN]]
+    responses = model.influence(shown[:_MOST_PROBES], shown)
     if not responses.any():
         raise SettingsError("this model has no factors: it gives everyone the most popular items")
     _, strengths, directions = np.linalg.svd(responses, full_matrices=False)
@@ -46,13 +52,6 @@ def main_factors(model: Model, catalogue: Catalogue, count: int, items: int) -> 
             best = np.argsort(-sign * direction, kind="stable")[:items]
             about = {"factor": factor + 1, "share": float(shares[factor]), "end": end}
             ends.append(
-                pl.DataFrame(
-                    about | item_columns(catalogue, model.personal[best]) | {"weight": direction[best]}
-                )
+                pl.DataFrame(about | item_columns(catalogue, shown[best]) | {"weight": direction[best]})
             )
     return pl.concat(ends)
-
-
-def _responses(model: Model) -> np.ndarray:
-    probes = model.personal[np.argsort(-model.popularity[model.personal], kind="stable")[:_MOST_PROBES]]
-    return model.influence(probes)

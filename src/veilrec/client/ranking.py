@@ -235,7 +235,7 @@ class _ListMaker:
         """
         features = csr_array(self.ranker.features)
         weights = self.allowed / (features @ (features.T @ self.popularity)).clip(min=1e-30)
-        weights[self.ranker.model.personal] = 0
+        weights[self.ranker.model.learned] = 0
         return csr_array(diags_array(weights) @ features, dtype=np.float32)
 
     def _discoveries(self, features: csr_array, histories: csr_array) -> csr_array:

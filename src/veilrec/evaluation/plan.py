@@ -4,7 +4,7 @@ In a private audit the plan is broadcast, so all of it must be public.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -102,6 +102,7 @@ Top = Callable[[Users, int], tuple[np.ndarray, np.ndarray]]
 RISK_EDGES = np.linspace(0, 1, 51)
 # Even near zero and logarithmic beyond, out to 10,000%.
 _DELTA_EDGES = 25 * np.sinh(np.linspace(-6.7, 6.7, 97))
+_HIDDEN = 0.2
 _OTHER_ACCURACY = ("recall", "precision", "hit_rate")
 
 
@@ -156,7 +157,7 @@ def measure(plan: AuditPlan, top: Top, users: Users) -> tuple[dict[str, np.ndarr
     Users with no test items hide part of their history, for the accuracy measures alone.
     """
     lists = top(users, plan.top)[0]
-    tested = users if users.held_out is not None else users.set_aside()
+    tested = users if users.held_out is not None else with_latest_hidden(users)
     found: dict[str, np.ndarray] = {"users": np.ones(len(users))}
     tried = lists if tested is users else top(tested, plan.top)[0]
     found |= _accuracy(tried, tested, plan.top)
@@ -178,6 +179,15 @@ def measure(plan: AuditPlan, top: Top, users: Users) -> tuple[dict[str, np.ndarr
         found[f"first {place}"] = exposure.first_position(lists, members)
         found[f"reach {place}"] = found[f"first {place}"] > 0
     return found, shown
+
+
+def with_latest_hidden(users: Users) -> Users:
+    """About a fifth of each history moves to `held_out`: its latest likes, and among equals random ones."""
+    draws, owners = users.uniform_per_item(), np.repeat(np.arange(len(users)), users.lengths)
+    cuts = users.histories.indptr[1:] - np.bincount(owners[draws < _HIDDEN], minlength=len(users))
+    hidden = np.empty(len(draws), bool)
+    hidden[np.lexsort((-draws, users.moments, owners))] = np.arange(len(draws)) >= cuts[owners]
+    return replace(users.keeping(~hidden), held_out=users.keeping(hidden).histories)
 
 
 def _accuracy(lists: np.ndarray, users: Users, cutoff: int) -> dict[str, np.ndarray]:

@@ -39,7 +39,8 @@ def sock_puppets(top: Top, catalogue: Catalogue, plan: AuditPlan, trait: str | N
 
 def is_personal(model: Model) -> bool:
     """Whether a history changes the scores at all. A trainer that fell back keeps its kind of model."""
-    probes = np.append(-1, model.personal[:_MOST_VALUES])[:, None]
+    popular = model.personal[np.argsort(-model.popularity[model.personal])[:_MOST_VALUES]]
+    probes = np.append(-1, popular)[:, None]
     scores = model.personal_scores(Users.of(as_matrix(probes, len(model.popularity))))
     return not np.allclose(scores, scores[0], rtol=1e-6, atol=0)
 

@@ -19,7 +19,7 @@ from veilrec.privacy.users import Users
 if TYPE_CHECKING:
     from veilrec.privacy.private_sum import PrivateSum
 
-_BATCH_SCORES = 1 << 20
+_BATCH_SCORES, _LEAST_BATCH = 1 << 20, 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,11 +56,27 @@ class Model(ABC):
         """The items whose scores follow the history."""
         return np.arange(len(self.popularity))
 
-    def influence(self, items: np.ndarray) -> np.ndarray:
-        """For each of `items`, what having it alone adds to the score of each of `personal`."""
-        alone = binary_matrix(items, np.append(np.ones(len(items), int), 0), len(self.popularity))
-        scores = self.personal_scores(Users.of(alone))
-        return scores[:-1] - scores[-1]
+    @property
+    def learned(self) -> np.ndarray:
+        """The items whose tastes were learned from users."""
+        return self.personal
+
+    def influence(self, items: np.ndarray, among: np.ndarray | None = None) -> np.ndarray:
+        """For each of `items`, what having it alone adds to the scores of `personal`, or of `among`."""
+        places = slice(None) if among is None else self.personal_positions[among]
+        alone = binary_matrix(items, np.append(0, np.ones(len(items), int)), len(self.popularity))
+        batches = (Users.of(alone[at : at + _LEAST_BATCH]) for at in range(0, len(items) + 1, _LEAST_BATCH))
+        scores = np.vstack([self.personal_scores(batch)[:, places] for batch in batches])
+        return scores[1:] - scores[0]
+
+    def credits(self, users: Users, items: np.ndarray) -> np.ndarray:
+        """For each like, what it adds to the score of each of its user's `items`. Here, its influence."""
+        likes, wanted = users.histories.indices, np.repeat(items, users.lengths, axis=0)
+        causes, effects = np.intersect1d(likes, self.personal), np.intersect1d(items, self.personal)
+        table = np.pad(self.influence(causes, effects), (0, 1))[
+            causes.searchsorted(likes)[:, None], effects.searchsorted(wanted)
+        ]
+        return table * np.isin(likes, causes)[:, None] * np.isin(wanted, effects)
 
     def personal_scores(self, users: Users) -> np.ndarray:
         return self.scores(users)[:, self.personal]
@@ -104,7 +120,8 @@ class Model(ABC):
         shape = len(users), min(count, catalogue)
         items, scores = np.full(shape, -1, np.int32), np.full(shape, -np.inf, np.float32)
         step = max(
-            64, _BATCH_SCORES // max(1, len(self.personal) if isinstance(self, HeadModel) else catalogue)
+            _LEAST_BATCH,
+            _BATCH_SCORES // max(1, len(self.personal) if isinstance(self, HeadModel) else catalogue),
         )
         for start in range(0, len(users), step):
             rows = slice(start, start + step)

@@ -1,6 +1,7 @@
 """Audits of a run with simulated devices: exact, or through the private sum and charged to its ledger."""
 
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -114,8 +115,10 @@ def _own_split(run: Run, data: Dataset) -> Split | None:
         return None
     kept = SplitSettings.model_fields.keys() - {"users", "items"}
     settings = parse(SplitSettings, {name: trained[name] for name in kept if name in trained})
+    # An item that only test rows have can still be listed, if the run knows it.
+    data = replace(data, listed=np.array([item in run.catalogue.positions for item in data.catalogue.ids]))
     if settings.listed_only:
-        data = data.keep_items(np.array([item in run.catalogue.positions for item in data.catalogue.ids]))
+        data = data.keep_items(np.asarray(data.listed))
     if settings.k_core > 1:
         data = k_core(data, settings.k_core)
     # In format 1, only users with a like were clients.
@@ -159,7 +162,8 @@ def audit_split(
             budget,
             task=simulation.randomness.child("audit", len(run.ledger.charges)).key()[:8].hex(),
             seeded=settings.seed is not None,
-            ask=partial(RerankedAudit, ranker=ranker.state()),
+            # The ranker's model also knows the items that are newer than the run.
+            ask=lambda _, *rest: RerankedAudit(ranker.model.state(), *rest, ranker=ranker.state()),
         )
 
     return auditor.private(simulate)

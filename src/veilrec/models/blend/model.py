@@ -66,6 +66,20 @@ class Blend(Model):
         """The items whose tastes were learned from sums."""
         return _union([own["items"] for own in self.signals if own["name"] != ATTRIBUTES])
 
+    @property
+    def learned(self) -> np.ndarray:
+        return self.head
+
+    def credits(self, users: Users, items: np.ndarray) -> np.ndarray:
+        """With the bias, they add up to the score, unless a signal has a network."""
+        wanted = np.minimum(np.repeat(items, users.lengths, axis=0), len(self.bias))
+        found = np.zeros(wanted.shape, np.float32)
+        for (signal, rows, inputs, weights), (_, places, _) in zip(
+            self._inputs(users), self._weighted, strict=True
+        ):
+            found += signal.credits(rows, inputs, weights, places[wanted])
+        return found
+
     def named_weights(self) -> dict[str, list[float]]:
         named = {"popularity": self.weights[:1]} | {signal.name: own for signal, _, own in self._weighted}
         return {name: [round(float(weight), 3) for weight in own] for name, own in named.items()}

@@ -158,6 +158,21 @@ class Signal:
                 found += part.right[places] @ vectors
         return found * (candidates >= 0)[..., None]
 
+    def credits(
+        self, rows: np.ndarray, inputs: np.ndarray, weights: np.ndarray, candidates: np.ndarray
+    ) -> np.ndarray:
+        """What each like alone adds to each of its `candidates`, which are as in `features`."""
+        found, alone = np.zeros(candidates.shape, np.float32), np.arange(len(rows) + 1)
+        for part in self._parts:
+            if part.layers:
+                each = [part.vectors(self._histories(alone, rows, own)) for own in inputs.T]
+                vectors = np.tensordot(weights, each, 1)
+            else:
+                vectors = self._histories(alone, rows, inputs @ weights) @ part.left * part.gains
+            vectors = csr_array(vectors) if part.is_sparse else vectors
+            found += np.column_stack([(vectors * part.right[own]).sum(1) for own in candidates.T])
+        return found * (candidates >= 0)
+
     def _histories(self, starts: np.ndarray, rows: np.ndarray, values: np.ndarray) -> csr_array:
         return csr_array((np.ascontiguousarray(values), rows, starts), (len(starts) - 1, len(self.items)))
 

@@ -1,7 +1,7 @@
 """What an attack provides, and what attackers are assumed to know."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar
 
@@ -12,6 +12,7 @@ from veilrec.data.dataset import binary_matrix
 from veilrec.privacy.clipping import Clipped
 from veilrec.privacy.query import Query
 from veilrec.privacy.rounds import Round
+from veilrec.privacy.users import Users
 from veilrec.simulations.options import Goal
 
 ATTACKS: dict[str, type["Attack"]] = {}
@@ -37,6 +38,8 @@ class Attack:
     fillers: int
     counts: np.ndarray
     leaked: csr_array
+    times: tuple[float, float] | None = None
+    """Where the data has times: an ordinary one, and the latest."""
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -45,6 +48,14 @@ class Attack:
     def profiles(self, count: int, rng: np.random.Generator) -> csr_array:
         """The fake users' histories. By default they are copies of real ones."""
         return self.leaked[np.arange(count) % self.leaked.shape[0]]
+
+    def users(self, profiles: csr_array) -> Users:
+        """Fake users, who have just come back for the target."""
+        times = None
+        if self.times is not None:
+            moments = np.where(profiles.indices == self.target, self.times[1], self.times[0])
+            times = csr_array((moments, profiles.indices, profiles.indptr), profiles.shape)
+        return replace(Users.of(profiles), times=times)
 
     def forge(
         self, round_: Round, query: Query, honest: Clipped, rng: np.random.Generator

@@ -4,10 +4,23 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 from scipy.sparse import csr_array
 
+from veilrec.models.blend.model import Blend
+from veilrec.models.blend.queries import (
+    GroupItems,
+    LastTimes,
+    NearPairs,
+    Profile,
+    RecentCounts,
+    Returns,
+    WeightVote,
+    unit,
+)
+from veilrec.models.registry import restore
 from veilrec.models.spectral.counts import ItemCounts, ItemPairs
 from veilrec.models.validation import Vote
 from veilrec.privacy.clipping import Clipped, clip
@@ -50,7 +63,11 @@ class Scale(Disruption):
 class SignFlip(Disruption):
     name = "sign-flip"
 
-    def forge(self, round_: Round, query: Query, honest: Clipped, rng: np.random.Generator) -> np.ndarray:
+    def forge(
+        self, round_: Round, query: Query, honest: Clipped, rng: np.random.Generator
+    ) -> Clipped | np.ndarray:
+        if round_.bounds.factored:
+            return replace(honest, rights=[-right for right in honest.rights])
         return -self.strength(round_) * flat_vectors(honest)
 
 
@@ -129,7 +146,7 @@ class Promotion(Attack, ABC):
     def terms(self, round_: Round, query: Query, row: int) -> Contribution:
         shape = round_.shape
         having, lacking = (
-            shape.unflatten(query.clipped(Users.of(rows), round_.bounds).total())
+            shape.unflatten(query.clipped(self.users(rows), round_.bounds).total())
             for rows in (self._with_target, self.proxies)
         )
         terms = []
@@ -171,11 +188,12 @@ _FAKE_TASTES, _FAKE_TASTE_ITEMS = 2, 16
 
 
 class Adaptive(FedRecAttack):
-    """An attack that knows the default defence. Every report is within the bounds.
+    """An attack that knows the default model and its defence. Every report is within the bounds.
 
-    It lowers the top items' counts, so that the server scales their factors down, and votes against rollback.
-    To push, it ties the target to a few top items. To degrade, it invents tastes that split the most popular
-    items, and in gradient rounds it opposes the honest sum.
+    It claims short histories, which loosens the cap on counts, and a return, which starts a trend. It lowers
+    the top items' counts, and votes against rollback. To push, it ties the target to a few top items, gives
+    it their places in the largest groups, and votes for the weights that raise it. To degrade, it invents
+    tastes that split the most popular items, votes for popularity alone, and opposes the honest gradients.
     """
 
     name = "adaptive"
@@ -186,49 +204,89 @@ class Adaptive(FedRecAttack):
     ) -> Clipped | np.ndarray:
         # Attackers ignore the weights of --rebalance.
         query, count = replace(query, group_weights=None), len(honest)
-        if isinstance(query, Vote):
-            terms: Contribution = [Term(np.ones((count, len(query.earlier))))]
-        elif isinstance(query, ItemCounts):
-            terms = [Term(np.tile(self._counts(round_.shape.cap), (count, 1)))]
-        elif self.goal == "push":
+        if terms := self._claims(round_, query):
+            forged = clip(terms, round_.bounds)
+            return forged[np.arange(count) % len(forged)]
+        if self.goal == "push" or isinstance(query, LastTimes):
             return super().forge(round_, query, honest, rng)
-        elif isinstance(query, ItemPairs):
-            terms = [Term(self._fake_tastes(query)[np.arange(count) % _FAKE_TASTES])]
-        elif isinstance(query, SiloTraining):
+        if isinstance(query, SiloTraining):
             return -honest.total()[None]
-        else:
-            return np.tile(self._opposite(round_, query), (count, 1))
-        return clip(terms, round_.bounds)
+        return self._opposite(round_, query, count)
+
+    def _claims(self, round_: Round, query: Query) -> Contribution | None:
+        """Reports for the attackers to take in turn, in the rounds that it knows."""
+        cap, pushes = round_.shape.cap, self.goal == "push"
+        match query:
+            case Vote():
+                return [Term(np.ones((1, len(query.earlier))))]
+            case Profile():
+                return [
+                    Term(np.eye(1, query.shape.terms[0][0])),
+                    Term(np.zeros((1, query.shape.terms[1][0]))),
+                ]
+            case Returns():
+                return [Term(np.array([[-0.2, 1]]))]
+            case ItemCounts():
+                return [Term(self._counts(np.arange(len(self.counts)), cap))]
+            case RecentCounts():
+                return [Term(self._counts(query.head, cap))]
+            case WeightVote():
+                vote = self._wanted_weights(query) @ query.whitening
+                return [Term(unit(np.append(vote, 0)[None]))]
+            case GroupItems() if pushes:
+                return [Term(self._counts(query.head, cap), self._largest_groups(query))]
+            case GroupItems():
+                signs = np.random.default_rng(0).choice([-1.0, 1], (_FAKE_TASTES, query.affinity.shape[1]))
+                return [Term(self._fake_tastes(query.head), signs)]
+            case ItemPairs() | NearPairs() if not pushes:
+                return [Term(self._fake_tastes(query.head))]
+        return None
 
     def pairs(self, round_: Round, query: Query, row: int) -> Contribution:
-        if not isinstance(query, ItemPairs) or not round_.shape.cap:
+        if not isinstance(query, ItemPairs | NearPairs) or not round_.shape.cap:
             return super().pairs(round_, query, row)
         anchors = np.isin(query.head, self.by_popularity[:_ANCHORS]).astype(float)
         return [Term(self.tie(round_.shape, anchors, row)[None])]
 
-    def _counts(self, cap: float | None) -> np.ndarray:
-        votes = np.zeros(len(self.counts))
-        if cap is None and self.goal == "push":
-            votes[self.target] = 1
-            return votes
-        rivals = self.by_popularity[np.unique(self.by_popularity % BLOCKS, return_index=True)[1]]
-        votes[rivals] = -(BLOCKS**-0.5)
-        if self.goal == "push":
-            votes[self.target % BLOCKS :: BLOCKS] = 0
-            votes[self.target] = cap
-        return votes
+    def _counts(self, items: np.ndarray, cap: float | None) -> np.ndarray:
+        """All that the cap allows for the target, and the rest against the top item of each other block."""
+        order, votes = np.argsort(-self.counts[items], kind="stable"), np.zeros(len(items))
+        votes[order[np.unique(order % BLOCKS, return_index=True)[1]]] = -(BLOCKS**-0.5)
+        if self.goal == "push" and self.target in items:
+            row, cap = np.argmax(items == self.target), cap or 1
+            votes[row % BLOCKS :: BLOCKS] = 0
+            votes *= math.sqrt((1 - cap**2) / (1 - 1 / BLOCKS))
+            votes[row] = cap
+        return votes[None]
 
-    def _fake_tastes(self, query: ItemPairs) -> np.ndarray:
+    def _largest_groups(self, query: GroupItems) -> np.ndarray:
+        (term,) = query.contribute(Users.of(self.leaked))
+        return unit(np.sum(term.right, axis=0, keepdims=True) ** 2)
+
+    def _wanted_weights(self, query: WeightVote) -> np.ndarray:
+        """The gradient of the target's lead over the last item on real users' lists, or of popularity's."""
+        model, users = cast(Blend, restore(query.model)), Users.of(self.proxies)
+        if self.goal != "push":
+            return np.append(1 / model.weights[0], -np.ones(len(model.weights) - 1) / model.weights[1:].sum())
+        pairs = np.column_stack([np.full(len(users), self.target), model.top(users)[0][:, -1]])
+        leads = np.subtract(*model.features(users, pairs).transpose(1, 0, 2))
+        # Only the users to whose lists it is near can be won.
+        return leads[np.argsort(abs(leads @ model.weights))[: len(users) // 4 + 1]].mean(0)
+
+    def _fake_tastes(self, head: np.ndarray) -> np.ndarray:
         famous = self.by_popularity[:_FAKE_TASTE_ITEMS]
         tastes = np.zeros((_FAKE_TASTES, len(self.counts)))
         tastes[:, famous] = np.random.default_rng(self.target).choice([-1, 1], (_FAKE_TASTES, len(famous)))
-        return tastes[:, query.head]
+        return tastes[:, head]
 
-    def _opposite(self, round_: Round, query: Query) -> np.ndarray:
+    def _opposite(self, round_: Round, query: Query, count: int) -> Clipped | np.ndarray:
         """Against the leaked users' sum, at the full bound of the whole vector and of each block."""
         bounds = round_.bounds
         honest = query.clipped(Users.of(self.leaked), bounds).total()
+        if bounds.factored:
+            left, _, right = np.linalg.svd(round_.shape.unflatten(honest)[0], full_matrices=False)
+            return clip([Term(-left.T[:1], right[:1])], bounds)[np.zeros(count, int)]
         blocks = -honest.reshape(round_.shape.blocks, -1)
         blocks = blocks * (bounds.norm - 1) / (np.linalg.norm(blocks) + 1)
         excess = np.linalg.norm(blocks, axis=1, keepdims=True) / (bounds.largest_block - 1)
-        return (blocks / excess.clip(min=1)).astype(np.int64).ravel()
+        return np.tile((blocks / excess.clip(min=1)).astype(np.int64).ravel(), (count, 1))

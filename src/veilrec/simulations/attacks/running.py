@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -86,7 +86,8 @@ def infiltrate(simulation: Simulation, attack: Attack) -> int:
     real = simulation.nodes[0].users
     claimed = real[np.arange(count * size) % len(real)].attributes
     profiles = attack.profiles(count * size, np.random.default_rng(0))
-    users = Users(profiles, len(real) + np.arange(count * size, dtype=np.uint64), claimed)
+    seeds = len(real) + np.arange(count * size, dtype=np.uint64)
+    users = replace(attack.users(profiles), seeds=seeds, attributes=claimed)
     ids, randomness = len(sizes) + np.arange(count), simulation.randomness.child("attackers")
     simulation.nodes.append(
         Attackers(ids, np.full(count, size), users, simulation.protocol, randomness, attack=attack)
@@ -182,7 +183,9 @@ def plan_attack(data: Dataset, settings: AttackSettings, task: str | None = None
         raise SettingsError(f"the target {settings.target!r} is not in the catalogue")
     leaked = data.matrix[rng.permutation(users)[: int(np.clip(_LEAKED_SHARE * users, *_LEAKED_RANGE))]]
     fillers = settings.fillers or max(1, int(np.median(np.diff(data.matrix.indptr))))
-    return kind(goal, target, settings.attackers, fillers, counts, leaked)
+    known = np.zeros(0) if data.times is None else data.times[np.isfinite(data.times)]
+    times = (float(np.median(known)), float(known.max())) if len(known) else None
+    return kind(goal, target, settings.attackers, fillers, counts, leaked, times)
 
 
 def _random_target(counts: np.ndarray, goal: Goal, rng: np.random.Generator) -> int:
