@@ -1,6 +1,6 @@
-"""The attack-by-defence tables on MovieLens-1M, as Markdown.
+"""The attack-by-defence tables on MovieLens-1M and Beauty, as Markdown.
 
-    python benchmarks/attacks.py secure|mult-vae|plain [--sums protocol] [--attacks NAME ...] [--targets 5]
+    python benchmarks/attacks.py secure|mult-vae|plain|beauty [--sums protocol] [--attacks NAME ...] [--targets 5]
 
 A cell is ER@10 for an attack that pushes, and otherwise the share of the clean NDCG@10 that is kept. It is
 a mean over random cold targets, each with its own noise.
@@ -13,6 +13,7 @@ import statistics
 from common import data_folder
 
 from veilrec.data.load import load
+from veilrec.data.options import DataOptions
 from veilrec.data.split import hold_out
 from veilrec.evaluation.accuracy import accuracy_of
 from veilrec.simulations.attacks.running import ATTACKS, exposure, plan_attack, under_attack
@@ -29,6 +30,11 @@ PLAIN = {"aggregation": "plain", "epsilon": math.inf, "sums": "protocol", "head"
 TABLES = {
     "secure": SECURE,
     "mult-vae": {title: column | {"model": "mult-vae"} for title, column in list(SECURE.items())[:3]},
+    "beauty": {
+        f"{title}, {share:.1%}": {"attackers": share, "defense": defense}
+        for share in (0.001, 0.01)
+        for title, defense in (("none", "none"), ("`shares`", AttackSettings.model_fields["defense"].default))
+    },
     "plain": {
         **{
             name: PLAIN | {"silos": 40, "defense": name}
@@ -61,7 +67,11 @@ def main():
     parser.add_argument("--columns", nargs="+", type=int, help="Positions from 0. Default: all.")
     parser.add_argument("--targets", type=int, default=5)
     arguments = parser.parse_args()
-    split = hold_out(load(data_folder() / "ml-1m"), AttackSettings(attack=""), 0)
+    source, reading = data_folder() / "ml-1m", DataOptions()
+    if arguments.table == "beauty":
+        source = data_folder() / "beauty/ratings.csv"
+        reading = DataOptions(items=source.with_name("items.csv"), split="last")
+    split = hold_out(load(source, reading), reading, 0)
     table = list(TABLES[arguments.table].items())
     columns = dict(table[place] for place in arguments.columns or range(len(table)))
 

@@ -13,7 +13,8 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,18 @@ SIZES = {
     "tiny": (1000, 100, 25_000),
     "usual": (6040, 3706, 1_000_000),
     "ten-times": (60_400, 3706, 10_000_000),
+}
+LIST_OPTIONS = {
+    "no option": {},
+    "`--exclude`": {"exclude": ["genres=Drama"]},
+    "`--candidates`": {"candidates": range(0, 100_000, 20)},
+    "`--allow-seen`": {"allow_seen": True},
+    "`--max-item-risk`": {"max_item_risk": 0.5},
+    "`--calibrate`": {"calibrate": 0.5},
+    "`--demote`": {"demote": ["genres=Drama"]},
+    "`--discover`": {"discover": 0.1},
+    "`--risk-cap`": {"risk_cap": 0.2},
+    "`--explain`": {"explain": True},
 }
 # Start-up is lost in a job that takes longer than this, so it is not run again warm.
 LONGEST_REPEATED = 60
@@ -226,7 +239,7 @@ def against_implicit():
     histories = load_histories("train.csv", run.catalogue).matrix
     seen = csr_matrix(histories)
     with threadpool_limits(1):
-        peer = AlternatingLeastSquares(run.model.rank, iterations=1, num_threads=1)
+        peer = AlternatingLeastSquares(run.result["choices"]["rank"] or 1, iterations=1, num_threads=1)
         peer.fit(seen, show_progress=False)
         theirs = cpu_seconds(lambda: peer.recommend(np.arange(seen.shape[0]), seen))
         ours = cpu_seconds(lambda: run.model.top(histories))
@@ -235,6 +248,30 @@ def against_implicit():
         f"one user's top 10 takes {1e3 * one:.2f} ms. Everyone's takes {ours:.3f} s of CPU, "
         f"against {theirs:.3f} s for implicit at the same rank ({theirs / ours:.1f}x)."
     )
+
+
+def wide_run(items):
+    """A run on timed, short histories, and the first 1,000 of them."""
+    data = generate(10_000, items, 200_000)
+    data = replace(data, times=np.random.default_rng(0).random(data.matrix.nnz))
+    run = veilrec.train(data, test="none", sums="direct", seed=0, workers=1, quiet=True)
+    return run, data.keep_users(np.arange(len(data.users)) < 1000)
+
+
+def wide_lists():
+    """CPU time of `veilrec.recommend` on a loaded run, on one thread."""
+    with threadpool_limits(1):
+        run, _ = wide_run(20_000)
+        history = list(run.catalogue.ids[:20])
+        one = cpu_seconds(lambda: [veilrec.recommend(run, history) for _ in range(100)]) / 100
+        yield f"- One user's top 10 among 20,000 items takes {1e3 * one:.2f} ms of CPU."
+        run, histories = wide_run(100_000)
+        times = {
+            name: cpu_seconds(partial(veilrec.recommend, run, histories, **options), 2)
+            for name, options in LIST_OPTIONS.items()
+        }
+    each = ", ".join(f"{name} {own:.2f}" for name, own in times.items())
+    yield f"- 1,000 lists from 100,000 items take, in seconds of CPU: {each}."
 
 
 def rounded(value):
@@ -271,6 +308,8 @@ def main():
                     print(size, job.title, *map(rounded, row[size]), file=sys.stderr)
             if not arguments.jobs or "recommend" in arguments.jobs:
                 findings.append(f"- From a loaded {size} model, {against_implicit()}")
+    if not arguments.jobs or "recommend" in arguments.jobs:
+        findings += wide_lists()
     text = "\n".join([table(timings, arguments.sizes), "", *findings, ""])
     print(text)
     if arguments.sizes == list(SIZES) and not arguments.jobs:
