@@ -14,6 +14,7 @@ from veilrec.privacy.contribution import Contribution, Rows, Shape
 # Entries are truncated towards zero, so only floating-point error could cross a bound.
 _SAFETY = 1 - 1e-9
 _DENSE_GRAM_ABOVE = 0.15
+_MOST_DENSE = 1 << 24
 # Rounding moves a norm by about 0.3, so the longest of these that fits is usually one of the last.
 _SHORTFALLS = np.array([1, 0.5, 0.25, 0])
 
@@ -99,25 +100,26 @@ class Clipped:
         return shape.flatten(parts).astype(np.int64)
 
     def dense(self) -> "Clipped":
-        return Clipped(self.bounds, [_dense(left) for left in self.lefts], self.rights)
+        """Quicker to read user by user. A term that would take too much memory stays as it is."""
+        lefts = [left if math.prod(left.shape) > _MOST_DENSE else _dense(left) for left in self.lefts]
+        return Clipped(self.bounds, lefts, self.rights)
 
     def vector(self, user: int, out: np.ndarray) -> np.ndarray:
-        """One user's flat vector, written over `out`, whose padding is left alone. Needs `dense` first."""
+        """One user's flat vector, written over `out`, whose padding is left alone."""
         shape = self.bounds.shape
         if shape.square:
             _write_triangle(self.root(user), out)
             return out
         start = 0
         for left, right, width in zip(self.lefts, self.rights, shape.widths, strict=True):
-            _write_outer(left[user], right[user], shape.blocks, sum(shape.widths), start, out)
+            _write_outer(_row(left, user), right[user], shape.blocks, sum(shape.widths), start, out)
             start += width
         return out
 
     def root(self, user: int) -> np.ndarray:
         """The vector whose square the user adds, or the two factors of their only term, joined."""
-        factors = (
-            [self.lefts[0][user]] if self.bounds.shape.square else [self.lefts[0][user], self.rights[0][user]]
-        )
+        left = _row(self.lefts[0], user)
+        factors = [left] if self.bounds.shape.square else [left, self.rights[0][user]]
         return np.concatenate(factors).astype(np.int64)
 
     def within_bounds(self) -> np.ndarray:
@@ -195,6 +197,10 @@ def _dense(rows: Rows) -> np.ndarray:
     return rows if isinstance(rows, np.ndarray) else rows.toarray()
 
 
+def _row(rows: Rows, user: int) -> np.ndarray:
+    return _dense(rows[user : user + 1])[0]
+
+
 def _product(left: Rows, right: np.ndarray) -> np.ndarray:
     if isinstance(left, np.ndarray):
         return left.T @ right
@@ -212,8 +218,10 @@ def _gram(rows: Rows) -> np.ndarray:
 def _rows(left: Rows) -> Rows:
     if isinstance(left, np.ndarray):
         return np.ascontiguousarray(left, np.result_type(left, np.float32))
-    rows = csr_array(left, dtype=float, copy=True)
-    rows.sum_duplicates()
+    rows = csr_array(left, dtype=np.result_type(left.dtype, np.float32))
+    if not rows.has_canonical_format:
+        rows = csr_array(left, dtype=float, copy=True)
+        rows.sum_duplicates()
     return rows
 
 
@@ -315,6 +323,10 @@ def _sparse_product(
     product = np.zeros((width, right.shape[1]))
     for user in range(len(right)):
         own = right[user]
+        if len(own) == 1:
+            for k in range(np.uint64(starts[user]), np.uint64(starts[user + 1])):
+                product[np.uint32(columns[k]), 0] += values[k] * own[0]
+            continue
         for k in range(starts[user], starts[user + 1]):
             target, value = product[columns[k]], values[k]
             for column in range(len(own)):
