@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -18,8 +18,8 @@ class Users:
     `seeds` drive dropout and negative sampling. They are per user, so a user's draws do not depend on who
     else is in the batch. They are not secret, and no guarantee rests on them.
 
-    `histories` holds likes, and `unliked` what was seen and not liked. `times` has an entry for each like:
-    larger is later, and NaN is unknown.
+    `histories` holds likes, and `unliked` what was seen and not liked. `times` and `ratings` have an entry
+    for each like, which is NaN if unknown. A larger time is later.
     """
 
     histories: csr_array
@@ -28,6 +28,7 @@ class Users:
     held_out: csr_array | None = None
     unliked: csr_array | None = None
     times: csr_array | None = None
+    ratings: csr_array | None = None
 
     @classmethod
     def of(
@@ -45,8 +46,8 @@ class Users:
         matrix = data.matrix
         seeds = np.fromiter((zlib.crc32(name.encode(errors="replace")) for name in data.users), np.uint64)
         columns = {name: np.array(values, object) for name, values in data.user_attributes.items()}
-        times = None if data.times is None else _like(matrix, data.times)
-        return cls(matrix, seeds, columns, held_out, data.unliked, times)
+        times, ratings = (None if own is None else _like(matrix, own) for own in (data.times, data.ratings))
+        return cls(matrix, seeds, columns, held_out, data.unliked, times, ratings)
 
     def __len__(self) -> int:
         return len(self.seeds)
@@ -56,7 +57,10 @@ class Users:
             self.histories[rows],
             self.seeds[rows],
             {name: values[rows] for name, values in self.attributes.items()},
-            *(None if own is None else own[rows] for own in (self.held_out, self.unliked, self.times)),
+            *(
+                None if own is None else own[rows]
+                for own in (self.held_out, self.unliked, self.times, self.ratings)
+            ),
         )
 
     @property
@@ -82,16 +86,20 @@ class Users:
             columns = np.arange(held_out.shape[1])
             kept = columns[: self.histories.shape[1]][items]
             held_out = held_out[:, np.concatenate([kept, np.setdiff1d(columns, kept)])]
-        unliked, times = (None if own is None else own[:, items] for own in (self.unliked, self.times))
-        histories = self.histories[:, items]
-        return replace(self, histories=histories, held_out=held_out, unliked=unliked, times=times)
+        parts = {name: own[:, items] for name, own in self._given("histories", "unliked", "times", "ratings")}
+        return replace(self, held_out=held_out, **parts)
 
     def keeping(self, keep: np.ndarray) -> Self:
         """The same users with only the likes that a mask over `histories.data` keeps."""
         whole = self.histories
         part = binary_matrix(whole.indices[keep], kept_lengths(whole, keep), whole.shape[1])
-        times = None if self.times is None else _like(part, self.times.data[keep])
-        return replace(self, histories=part, times=times)
+        parts: dict[str, Any] = {
+            name: _like(part, own.data[keep]) for name, own in self._given("times", "ratings")
+        }
+        return replace(self, histories=part, **parts)
+
+    def _given(self, *names: str) -> list[tuple[str, Any]]:
+        return [(name, own) for name in names if (own := getattr(self, name)) is not None]
 
     @property
     def has_data(self) -> np.ndarray:
