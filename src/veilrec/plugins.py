@@ -4,6 +4,7 @@ A file runs only when the user names it. Nothing in a run folder, a federation f
 one. A federation pins a digest, and its parties refuse to work with any other file.
 """
 
+import copy
 import hashlib
 import sys
 import traceback
@@ -11,7 +12,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from veilrec.errors import SettingsError
 
@@ -19,9 +20,11 @@ if TYPE_CHECKING:
     from pydantic import BaseModel
 
     from veilrec.models.base import Model, Task, Trained
+    from veilrec.models.trainer import Trainer
     from veilrec.privacy.query import Query
 
 Train = Callable[["Task"], "Trained"]
+Module = TypeVar("Module", bound=type)
 
 _PREFIX = "veilrec_plugin_"
 _loaded: dict[str, "Plugin"] = {}
@@ -47,15 +50,17 @@ class Plugin:
         try:
             exec(compile(self.source, self.path, "exec"), vars(module))
         except Exception as error:
-            lines = [
-                at.lineno for at in traceback.extract_tb(error.__traceback__) if at.filename == self.path
-            ]
-            place = f" at line {lines[-1]}" if lines else ""
-            raise SettingsError(
-                f"the plugin {self.path} failed{place}: {type(error).__name__}: {error}"
-            ) from error
+            raise SettingsError(f"the plugin {self.path} failed{failure(error, module.__name__)}") from error
         _loaded.pop(self.path, None)
         _loaded[self.path] = self
+
+
+def failure(error: Exception, module: str) -> str:
+    """The end of a sentence: where in the user's `module` an error came about, and what it says."""
+    frames = traceback.walk_tb(error.__traceback__)
+    lines = [line for frame, line in frames if frame.f_globals.get("__name__") == module]
+    place = f" at line {lines[-1]}" if lines else ""
+    return f"{place}: {type(error).__name__}: {' '.join(str(error).split())}"
 
 
 def load(path: str | Path) -> None:
@@ -87,15 +92,71 @@ def trainer_of(
         declared: `limits`, `rounds` or `schedule`, as in `veilrec.models.trainer.Trainer`.
     """
     # Imported here because every worker imports this module before it can take its setup.
-    from veilrec.models.registry import MODELS, Entry, register
     from veilrec.models.trainer import Trainer
 
     def add(train: Train) -> Train:
-        if MODELS.get(model.kind, "").startswith("veilrec."):
-            raise SettingsError(f"{model.kind} is a built-in model; give yours another kind")
         trainer = Trainer(train, lambda *_: [query.wire_name for query in queries], **declared)
-        entry = Entry(trainer, options, getattr(sys.modules[train.__module__], "__digest__", None))
-        register("plugin", {model.kind: f"{model.__module__}:{model.__qualname__}"}, entry)
+        _register(model, trainer, options, train.__module__)
         return train
 
     return add
+
+
+def torch_model(
+    kind: str,
+    *,
+    local: Collection[str] = (),
+    rank: int = 32,
+    options: "type[BaseModel] | None" = None,
+    **defaults: Any,
+) -> Callable[[Module], Module]:
+    """Decorates a `torch.nn.Module` class, and gives it user-level DP-SGD as `--model KIND`.
+
+    The class is called as `Module(items, options)`. Its method `loss(batch)` gives one loss for each user,
+    and `scores(batch)` a score for each user and item. A batch is a `veilrec.models.module.batches.Batch`.
+
+    Args:
+        kind: The model's name.
+        local: Names of parameters or layers that each device fits to its own history, and never sends.
+        rank: What `options.rank` is without `--rank`.
+        options: A pydantic class of the module's own settings, which it also finds in `options`.
+        defaults: Its own defaults for the settings of every module, such as `local_epochs`.
+    """
+    from pydantic import create_model
+
+    from veilrec.models.module.model import ModuleModel, ModuleOptions
+    from veilrec.models.module.trainer import declared
+
+    fields: dict[str, Any] = {}
+    for name, default in defaults.items():
+        if name not in ModuleOptions.model_fields:
+            raise SettingsError(
+                f"torch_model takes no {name}; it takes {', '.join(ModuleOptions.model_fields)}"
+            )
+        own = copy.copy(ModuleOptions.model_fields[name])
+        own.default, own.validate_default = default, True
+        fields[name] = own.annotation, own
+    bases = (options, ModuleOptions) if options else (ModuleOptions,)
+    settings = create_model(kind, __base__=bases, __doc__=ModuleOptions.__doc__, **fields)
+
+    def add(module: Module) -> Module:
+        names = (local,) if isinstance(local, str) else tuple(local)
+        about = {"kind": kind, "module": module, "options": settings, "local": names, "usual_rank": rank}
+        # The registry finds a model by its place.
+        place = {"__module__": module.__module__, "__qualname__": f"{module.__qualname__}.veilrec_model"}
+        model = module.veilrec_model = type(module.__name__, (ModuleModel,), about | place)  # type: ignore[attr-defined]
+        _register(model, declared(model), settings, module.__module__)
+        return module
+
+    return add
+
+
+def _register(
+    model: type["Model"], trainer: "Trainer", options: "type[BaseModel] | None", module: str
+) -> None:
+    from veilrec.models.registry import MODELS, Entry, register
+
+    if MODELS.get(model.kind, "").startswith("veilrec."):
+        raise SettingsError(f"{model.kind} is a built-in model; give yours another kind")
+    entry = Entry(trainer, options, getattr(sys.modules[module], "__digest__", None))
+    register("plugin", {model.kind: f"{model.__module__}:{model.__qualname__}"}, entry)

@@ -86,6 +86,25 @@ def test_a_federation_trains_it_with_the_pinned_file_alone(tmp_path, install):
             start()
 
 
+def test_a_federation_trains_a_torch_module_and_devices_check_it(tmp_path, install):
+    install((ROOT / "examples/plugins/fedmf.py").read_text())
+    few = load("synthetic:users=4,items=16,rows=28")
+    parties = Parties(tmp_path / "federation", few, nodes=1, model="fedmf", rank=2, rounds=1, fit_steps=1)
+    with parties.aggregators(), parties.devices():
+        run = train(parties.home("server"), tmp_path / "run", PATIENT)
+    device, state = parties.home("device-1"), run.model.state()
+    assert "module update" in [release.name for release in device.ledger.releases]
+    assert not device.log.read("zeros", "declined")
+    assert pack_arrays(Store(device).model().state()) == pack_arrays(state)
+    for change in (
+        {"settings": state["settings"] | {"fit_steps": 1000}},
+        {"weights": state["weights"] | {"user": np.zeros((9, 2), np.float32)}},
+        {"tables": ["user"]},
+    ):
+        with pytest.raises(RefusedError, match="outside the federation's terms"):
+            Store(device).keep_model(pack_arrays(state | change))
+
+
 def test_init_refuses_a_plugin_that_devices_would(tmp_path, install):
     install(SOURCE.replace("queries=[Histories], ", ""))
     with pytest.raises(SettingsError, match="devices would refuse"):

@@ -72,7 +72,7 @@ def trainer_name(options: "ModelOptions") -> str:
     name = options.trainer or next(iter(trainers))
     if name not in trainers:
         raise SettingsError(f"the {name} trainer cannot train {options.model}; use {' or '.join(trainers)}")
-    options.check_used(name, options.model, takes_steps=trainers[name].options is GradientOptions)
+    options.check_used(name, options.model, trainers[name].options)
     return name
 
 

@@ -66,14 +66,15 @@ class GradientOptions(BaseModel):
             f"--{name.replace('_', '-')}" for name in names if getattr(self, name) != fields[name].default
         ]
 
-    def check_used(self, trainer: str, model: str, *, takes_steps: bool) -> None:
-        """Refuse options that this trainer or this model would ignore."""
-        if not takes_steps and (unused := self.changed(GradientOptions.model_fields)):
+    def check_used(self, trainer: str, model: str, own: type[BaseModel] | None) -> None:
+        """Refuse options that this trainer or this model would ignore. `own` are the trainer's settings."""
+        others = [name for name in GradientOptions.model_fields if name not in getattr(own, "also_takes", ())]
+        if own is not GradientOptions and (unused := self.changed(others)):
             raise SettingsError(
-                f"{unused[0]} needs --trainer dp-sgd or blend-sgd: {trainer} takes no gradient steps"
+                f"{unused[0]} needs --trainer dp-sgd or blend-sgd: {trainer} has no use for it"
             )
-        for other, own in _OF_ONE_MODEL.items():
-            if other != model and (unused := self.changed(own)):
+        for other, names in _OF_ONE_MODEL.items():
+            if other != model and (unused := self.changed(names)):
                 raise SettingsError(f"{unused[0]} needs --model {other}: it has no meaning for {model}")
 
     @model_validator(mode="after")

@@ -16,7 +16,7 @@ from veilrec.privacy.private_sum import NoisySum
 # Below nearly every user's norm, so that at first each report uses its whole bound.
 _FIRST_CLIP = 2.0
 # The most of a report's norm that one item can have.
-_ITEM_CAP = 0.25
+ITEM_CAP = 0.25
 # A mean vote with this much noise is half believed.
 _DOUBTFUL_VOTE = 0.3
 
@@ -35,7 +35,7 @@ class OneStep:
         self.noise = task.sums.noise_std(self._share) / task.sums.users
 
     def __call__(self, objective: Objective, weights: Weights, step_size: float) -> Estimate:
-        cap = _ITEM_CAP if self._task.defend else None
+        cap = ITEM_CAP if self._task.defend else None
         query = GradientStep(vars(objective), weights, self._gains, self.clip, cap)
         released = self._task.sums(query, self._share, fraction=self._plan.fraction)
         users = max(1, released.users)

@@ -149,10 +149,13 @@ class Promotion(Attack, ABC):
             shape.unflatten(query.clipped(self.users(rows), round_.bounds).total())
             for rows in (self._with_target, self.proxies)
         )
-        terms = []
+        terms, height = [], np.size(self.item_rows(query))  # type: ignore[arg-type]
         for (rows, columns), after, before in zip(shape.terms, having, lacking, strict=True):
             left, right = np.zeros((1, rows)), np.zeros((1, columns))
-            if rows == shape.terms[0][0]:
+            if columns == 1 and rows % height == 0:
+                # A table that is laid out column after column.
+                left[0, row::height], right[0] = (after - before)[row::height], 1
+            elif rows == height:
                 left[0, row], right[0] = 1, after[row] - before[row]
             terms.append(Term(left, right))
         return terms
