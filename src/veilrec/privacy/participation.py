@@ -68,11 +68,13 @@ class Visits:
             raise RefusedError(
                 f"the devices have used up their {self.most} --visits; allow more, or ask for fewer --rounds"
             )
+        able = able[np.argsort(self._spent[able], kind="stable")]
         if self._unplanned > _NOTHING:
-            # Rounds that were raised to the least size have taken devices that later ones count on.
-            owed = max(self._unplanned * self._expected, self._least / self.most)
-            size = min(size, max(self._least, round((left.sum() - owed) / each)))
-        asked = np.sort(able[np.argsort(self._spent[able], kind="stable")[:size]])
+            # Later rounds must find their shares, though a last visit strands what a device has left.
+            lost = np.where(self._seen[able] == self.most - 1, left[able], each).cumsum()
+            spare = left.sum() - max(self._unplanned * self._expected, self._least)
+            size = min(size, max(self._least, int(np.searchsorted(lost, spare + each / 2))))
+        asked = np.sort(able[:size])
         self._spent[asked] += each
         self._seen[asked] += 1
         return each, asked

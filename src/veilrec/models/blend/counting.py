@@ -91,7 +91,7 @@ class Habits:
     @classmethod
     def ask(cls, sums: PrivateSum) -> Self:
         scarcity = sums.noise_std(1.0) / sums.users
-        share = float(np.clip((PROFILE_SHARE * scarcity) ** 2, *PROFILE_SHARE_LIMITS))
+        share = sums.small(float(np.clip((PROFILE_SHARE * scarcity) ** 2, *PROFILE_SHARE_LIMITS)))
         released = sums(Profile(), share, fraction=sample(sums, share))
         (vote, ordered, active), asked = released.parts[0], max(1, released.users)
         doubt = released.noise_std / ACTIVE_SCALE
@@ -121,14 +121,14 @@ class Clock:
     @classmethod
     def ask(cls, sums: PrivateSum, tally: np.ndarray) -> Self | None:
         """None if nobody comes back: each user then lives in their own time, whatever others did later."""
-        edges, fraction = FIRST_EDGES, sample(sums, CLOCK_SHARE)
+        edges, share, fraction = FIRST_EDGES, sums.small(CLOCK_SHARE), sample(sums, CLOCK_SHARE)
         for _ in range(ZOOMS):
             first, last = np.searchsorted(edges, _times(edges, tally, _ZOOM_FROM, _ZOOM_TO))
             edges = np.linspace(edges[max(first - 1, 0)], edges[last], BUCKETS + 1)
-            released = sums(LastTimes(edges), CLOCK_SHARE, fraction=fraction)
+            released = sums(LastTimes(edges), share, fraction=fraction)
             tally = released.parts[0] / max(1, released.users)
         clock = cls(*_times(edges, tally, _NOW, _RECENT, _AWAY))
-        released = sums(Returns(clock.now, clock.away), CLOCK_SHARE, fraction=fraction)
+        released = sums(Returns(clock.now, clock.away), share, fraction=fraction)
         stayed, returned = released.parts[0]
         return clock if returned > LEAST_RETURNS * stayed + 1.5 * released.noise_std else None
 

@@ -5,7 +5,7 @@ A user reports their history times their own group, so a report grows with the h
 
 import math
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
@@ -19,6 +19,7 @@ from veilrec.models.blend.queries import GroupItems, NearPairs, unit
 from veilrec.models.blend.signals import Part, Signal
 from veilrec.models.spectral.checks import is_possible, limit_rows
 from veilrec.models.spectral.counts import Counts
+from veilrec.models.spectral.memory import is_major, recalled
 from veilrec.models.spectral.plan import LARGEST_HEAD, TIGHTEST_CAP, is_forced
 from veilrec.privacy.private_sum import NoisySum
 
@@ -44,7 +45,8 @@ LEARNABLE = 5
 MEMORY = 0.4
 # An item is never less likely in a group than this share of what its popularity says.
 LEAST_LIFT = 0.03
-_RIDGE = 0.3
+_RIDGE, _LEAST_NOISE, _MEASURE = 0.3, 1e-3, 500
+GV = 1
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,8 @@ class GroupPlan:
         else:
             groups = min(EXACT_GROUPS, sums.users // USERS_PER_GROUP + 2)
         groups = max(2, options.rank or groups)
-        parts = [1] * ((options.rounds or (ROUNDS if groups > FEW_GROUPS else MOST_ROUNDS)) - 1) + [2]
+        rounds = min(ROUNDS if groups > FEW_GROUPS else MOST_ROUNDS, (sums.visits or math.inf) + GV)
+        parts = [1] * (int(options.rounds or rounds) - 1) + [2]
         if sums.is_private:
             widths = [ENTRIES * part // sum(parts) // groups for part in parts]
         else:
@@ -99,10 +102,14 @@ class Groups:
     choices: dict[str, int] = field(default_factory=dict)
     suspects: list[int] = field(default_factory=list)
     rollbacks: list[int] = field(default_factory=list)
+    evidence: dict[str, Any] = field(default_factory=dict)
 
     def learn(self, budget: float) -> float:
         """The budget that is left, which is most of it if the pairs show no taste."""
         task, order = self.task, np.argsort(-self.expected, kind="stable")
+        if (earlier := recalled(task, "groups")) and not is_major(task):
+            self._go_on(earlier, budget, order)
+            return 0.0
         head = order[: pair_head(task, self.counts)]
         released = task.sums(NearPairs(head, self.cap(head), self.hiding), PAIR_SHARE * budget)
         noisy, noise = released.parts[0].astype(np.float32), released.noise_std
@@ -123,24 +130,49 @@ class Groups:
         started, part = min(plan.groups, 12 + 2 * tastes), slice(STARTING_ITEMS)
         anchors = 1.5 * np.eye(len(known), plan.groups - started, dtype=np.float32)
         affinity = np.hstack([_first_groups(pairs[part, part] + noisy[part, part], started), anchors])
-        if (table := self._table(plan, order, known, affinity)) is not None:
-            self._publish(order[: len(table)], table, task.sums.noise_std(budget / 2))
-            self.choices = {"rank": plan.groups, "rounds": len(plan.widths)}
+        self._rounds(plan, order, known, affinity)
         return 0.0
+
+    def _go_on(self, earlier: dict[str, Any], budget: float, order: np.ndarray) -> None:
+        """One more round with an earlier job's groups, on as many items as all the evidence can learn."""
+        known, groups = earlier["head"], earlier["values"].shape[1]
+        scale = self.expected[known[:_MEASURE]].sum() / earlier["measure"]
+        values, noise = scale * earlier["values"], scale * earlier["noise"]
+        reach = min(learnable(self.task, budget, self.expected), WIDEST, LARGEST_TABLE // groups)
+        width = min(self.task.options.head or max(len(known), reach), len(order))
+        _, places, rows = np.intersect1d(order[:width], known, return_indices=True)
+        total, weight = np.zeros((width, groups), np.float32), np.zeros((width, 1), np.float32)
+        weight[places] = noise[rows] ** -2
+        total[places] = weight[places] * values[rows]
+        self.signals.append(Signal(**earlier["neighbours"]))
+        table = self._cleaned(known, values, noise)
+        self._rounds(GroupPlan(groups, [width], [budget]), order, known, _lift(table), total, weight)
+        if len(self.signals) == 1:
+            self._publish(known, table, float(noise.mean()))
 
     def cap(self, head: np.ndarray) -> float | None:
         """The cap on a block, which leaves a history of a quarter of the mean length on `head` whole."""
         length = self.expected[head].sum() / self.counts.vote / self.counts.users
         return float(np.clip(2 / math.sqrt(length), TIGHTEST_CAP, 1)) if self.task.defend else None
 
-    def _table(
-        self, plan: GroupPlan, order: np.ndarray, known: np.ndarray, affinity: np.ndarray
-    ) -> np.ndarray | None:
-        """How much each group has of each item. Users choose their groups anew by each round's table."""
+    def _rounds(
+        self,
+        plan: GroupPlan,
+        order: np.ndarray,
+        known: np.ndarray,
+        affinity: np.ndarray,
+        *earlier: np.ndarray,
+    ) -> None:
+        """Publishes how much each group has of each item. Users choose their groups anew by each table.
+
+        `earlier` is the total and the weight of earlier jobs' rounds.
+        """
         sums, table, memory = self.task.sums, None, MEMORY * self.task.sums.is_private
         sharpness = SHARPNESS if plan.groups > FEW_GROUPS else FAINT_SHARPNESS
         total = np.zeros((plan.widths[-1], plan.groups), np.float32)
         weight, variance = np.zeros((2, plan.widths[-1], 1), np.float32)
+        if earlier:
+            total, weight, variance, memory = earlier[0], earlier[1], earlier[1], 1
         for width, share in zip(plan.widths, plan.shares, strict=True):
             head, counts = order[:width], self.expected[order[:width]]
             released = sums(GroupItems(head, known, affinity, sharpness, self.cap(head), self.hiding), share)
@@ -148,16 +180,23 @@ class Groups:
                 self.rollbacks.append(len(sums.rounds) - 1)
                 continue
             # Rounds on heads of different widths differ in scale. The counts are their common measure.
-            gain = max(released.parts[0][:500].sum() / counts[:500].sum(), 0.1)
+            turnout = min(1, released.users / self.counts.users)
+            gain = max(released.parts[0][:_MEASURE].sum() / counts[:_MEASURE].sum(), 0.1 * turnout)
+            precision = max(released.noise_std, _LEAST_NOISE) ** -2
             total, weight, variance = memory * total, memory * weight, memory**2 * variance
-            total[:width] += share * gain * released.parts[0]
-            weight[:width] += share * gain**2
-            variance[:width] += (share * gain * released.noise_std) ** 2
-            table = self._cleaned(
-                head, total[:width] / weight[:width], np.sqrt(variance[:width]) / weight[:width]
-            )
+            total[:width] += precision * gain * released.parts[0]
+            weight[:width] += precision * gain**2
+            variance[:width] += (precision * gain * released.noise_std) ** 2
+            values, noise = total[:width] / weight[:width], np.sqrt(variance[:width]) / weight[:width]
+            table = self._cleaned(head, values, noise)
             known, affinity = head, _lift(table)
-        return table
+        if table is None:
+            return
+        kept = {"head": known, "values": values, "noise": np.maximum(noise, _LEAST_NOISE)}
+        measure, neighbours = self.expected[known[:_MEASURE]].sum(), self.signals[0].state()
+        self.evidence = {"groups": kept | {"measure": measure, "neighbours": neighbours}}
+        self._publish(known, table, float(noise[:_MEASURE].mean()))
+        self.choices = {"rank": plan.groups, "rounds": len(plan.widths)}
 
     def _cleaned(self, head: np.ndarray, values: np.ndarray, noise: np.ndarray) -> np.ndarray:
         """The table with less noise. An item's groups are guessed from its count, and then from its peers."""

@@ -20,10 +20,10 @@ from veilrec.models.mult_vae import MultVae
 from veilrec.models.options import ModelOptions
 from veilrec.models.spectral import trainer as spectral
 from veilrec.models.spectral.counts import Counts
+from veilrec.models.spectral.memory import for_later, is_minor, most_rounds, pooled, recalled, vote_share
 from veilrec.models.spectral.plan import (
     COUNT_SHARE_LIMITS,
     LARGEST_HEAD,
-    VOTE_SHARE,
     Plan,
     check_options,
     count_share,
@@ -87,20 +87,23 @@ def _begin(task: Task, *, by_steps: bool) -> _Start:
     habits = Habits.ask(sums)
     task = replace(task, sums=sums.among(habits.active))
     sums, weights = task.sums, WeightPlan.of(task.sums)
-    share = count_share(sums.users, items, sums.noise_std(1.0))
+    share = count_share(sums, items)
     share = min(share * (SHORT_BONUS if habits.ceiling > SHORT_CEILING else 1), COUNT_SHARE_LIMITS[1])
     counts, clock = Counts.ask(task, share, habits.ceiling), None
-    reserve = VOTE_SHARE if task.defend and weights.rounds else 0.0
+    task, counts = pooled(task, counts)
+    if is_minor(task):
+        weights, habits = WeightPlan(0.0, 0, 0.0, 0.0), replace(habits, last_times=None)
+    reserve = vote_share(task) if weights.rounds else 0.0
     budget = 1 - habits.share - share - weights.share - reserve
     if habits.last_times is not None:
         clock = Clock.ask(sums, habits.last_times)
-        budget -= (ZOOMS + 1) * CLOCK_SHARE + (TREND_SHARE if clock else 0)
+        budget -= (ZOOMS + 1) * sums.small(CLOCK_SHARE) + (TREND_SHARE if clock else 0)
 
     def pairs(part: float, own: ModelOptions) -> Plan | None:
-        part -= VOTE_SHARE * task.defend
-        return (
-            plan_pairs(counts, sums.noise_std(part), part, own) if (own.head or 0) <= LARGEST_HEAD else None
-        )
+        if (own.head or 0) > LARGEST_HEAD:
+            return None
+        part -= vote_share(task)
+        return plan_pairs(counts, task.sums.noise_std(part), part, own, most_rounds(task))
 
     plan, reach = pairs(budget, options), learnable(task, budget, counts.expected)
     for_factors, for_groups = 0.0, 0.0
@@ -138,6 +141,7 @@ def train(task: Task, *, by_steps: bool = False) -> Trained:
     elif start.for_factors and start.pairs:
         learned = spectral.from_counts(task, counts, start.pairs)
         signals.append(_factors(learned.model, _SPECTRAL_GAIN))
+    evidence = learned.evidence or for_later(task, counts)
     if start.for_factors and not signals[-1]:
         # That budget went to counting again.
         noise = task.sums.noise_std(start.for_factors)
@@ -148,13 +152,21 @@ def train(task: Task, *, by_steps: bool = False) -> Trained:
     )
     if start.for_groups:
         spare += found.learn(start.for_groups)
+    has_trend = bool(start.clock) or (is_minor(task) and recalled(task, "lift") is not None)
     # A group's favourites are those of all time, and would undo a trend.
-    signals += [signal for signal in found.signals if not (start.clock and signal.name == "group favourites")]
+    signals += [signal for signal in found.signals if not (has_trend and signal.name == "group favourites")]
     kept = [signal for signal in signals if signal]
     if not kept:
         spare, start = spare + start.weights.share + start.reserve, replace(start, reserve=0.0)
-    expected = popularity(counts.recounted(task, spare), labels) if spare else found.expected
-    model = _unweighted(task, start, kept, expected)
+    expected = found.expected
+    if spare:
+        recounted = Counts(**evidence["counts"]).recounted(task, spare)
+        evidence, expected = (
+            for_later(replace(task, evidence=evidence), recounted),
+            popularity(recounted, labels),
+        )
+    lift = _lift(task, start, expected)
+    model = _unweighted(task, start, kept, expected, lift)
     if kept and start.weights.rounds:
         since = start.clock.recent if start.clock else None
         model = fit_weights(task, start.weights, model, counts.history_length, since)
@@ -166,10 +178,18 @@ def train(task: Task, *, by_steps: bool = False) -> Trained:
     if start.reserve and better_earlier(task.sums, rival, model, start.reserve, fraction) is not None:
         model, notes = replace(model, signals=[], weights=model.weights[:1], content=""), [spectral.NO_BETTER]
     choices = {"rank": 0, "rounds": 0} | found.choices | learned.choices
-    choices |= {"head": len(model.head), "weights": model.named_weights(), "trend": bool(start.clock)}
-    return Trained(
-        model, choices, tuple(notes), tuple(sorted({*learned.suspects, *found.suspects})), tuple(rollbacks)
-    )
+    choices |= {"head": len(model.head), "weights": model.named_weights(), "trend": has_trend}
+    evidence |= found.evidence | {"lift": lift, "weights": model.named_weights(), "decays": model.decays}
+    suspects = tuple(sorted({*learned.suspects, *found.suspects}))
+    return Trained(model, choices, tuple(notes), suspects, tuple(rollbacks), evidence)
+
+
+def _lift(task: Task, start: _Start, expected: np.ndarray) -> np.ndarray | None:
+    """The trend, if there is one. A job that too few answered to find it keeps the last one."""
+    if start.clock:
+        return start.clock.trend(task, expected, min(1.0, 2 * start.habits.ceiling))
+    earlier = recalled(task, "lift") if is_minor(task) else None
+    return None if earlier is None else np.pad(earlier, (0, len(expected) - len(earlier)))
 
 
 def _alone(options: ModelOptions, *, by_steps: bool) -> Trainer | None:
@@ -180,24 +200,28 @@ def _alone(options: ModelOptions, *, by_steps: bool) -> Trainer | None:
     return spectral.TRAINER if options.rounds == 0 else None
 
 
-def _unweighted(task: Task, start: _Start, signals: list[Signal], expected: np.ndarray) -> Blend:
-    """The blend with the weights of its prior."""
+def _unweighted(
+    task: Task, start: _Start, signals: list[Signal], expected: np.ndarray, lift: np.ndarray | None
+) -> Blend:
+    """The blend with the weights of its prior, or after a minor job with those that it had."""
     names, bias = [signal.name for signal in signals], np.log(expected)
     has_factors = "factors" in names and start.pairs
     weight = BESIDE_FACTORS if has_factors else POPULARITY_PRIOR
-    if start.clock:
-        bias += TREND_GAIN * start.clock.trend(task, expected, min(1.0, 2 * start.habits.ceiling))
+    if lift is not None:
+        bias += TREND_GAIN * lift
         weight *= TREND_PRIOR
     decays = DECAYS if start.habits.is_ordered else DECAYS[:1]
     priors = PRIORS if task.sums.is_private else PRIORS | {"neighbours": EXACT_NEIGHBOURS_PRIOR}
+    decays, earlier = (
+        (recalled(task, "decays"), recalled(task, "weights")) if is_minor(task) else (decays, {})
+    )
+    weights = {"popularity": [weight]} | {name: [priors[name] / len(decays)] * len(decays) for name in names}
     return Blend(
         popularity=expected,
         bias=bias,
         signals=[signal.state() for signal in signals],
         decays=list(decays),
-        weights=np.array(
-            [weight, *(priors[name] / len(decays) for name in names for _ in decays)], np.float32
-        ),
+        weights=np.concatenate([earlier.get(name, own) for name, own in weights.items()], dtype=np.float32),
         content=content.content_digest(task.catalogue) if "attributes" in names else "",
     )
 

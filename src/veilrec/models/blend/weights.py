@@ -42,6 +42,7 @@ class WeightPlan:
         if sums.users < max(LEAST_VOTERS, VOTERS_PER_NOISE * sums.noise_std(share / 2)):
             return cls(0.0, 0, 0.0, 0.0)
         rounds = ROUNDS if sums.users > max(VOTERS / 4, 4 * VOTERS_PER_NOISE * noise) else 2
+        rounds = min(rounds, max(2, sums.visits or rounds))
         voters = min(1.0, max(VOTERS, 250 * noise) / sums.users)
         if sums.noise_std(1.0) < REMEMBERING_NOISE:
             return cls(share, rounds, 1.0, min(voters / 2, MOST_HIDING))
@@ -64,7 +65,7 @@ def fit_weights(task: Task, plan: WeightPlan, model: Blend, length: float, since
         gradient = root @ votes[:-1] * bound / GRADIENT_SCALE / hits
         evidence = (
             hits**2
-            / (hits + (bound * noise) ** 2)
+            / (hits * released.scale + (bound * noise) ** 2)
             * len(prior)
             / np.trace(np.linalg.solve(curvature, scatter))
         )

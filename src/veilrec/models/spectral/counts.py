@@ -160,6 +160,9 @@ class Counts:
         later = Counts.ask(task, share, self.fitting_ceiling)
         if later.noise == 0:
             return later
+        # Rounds can differ in turnout.
+        turnout = later.users / self.users
+        later = Counts(later.values / turnout, later.noise / turnout, self.users, later.ceiling)
         scale = min(self.ceiling, later.vote) / later.vote
         mine, theirs = (scale / self.noise) ** 2, later.noise**-2
         values = (self.values * mine / scale + later.values * theirs) / (mine + theirs)

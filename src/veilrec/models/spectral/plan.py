@@ -90,9 +90,10 @@ def is_forced(options: ModelOptions) -> bool:
     return options.rounds is not None
 
 
-def count_share(users: int, items: int, noise: float) -> float:
-    """The budget for counts, given the noise of a sum that took all of it. Thin data needs more."""
-    return float(np.clip(COUNT_SHARE * math.sqrt(noise * items / users), *COUNT_SHARE_LIMITS))
+def count_share(sums: PrivateSum, items: int) -> float:
+    """The budget for counts. Thin data needs more, and so do few visits."""
+    share = max(COUNT_SHARE * math.sqrt(sums.noise_std(1.0) * items / sums.users), COUNT_SHARE_LIMITS[0])
+    return min(math.sqrt(share * sums.small(share)), COUNT_SHARE_LIMITS[1])
 
 
 def vote_fraction(sums: PrivateSum, earlier: int) -> float:
@@ -100,7 +101,9 @@ def vote_fraction(sums: PrivateSum, earlier: int) -> float:
     return min(1.0, max(LEAST_VOTERS, VOTERS_PER_NOISE * sums.noise_std(VOTE_SHARE / earlier)) / sums.users)
 
 
-def plan_pairs(counts: Counts, noise: float, budget: float, options: ModelOptions) -> Plan | None:
+def plan_pairs(
+    counts: Counts, noise: float, budget: float, options: ModelOptions, most_rounds: int | None = None
+) -> Plan | None:
     """How to spend `budget`, at which one sum of terms has `noise`. None if popularity is the better use."""
     expected = np.sort(counts.expected)[::-1] + counts.vote / 1000
     items = len(expected)
@@ -109,6 +112,7 @@ def plan_pairs(counts: Counts, noise: float, budget: float, options: ModelOption
     is_ample, rounds = affordable >= min(AMPLE_FROM, AMPLE_MULTIPLE * items), options.rounds
     if rounds is None:
         rounds = 1 if is_ample else 2 if affordable >= TWO_ROUNDS_FROM else ROUNDS
+        rounds = min(rounds, most_rounds or rounds)
     largest = ONE_ROUND_HEAD if rounds == 1 and not noise else HEADS_BY_ROUNDS.get(rounds, MANY_ROUNDS_HEAD)
     # Short histories hold few pairs. The top eigenvalue is predicted as if items were independent.
     sizes, active = np.arange(1, items + 1), lengths / (1 + lengths)

@@ -10,6 +10,7 @@ from veilrec.models.spectral.checks import is_possible
 from veilrec.models.spectral.counts import Counts, ItemPairs
 from veilrec.models.spectral.evidence import Evidence, centring, whitening
 from veilrec.models.spectral.fitting import Curved, Flat, Form, fit
+from veilrec.models.spectral.memory import recalled
 from veilrec.models.spectral.plan import CLEAR_EIGENVALUE, LEAST_CLARITY, RANK_GROWTH, Plan
 from veilrec.models.spectral.prior import ItemPrior
 
@@ -45,7 +46,7 @@ class Search:
         self._precision: np.ndarray | None = None
         self._latest: np.ndarray | None = None
         self._all_energy = self._unit * counts.at_least_a_vote(np.arange(len(counts.values)))
-        self._stored = (task.evidence or {}).get("pairs", [])
+        self._stored = recalled(task, "pairs", [])
         found = (Evidence.carried(own, self.head, self._all_energy) for own in self._stored)
         self._carried = [own for own in found if own]
         if self._carried:

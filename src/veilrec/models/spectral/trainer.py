@@ -12,10 +12,10 @@ from veilrec.models.options import ModelOptions
 from veilrec.models.spectral.checks import limit_rows
 from veilrec.models.spectral.counts import TIGHTEST_CEILING, Counts, ItemCounts, ItemPairs
 from veilrec.models.spectral.fitting import Curved
+from veilrec.models.spectral.memory import for_later, most_rounds, pooled, vote_share
 from veilrec.models.spectral.plan import (
     LEAST_CLARITY,
     ROUNDS,
-    VOTE_SHARE,
     Plan,
     check_options,
     count_share,
@@ -45,7 +45,7 @@ _ALL_FORGED = "Every round of item pairs held forged reports, so everyone gets t
 
 def train(task: Task) -> Trained:
     """Spends all of `task.sums`. The model is a `FactorModel`, whose factors are zero if it is popularity."""
-    counts, budget, plan = _begin(task)
+    task, counts, budget, plan = _begin(task)
     if plan is None:
         return _popular(task, counts, budget, () if task.options.rounds == 0 else (_TOO_THIN,))
     return from_counts(task, counts, plan)
@@ -53,19 +53,19 @@ def train(task: Task) -> Trained:
 
 def from_counts(task: Task, counts: Counts, plan: Plan) -> Trained:
     """Spends the plan's budget, and with `task.defend` that of a vote."""
-    search, reserve = Search(task, plan, counts), VOTE_SHARE * task.defend
+    search, reserve = Search(task, plan, counts), vote_share(task)
     while search.rounds_left:
         search.step()
         if search.is_hopeless and not is_forced(task.options):
             return _popular(task, counts, plan.share * search.rounds_left + reserve, (_TOO_THIN,), search)
-    if not search.kept:
+    if not search.evidence:
         return _popular(task, counts, reserve, (_ALL_FORGED,), search)
     last = _fitted(task, search, search.finish(), is_curved=not plan.is_ample)
-    return _validated(task, search, last) if task.defend else last
+    return _validated(task, search, last) if reserve else last
 
 
 def schedule(task: Task) -> Sizes | None:
-    counts, budget, plan = _begin(task)
+    task, counts, budget, plan = _begin(task)
     if plan is None:
         counts.recounted(task, budget)
         return None
@@ -73,7 +73,7 @@ def schedule(task: Task) -> Sizes | None:
 
 
 def schedule_pairs(task: Task, counts: Counts, plan: Plan) -> Sizes | None:
-    reserve = VOTE_SHARE * task.defend
+    reserve = vote_share(task)
     for done, head in enumerate([plan.first_head, *[plan.head] * (plan.rounds - 1)]):
         directions = 4 * head * (2 + (plan.rank if done else 1))
         task.sums(Outline(ItemPairs.name, Shape.square_of(head, plan.cap), directions), plan.share)
@@ -102,18 +102,19 @@ TRAINER = Trainer(
 )
 
 
-def _begin(task: Task) -> tuple[Counts, float, Plan | None]:
-    """The counts, the budget left, and the plan for all of that but the vote's share."""
+def _begin(task: Task) -> tuple[Task, Counts, float, Plan | None]:
+    """With earlier evidence: the task, the counts, the budget left, and a plan for all but the vote."""
     check_options(task.options, len(task.catalogue))
     counts, budget = count_items(task)
-    reserve = VOTE_SHARE if task.defend else 0.0
-    plan = plan_pairs(counts, task.sums.noise_std(budget - reserve), budget - reserve, task.options)
-    return counts, budget, plan
+    task, counts = pooled(task, counts)
+    part = budget - vote_share(task)
+    plan = plan_pairs(counts, task.sums.noise_std(part), part, task.options, most_rounds(task))
+    return task, counts, budget, plan
 
 
 def count_items(task: Task) -> tuple[Counts, float]:
     """The counts and the budget left. Histories too short for the tightest ceiling are counted again."""
-    share = count_share(task.sums.users, len(task.catalogue), task.sums.noise_std(1.0))
+    share = count_share(task.sums, len(task.catalogue))
     counts = Counts.ask(task, share, TIGHTEST_CEILING)
     if counts.noise and counts.fitting_ceiling > 2 * TIGHTEST_CEILING:
         return counts.recounted(task, share), 1 - 2 * share
@@ -125,10 +126,14 @@ def _validated(task: Task, search: Search, last: Trained) -> Trained:
     stages = [_popular(task, search.counts, 0.0, (NO_BETTER,), search)]
     stages += [_fitted(task, search, loadings) for loadings in search.fits[: len(search.kept) - 1]]
     fraction = vote_fraction(task.sums, len(stages))
-    better = better_earlier(task.sums, [stage.model for stage in stages], last.model, VOTE_SHARE, fraction)
+    better = better_earlier(
+        task.sums, [stage.model for stage in stages], last.model, vote_share(task), fraction
+    )
     if better is None:
         return last
-    return replace(stages[better], rollbacks=tuple(sorted([*search.rollbacks, *list(search.kept)[better:]])))
+    rollbacks = tuple(sorted([*search.rollbacks, *list(search.kept)[better:]]))
+    evidence = for_later(task, search.counts, pairs=search.for_later()[:better])
+    return replace(stages[better], rollbacks=rollbacks, evidence=evidence)
 
 
 def _fitted(task: Task, search: Search, loadings: np.ndarray, *, is_curved: bool = False) -> Trained:
@@ -149,7 +154,8 @@ def _fitted(task: Task, search: Search, loadings: np.ndarray, *, is_curved: bool
     choices = {"head": len(model.head), "rank": model.rank, "rounds": search.rounds}
     attributes = {"item_attributes": prior.weights()} if prior.views else {}
     suspects = tuple(search.head[is_suspect].tolist())
-    return Trained(model, choices | attributes, (), suspects, tuple(search.rollbacks))
+    evidence = for_later(task, counts, pairs=search.for_later())
+    return Trained(model, choices | attributes, (), suspects, tuple(search.rollbacks), evidence)
 
 
 def _popular(
@@ -160,7 +166,8 @@ def _popular(
         counts = counts.recounted(task, budget)
     model = popularity_model(counts, task.options.head or POPULAR_HEAD, task.options.rank or 1)
     choices = {"head": len(model.head), "rank": model.rank, "rounds": search.rounds if search else 0}
-    return Trained(model, choices, notes, rollbacks=tuple(search.rollbacks) if search else ())
+    evidence = for_later(task, counts, **{"pairs": search.for_later()} if search else {})
+    return Trained(model, choices, notes, (), tuple(search.rollbacks) if search else (), evidence)
 
 
 def taste_model(counts: Counts, factors: np.ndarray, energy: np.ndarray, clarity: float) -> FactorModel:
