@@ -2,7 +2,8 @@
 
     python benchmarks/monthly.py movietweetings [--runs 3] [--visits N]
 
-The rows are replayed in time order, in months of 30 days. A user installs with their first row, and an item
+The rows are replayed in time order, in months of 30 days, or in 13 equal parts if they span less. A user
+installs with their first row, and an item
 joins the public catalogue with its first. After each month, the served model lists 10 items for every user so
 far, and is scored on their rows of the next month. Sums are direct, with the noise of shares.
 """
@@ -54,11 +55,12 @@ class Charging:
 
 def months(data):
     """The catalogue, the users so far and their numbers, and the next month's rows."""
-    ages, first = (data.times - data.times.min()) // MONTH, np.full(len(data.catalogue), np.inf)
+    span = min(MONTH, (np.ptp(data.times) + 1) / (MONTHS + 1))
+    ages, first = (data.times - data.times.min()) // span, np.full(len(data.catalogue), np.inf)
     np.minimum.at(first, data.matrix.indices, data.times)
     order, everyone = np.argsort(first, kind="stable"), Users.from_dataset(data)
     for month in range(MONTHS):
-        items = order[: np.sum(first < data.times.min() + (month + 1) * MONTH)]
+        items = order[: np.sum(first < data.times.min() + (month + 1) * span)]
         ids, *columns = (
             tuple(own[item] for item in items)
             for own in (data.catalogue.ids, *data.catalogue.attributes.values())
@@ -73,7 +75,15 @@ def months(data):
 def job(catalogue, users, clients, budget, lifetime, earlier, seed, visits):
     settings = Settings(epsilon=budget.epsilon, sums="direct", workers=1, seed=seed, visits=visits)
     simulation, begun = Simulation(users, settings, budget), UnfinishedRun(f"{seed:x}", Ledger(budget))
-    training = Training(catalogue, settings, simulation.protocol, begun.ledger, begun.task, earlier=earlier)
+    training = Training(
+        catalogue,
+        settings,
+        simulation.protocol,
+        begun.ledger,
+        begun.task,
+        total_budget=LIFETIME,
+        earlier=earlier,
+    )
     outcome = simulation.run(lambda inner: training.run(Charging(inner, clients, lifetime)))
     return Earlier(
         begun.finish(outcome, catalogue, simulation.protocol, 0), outcome.trained.evidence, lifetime
@@ -87,7 +97,11 @@ def replay(stages, seed, visits=None, monthly=None):
         own = seed * MONTHS + month, visits
         if monthly:
             served = job(catalogue, users, clients, Budget(monthly, LIFETIME.delta), lifetime, None, *own)
-        elif is_worth_a_job(len(able := able_clients(lifetime, clients, LIFETIME, "gaussian")), len(clients)):
+        elif is_worth_a_job(
+            len(able := able_clients(lifetime, clients, LIFETIME, "gaussian")),
+            len(clients),
+            served and served.run,
+        ):
             served = job(
                 catalogue, users[np.searchsorted(clients, able)], able, LIFETIME, lifetime, served, *own
             )

@@ -20,6 +20,8 @@ from veilrec.training.run import Run
 # Noise is paid once a round, so two jobs learn less than one with the devices of both. A job waits until this
 # share of the devices can pay for it.
 WORTH_A_JOB = 0.25
+# What is popular lately goes stale, so a model that follows it waits only for this many.
+WORTH_A_TREND = 500
 VOTE_SHARE, VOTERS = 0.01, 3000
 
 _KEPT = "Users did not prefer the new model, so this run holds the earlier one. Its new evidence is kept."
@@ -34,8 +36,9 @@ def able_clients(
     return ids[ledger.able(ids, Charge(release=whole, period=period))]
 
 
-def is_worth_a_job(able: int, enrolled: int) -> bool:
-    return able >= max(1, WORTH_A_JOB * enrolled)
+def is_worth_a_job(able: int, enrolled: int, served: Run | None = None) -> bool:
+    has_trend = served is not None and served.result["choices"].get("trend")
+    return able >= max(1, min(WORTH_A_JOB * enrolled, WORTH_A_TREND if has_trend else enrolled))
 
 
 @dataclass(frozen=True)

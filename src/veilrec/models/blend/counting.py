@@ -35,6 +35,8 @@ _ZOOM_FROM, _ZOOM_TO, _NOW, _RECENT, _AWAY = 0.2, 0.06, 0.1, 0.11, 0.13
 # There is a trend to follow if so many users came back for each who stayed.
 LEAST_RETURNS = 0.2
 TREND_SHARE, TREND_HEAD = 0.1, 1000
+# A trend is asked anew by each job. It gets up to this much more as tastes come to rest on earlier jobs.
+LATER_TREND_SHARE = 0.4
 
 # Observed values and possible true ones, in deviations of the noise.
 _SEEN, _ATOMS = np.linspace(-5, 15, 101), np.r_[0, np.geomspace(0.05, 17, 40)]
@@ -119,8 +121,11 @@ class Clock:
     away: float
 
     @classmethod
-    def ask(cls, sums: PrivateSum, tally: np.ndarray) -> Self | None:
-        """None if nobody comes back: each user then lives in their own time, whatever others did later."""
+    def ask(cls, sums: PrivateSum, tally: np.ndarray, *, had_trend: bool) -> Self | None:
+        """None if nobody comes back: each user then lives in their own time, whatever others did later.
+
+        New installs have had no time to come back, so a trend that an earlier job found is not doubted.
+        """
         edges, share, fraction = FIRST_EDGES, sums.small(CLOCK_SHARE), sample(sums, CLOCK_SHARE)
         for _ in range(ZOOMS):
             first, last = np.searchsorted(edges, _times(edges, tally, _ZOOM_FROM, _ZOOM_TO))
@@ -128,15 +133,17 @@ class Clock:
             released = sums(LastTimes(edges), share, fraction=fraction)
             tally = released.parts[0] / max(1, released.users)
         clock = cls(*_times(edges, tally, _NOW, _RECENT, _AWAY))
+        if had_trend:
+            return clock
         released = sums(Returns(clock.now, clock.away), share, fraction=fraction)
         stayed, returned = released.parts[0]
         return clock if returned > LEAST_RETURNS * stayed + 1.5 * released.noise_std else None
 
-    def trend(self, task: Task, counts: np.ndarray, cap: float) -> np.ndarray:
+    def trend(self, task: Task, counts: np.ndarray, cap: float, share: float) -> np.ndarray:
         """For each item, the log of its recent count over what its count of all time predicts."""
         head = np.argsort(-counts, kind="stable")[:TREND_HEAD]
         query = RecentCounts(head, self.now, max(self.now - self.away, 1e-9), cap if task.defend else None)
-        released = task.sums(query, TREND_SHARE)
+        released = task.sums(query, share)
         found = denoised(released.parts[0], released.noise_std, counts[head])
         expected, floor = counts[head] * found.sum() / counts[head].sum(), 0.1 * (released.noise_std + 1)
         lift = np.zeros(len(counts), np.float32)

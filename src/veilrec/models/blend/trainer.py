@@ -9,7 +9,15 @@ import numpy as np
 
 from veilrec.models.base import Model, Popularity, Task, Trained
 from veilrec.models.blend import content, groups, queries
-from veilrec.models.blend.counting import CLOCK_SHARE, TREND_SHARE, ZOOMS, Clock, Habits, popularity
+from veilrec.models.blend.counting import (
+    CLOCK_SHARE,
+    LATER_TREND_SHARE,
+    TREND_SHARE,
+    ZOOMS,
+    Clock,
+    Habits,
+    popularity,
+)
 from veilrec.models.blend.groups import GroupPlan, Groups, learnable, pair_head
 from veilrec.models.blend.model import Blend
 from veilrec.models.blend.signals import Part, Signal
@@ -92,12 +100,13 @@ def _begin(task: Task, *, by_steps: bool) -> _Start:
     counts, clock = Counts.ask(task, share, habits.ceiling), None
     task, counts = pooled(task, counts)
     if is_minor(task):
-        weights, habits = WeightPlan(0.0, 0, 0.0, 0.0), replace(habits, last_times=None)
+        weights = WeightPlan(0.0, 0, 0.0, 0.0)
     reserve = vote_share(task) if weights.rounds else 0.0
     budget = 1 - habits.share - share - weights.share - reserve
     if habits.last_times is not None:
-        clock = Clock.ask(sums, habits.last_times)
-        budget -= (ZOOMS + 1) * sums.small(CLOCK_SHARE) + (TREND_SHARE if clock else 0)
+        had_trend = recalled(task, "lift") is not None
+        clock = Clock.ask(sums, habits.last_times, had_trend=had_trend)
+        budget -= (ZOOMS + (not had_trend)) * sums.small(CLOCK_SHARE) + (_trend_share(task) if clock else 0)
 
     def pairs(part: float, own: ModelOptions) -> Plan | None:
         if (own.head or 0) > LARGEST_HEAD:
@@ -184,10 +193,14 @@ def train(task: Task, *, by_steps: bool = False) -> Trained:
     return Trained(model, choices, tuple(notes), suspects, tuple(rollbacks), evidence)
 
 
+def _trend_share(task: Task) -> float:
+    return TREND_SHARE + LATER_TREND_SHARE * (1 - recalled(task, "part"))
+
+
 def _lift(task: Task, start: _Start, expected: np.ndarray) -> np.ndarray | None:
     """The trend, if there is one. A job that too few answered to find it keeps the last one."""
     if start.clock:
-        return start.clock.trend(task, expected, min(1.0, 2 * start.habits.ceiling))
+        return start.clock.trend(task, expected, min(1.0, 2 * start.habits.ceiling), _trend_share(task))
     earlier = recalled(task, "lift") if is_minor(task) else None
     return None if earlier is None else np.pad(earlier, (0, len(expected) - len(earlier)))
 

@@ -150,8 +150,9 @@ class Counts:
             own.users**2 / ((factor * own.noise) ** 2 + _SAMPLING * own.users)
             for own, factor in ((self, 1), (earlier, scale))
         )
-        values, part = self.values / self.users, theirs / (mine + theirs)
-        values[:known] += part * (scale * earlier.values / earlier.users - values[:known])
+        part = theirs / (mine + theirs)
+        values = (1 - part) * self.values / self.users
+        values[:known] += part * scale * earlier.values / earlier.users
         noise = math.hypot((1 - part) * self.noise / self.users, part * scale * earlier.noise / earlier.users)
         return Counts(values * users, noise * users, users, self.ceiling)
 
