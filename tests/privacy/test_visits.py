@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import random_users, simulation, sketch, with_sums
 
+import veilrec
 from veilrec.errors import BudgetError, RefusedError
 from veilrec.privacy.accounting import Budget, Release, epsilon_of
 from veilrec.privacy.journal import Journal
@@ -140,3 +141,16 @@ def test_a_helper_refuses_a_second_whole_budget_from_the_same_devices():
     with_sums(federation, lambda sums: [sums(sketch(), 0.5) for _ in range(2)], visits=1)
     with pytest.raises(BudgetError):
         with_sums(federation, lambda sums: sums(sketch(), 0.1), visits=1, task="b")
+
+
+@pytest.mark.parametrize("trainer", ["blend", "blend-sgd"])
+def test_training_and_its_plan_ask_each_device_once(trainer):
+    options = {"visits": 1, "trainer": trainer, "rounds": 2}
+    run = veilrec.train("synthetic:users=300,items=40", quiet=True, workers=1, sums="direct", **options)
+    asked = np.concatenate([unpack(own.clients) for own in run.ledger.charges.values()])
+    assert sorted(asked) == [*range(300)]
+    (release,) = run.result["privacy"]["releases"]
+    assert release["noise_multiplier"] == pytest.approx(BUDGET.noise_multiplier(1))
+    assert "300 reports counted, of 300 asked for" in str(run)
+    steps = veilrec.plan(users=300, items=40, **options)["steps"]
+    assert sum(step["clients"] * step["rounds"] for step in steps) == 300

@@ -76,7 +76,7 @@ def require_room(folder: PartyFolder, budget: Budget, rounds: int, able: int, en
             f"this job can take {rounds} rounds, and {most - len(ledger.releases)} of the federation's "
             "--max-rounds are left"
         )
-    if able >= protocol.min_cohort and is_worth_a_job(able, enrolled):
+    if able >= protocol.min_cohort and is_worth_a_job(able, enrolled, served(folder)):
         return
     mechanism = protocol.mechanism
 

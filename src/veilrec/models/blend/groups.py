@@ -46,7 +46,6 @@ MEMORY = 0.4
 # An item is never less likely in a group than this share of what its popularity says.
 LEAST_LIFT = 0.03
 _RIDGE, _LEAST_NOISE, _MEASURE = 0.3, 1e-3, 500
-GV = 1
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,7 @@ class GroupPlan:
         else:
             groups = min(EXACT_GROUPS, sums.users // USERS_PER_GROUP + 2)
         groups = max(2, options.rank or groups)
-        rounds = min(ROUNDS if groups > FEW_GROUPS else MOST_ROUNDS, (sums.visits or math.inf) + GV)
+        rounds = min(ROUNDS if groups > FEW_GROUPS else MOST_ROUNDS, (sums.visits or math.inf) + 1)
         parts = [1] * (int(options.rounds or rounds) - 1) + [2]
         if sums.is_private:
             widths = [ENTRIES * part // sum(parts) // groups for part in parts]

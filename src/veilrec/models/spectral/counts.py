@@ -145,16 +145,16 @@ class Counts:
 
         Each job's mean for a user is weighed by its precision, so a job that few answered moves little.
         """
-        scale, known, users = self.vote / earlier.vote, len(earlier.values), self.users + earlier.users
-        mine, theirs = (
-            own.users**2 / ((factor * own.noise) ** 2 + _SAMPLING * own.users)
-            for own, factor in ((self, 1), (earlier, scale))
-        )
-        part = theirs / (mine + theirs)
-        values = (1 - part) * self.values / self.users
-        values[:known] += part * scale * earlier.values / earlier.users
-        noise = math.hypot((1 - part) * self.noise / self.users, part * scale * earlier.noise / earlier.users)
-        return Counts(values * users, noise * users, users, self.ceiling)
+        jobs, users = (self, earlier), self.users + earlier.users
+        best = min(jobs, key=lambda own: (own.noise / own.users, -own.users))
+        values, weights, noises = np.zeros((2, len(self.values))), np.zeros(2), np.zeros(2)
+        for at, own in enumerate(jobs):
+            # As the mean would be under the ceiling of the better job.
+            scale = best.vote / min(own.ceiling, best.history_length**-0.5) / own.users
+            values[at, : len(own.values)], noises[at] = scale * own.values, scale * own.noise
+            weights[at] = 1 / (noises[at] ** 2 + _SAMPLING / own.users)
+        weights *= users / weights.sum()
+        return Counts(weights @ values, float(np.linalg.norm(weights * noises)), users, best.ceiling)
 
     def recounted(self, task: Task, share: float) -> "Counts":
         """Ask again under a fitting ceiling, and weigh both answers by their precision."""

@@ -45,11 +45,11 @@ def for_later(task: Task, counts: Counts, **more: Any) -> dict[str, Any]:
 
 
 def most_rounds(task: Task) -> int | None:
-    """For pairs. A round more than a device's visits thins out every round, which pays only for a first aim."""
+    """For pairs. More rounds than visits thin out each round, which pays only to find a first aim."""
     visits = task.sums.visits
     return visits and max(visits, 1 if recalled(task, "pairs") and not is_major(task) else 2)
 
 
 def vote_share(task: Task) -> float:
-    """For a trainer's own validation. A later job has none, as it ends with a vote against the served model."""
+    """For a trainer's validation. A later job has none: it ends with a vote against the served model."""
     return task.sums.small(VOTE_SHARE) if task.defend and not recalled(task, "counts") else 0.0
