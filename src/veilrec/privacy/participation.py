@@ -15,6 +15,8 @@ from veilrec.errors import RefusedError
 
 # Shares that add up to 1 may pass it through rounding. The noise has a far larger margin.
 _ROUNDING, _NOTHING = 1e-9, 1e-6
+# Devices are held back for this many votes at the end, however small their shares.
+_LAST_ROUNDS = 3
 
 
 def pack(clients: Collection[int] | np.ndarray) -> str:
@@ -45,7 +47,7 @@ class Visits:
     """
 
     def __init__(self, most: int, clients: int, expected: int, least: int) -> None:
-        """Of `clients`, `expected` come at all. A round asks at least `least`, and needs half as many."""
+        """Of `clients`, `expected` come at all. A round needs `least`, and asks twice as many if it can."""
         self.most, self._expected, self._least = most, expected, least
         self._spent, self._seen = np.zeros(clients), np.zeros(clients, np.int32)
         self._unplanned = 1.0
@@ -53,7 +55,7 @@ class Visits:
     def usual(self, share: float) -> tuple[float, int]:
         """What each device would spend on a round of `share`, and how many would be asked."""
         each = max(share, 1 / self.most)
-        return each, min(self._expected, max(self._least, round(self._expected * share / each)))
+        return each, min(self._expected, max(2 * self._least, round(self._expected * share / each)))
 
     def take(self, share: float, public: np.random.Generator) -> tuple[float, np.ndarray]:
         """What each device spends, and who is asked: `usual`, as far as the devices' budgets allow."""
@@ -64,15 +66,13 @@ class Visits:
         levels, counts = np.unique(-np.minimum(left, each), return_counts=True)
         each = -float(levels[np.argmax(np.minimum(counts.cumsum(), size) ** 2.0 * -levels)])
         able = public.permutation(np.flatnonzero(left >= max(each - _ROUNDING, _NOTHING)))
-        if 2 * len(able) < self._least:
-            raise RefusedError(
-                f"the devices have used up their {self.most} --visits; allow more, or ask for fewer --rounds"
-            )
+        if len(able) < self._least:
+            raise RefusedError("too few devices have a visit left; raise --visits, or ask for fewer --rounds")
         able = able[np.argsort(self._spent[able], kind="stable")]
         if self._unplanned > _NOTHING:
             # Later rounds must find their shares, though a last visit strands what a device has left.
             lost = np.where(self._seen[able] == self.most - 1, left[able], each).cumsum()
-            spare = left.sum() - max(self._unplanned * self._expected, self._least)
+            spare = left.sum() - max(self._unplanned * self._expected, _LAST_ROUNDS * self._least)
             size = min(size, max(self._least, int(np.searchsorted(lost, spare + each / 2))))
         asked = np.sort(able[:size])
         self._spent[asked] += each

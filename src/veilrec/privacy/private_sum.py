@@ -114,7 +114,7 @@ class PrivateSum:
         """Fields that every query gets."""
         if visits and protocol.silos:
             raise SettingsError("--visits is for devices; a silo is expected in every round")
-        self.visits, least = visits, 2 * protocol.min_cohort
+        self.visits, least = visits, protocol.min_cohort
         self._visits = Visits(visits, len(collector.sizes), self.clients, least) if visits else None
 
     @property
@@ -157,6 +157,13 @@ class PrivateSum:
         part = copy.copy(self)
         part._growth, part._sharpness = growth, sharpness
         return part
+
+    @property
+    def least_share(self) -> float:
+        """With `visits`, a round takes at least this, since it needs a cohort."""
+        return (
+            2 * self.protocol.min_cohort / (self.clients * self.visits * self._portion) if self.visits else 0
+        )
 
     def small(self, share: float) -> float:
         """The share for a small round. With `visits` it buys devices and not precision, so it takes more."""

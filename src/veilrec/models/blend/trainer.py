@@ -85,6 +85,10 @@ class _Start:
     for_groups: float
     spare: float
 
+    @property
+    def for_steps(self) -> Task:
+        return replace(self.task, sums=self.task.sums.portion(self.for_factors), evidence=None)
+
 
 def _begin(task: Task, *, by_steps: bool) -> _Start:
     sums, options, items = task.sums, task.options, len(task.catalogue)
@@ -145,7 +149,7 @@ def train(task: Task, *, by_steps: bool = False) -> Trained:
     )
     signals = [] if labels is None else [content.content_signal(task.catalogue, labels)]
     if start.for_factors and by_steps:
-        learned = gradient.TRAINER.train(replace(task, sums=task.sums.portion(start.for_factors)))
+        learned = gradient.TRAINER.train(start.for_steps)
         signals.append(_factors(learned.model, _LOGIT_GAIN))
     elif start.for_factors and start.pairs:
         learned = spectral.from_counts(task, counts, start.pairs)
@@ -190,7 +194,8 @@ def train(task: Task, *, by_steps: bool = False) -> Trained:
     choices |= {"head": len(model.head), "weights": model.named_weights(), "trend": has_trend}
     evidence |= found.evidence | {"lift": lift, "weights": model.named_weights(), "decays": model.decays}
     suspects = tuple(sorted({*learned.suspects, *found.suspects}))
-    return Trained(model, choices, tuple(notes), suspects, tuple(rollbacks), evidence)
+    # Gradient steps leave no sums that a later job could add to.
+    return Trained(model, choices, tuple(notes), suspects, tuple(rollbacks), None if by_steps else evidence)
 
 
 def _trend_share(task: Task) -> float:
@@ -268,7 +273,7 @@ def schedule(task: Task, *, by_steps: bool = False) -> Sizes | None:
     start = _begin(task, by_steps=by_steps)
     task, sums, sizes, items = start.task, start.task.sums, None, len(task.catalogue)
     if start.for_factors and by_steps and gradient.TRAINER.schedule:
-        sizes = gradient.TRAINER.schedule(replace(task, sums=sums.portion(start.for_factors)))
+        sizes = gradient.TRAINER.schedule(start.for_steps)
     elif start.for_factors and start.pairs:
         sizes = spectral.schedule_pairs(task, start.counts, start.pairs)
     numbers, spare = 2 * math.prod(sizes or (0,)), start.spare

@@ -39,7 +39,8 @@ class WeightPlan:
     def of(cls, sums: PrivateSum) -> Self:
         share = float(np.clip((SHARE * sums.noise_std(1.0) / sums.users) ** 2, *SHARE_LIMITS))
         noise = sums.noise_std(share / ROUNDS)
-        if sums.users < max(LEAST_VOTERS, VOTERS_PER_NOISE * sums.noise_std(share / 2)):
+        reached = sums.users * min(1, share * (sums.visits or math.inf))
+        if reached < LEAST_VOTERS or sums.users < VOTERS_PER_NOISE * sums.noise_std(share / 2):
             return cls(0.0, 0, 0.0, 0.0)
         rounds = ROUNDS if sums.users > max(VOTERS / 4, 4 * VOTERS_PER_NOISE * noise) else 2
         rounds = min(rounds, max(2, sums.visits or rounds))

@@ -93,6 +93,11 @@ class Plan:
             (sums.noise_std(1.0) / sums.users / _COUNT_NOISE) ** 2, RECIPES["spectral"].start_share
         )
         start_share = rest * max(recipe.start_share, for_counts) if rounds else rest
+        if (for_steps := (rounds + len(checks)) * sums.least_share) > RECIPES["spectral"].start_share * rest:
+            raise SettingsError(
+                f"the devices are too few for {rounds} rounds; lower --rounds or raise --visits"
+            )
+        start_share = min(start_share, rest - for_steps)
         return cls(recipe, rounds, fraction, frozenset(checks), start_share, rest - start_share, mitigates)
 
     def start(self, task: Task) -> Task:
