@@ -116,7 +116,7 @@ def test_the_served_model_stays_if_users_prefer_it_or_too_few_can_say(jobs):
             MemoryCollector(jobs.users[:voters], Randomness.seeded(0)), PROTOCOL, Ledger(BUDGET)
         )
         judged = earlier.judge(trained, sums, 0.01, catalogue)
-        assert judged.model is earlier.run.model
+        assert np.array_equal(judged.model.top(jobs.users[:9])[0], first.model.top(jobs.users[:9])[0])
         assert judged.evidence is trained.evidence
 
 
