@@ -19,9 +19,10 @@ from veilrec.simulations.options import (
     AttackSettings,
     AuditSettings,
     CanarySettings,
+    CompareSettings,
     FeedbackSettings,
     Settings,
-    SplitSettings,
+    TrainSettings,
 )
 from veilrec.training.options import PLANNED, TrainingSettings
 
@@ -77,12 +78,13 @@ CALLS = {
     "Lists": fields(ListOptions, only=ListOptions.__annotations__),
     "DeviceLists": fields(RecommendOptions, without=DataOptions.model_fields.keys() - ITEM_TABLE_SETTINGS),
     "Recommend": fields(RecommendOptions),
-    "Compare": fields(SplitSettings),
+    "Compare": fields(CompareSettings),
     "Privacy": fields(PrivacyOptions),
     "Plan": fields(Settings, only=PLANNED),
     "Limits": fields(LimitOptions),
     "Training": fields(TrainingSettings),
-    "Train": fields(Settings),
+    "Simulated": fields(Settings),
+    "Train": fields(TrainSettings),
     "Attack": fields(AttackSettings),
     "PrivacyAudit": fields(CanarySettings),
     "Feedback": fields(FeedbackSettings),

@@ -1,12 +1,15 @@
 """Text from a user's files, on its way to a terminal or a page."""
 
 import io
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
 
 # Controls other than tab and newline, marks that reorder a line, and what UTF-8 or XML cannot hold.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+_MOST_DECIMALS = 5
+_METRICS = {"ndcg": "NDCG", "mrr": "MRR", "er": "Target's exposure"}
 
 
 def visible(text: str) -> str:
@@ -45,3 +48,15 @@ def table(rows: Sequence[Sequence[str]]) -> list[str]:
     rows = [[visible(cell) for cell in row] for row in rows]
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in rows]
+
+
+def decimals(*values: float | None, least: int = 3) -> str:
+    """A format that shows three digits of the largest of these, as the figures of sparse data need."""
+    largest = max((abs(value) for value in values if value and math.isfinite(value)), default=1)
+    return f".{max(least, min(_MOST_DECIMALS, 2 - math.floor(math.log10(largest))))}f"
+
+
+def metric_name(key: str) -> str:
+    """ndcg@10 as NDCG@10."""
+    name, at, cutoff = key.partition("@")
+    return _METRICS.get(name, name.replace("_", " ").capitalize()) + at + cutoff

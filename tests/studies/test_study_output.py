@@ -82,3 +82,15 @@ def test_figures_of_an_earlier_study_go_and_other_files_stay(tmp_path):
     rows = [row(4, 0.3, panel, silos=silos) for panel in "ab" for silos in (None, 2, 10)]
     write_report(tmp_path, summary(rows, "silos"), pdf=False)
     assert {path.name for path in (tmp_path / "figures").iterdir()} == {"ndcg.svg", "pareto.svg", "mine.svg"}
+
+
+def test_a_study_tests_its_best_series_and_shows_no_single_user(tmp_path, monkeypatch):
+    monkeypatch.setattr("veilrec.simulations.study.running.write_report", lambda *_, **__: None)
+    series = {"clear": {"epsilon": 8}, "noisy": {"epsilon": 0.01}}
+    design = {"seeds": 3, "same_split": True, "references": ["random"], "series": series, "x": "rounds"}
+    design |= {"sweep": {"rounds": [0]}}
+    veilrec.study(design, tmp_path, data="synthetic:users=300,items=100", workers=1, quiet=True)
+    tests = pl.read_csv(tmp_path / "tests.csv")
+    assert len(tests) == 2 and tests["first"].str.starts_with("clear").all()
+    assert tests.filter(second="random")["corrected_p"].item() < 0.001
+    assert "by_user" not in (tmp_path / "study.json").read_text()

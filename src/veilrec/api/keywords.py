@@ -74,6 +74,8 @@ class Recommend(DeviceLists, total=False):
 
 
 class Compare(Data, total=False):
+    cutoff: Sequence[int]
+    negatives: int | None
     seed: int | None
     test: Table
 
@@ -139,18 +141,25 @@ class Training(Privacy, Limits, total=False):
     trainer: str | None
 
 
-class Train(Training, Compare, total=False):
+class Simulated(Training, Data, total=False):
     dropout: float  # 0.0
     public_catalogue: bool  # False
     ray: str | None
+    seed: int | None
     silo_column: str | None
     silo_skew: float  # 0.0
     silos: int | None
     sums: Literal["protocol", "direct"]  # protocol
+    test: Table
     workers: int | None
 
 
-class Attack(Train, total=False):
+class Train(Simulated, total=False):
+    cutoff: Sequence[int]
+    negatives: int | None
+
+
+class Attack(Simulated, total=False):
     attack: str
     attackers: float  # 0.05
     fillers: int | None
@@ -158,12 +167,12 @@ class Attack(Train, total=False):
     target: str | None
 
 
-class PrivacyAudit(Train, total=False):
+class PrivacyAudit(Simulated, total=False):
     canaries: int  # 2000
     confidence: float  # 0.95
 
 
-class Feedback(Train, Lists, total=False):
+class Feedback(Simulated, Lists, total=False):
     cycles: int  # 5
     provider: str | None
 

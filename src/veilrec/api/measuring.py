@@ -6,9 +6,9 @@ from typing import Any, Unpack, cast
 
 from veilrec.api import keywords, results
 from veilrec.api.lists import load
-from veilrec.api.training import Config, configured
+from veilrec.api.training import Config, check_per_user, configured, write_per_user
 from veilrec.data.load import load as load_data
-from veilrec.errors import require_extra
+from veilrec.errors import SettingsError, require_extra
 from veilrec.evaluation.references import comparison
 from veilrec.models.references.methods import method_named
 from veilrec.options import parse
@@ -78,6 +78,7 @@ def compare(
     references: Sequence[str] = (),
     *,
     out: str | Path | None = None,
+    per_user: str | Path | None = None,
     overwrite: bool = False,
     quiet: bool = False,
     **settings: Unpack[keywords.Compare],
@@ -87,17 +88,22 @@ def compare(
     Args:
         references: Their names. Default: all that can run.
         out: A JSON file for the result. One that exists needs `overwrite`.
+        per_user: A CSV or Parquet file for each user's metrics, which only its owner can read.
         settings: The options of `veilrec compare`. The same `seed` gives the split that `train` makes.
 
     >>> veilrec.compare("synthetic", ["popularity", "ease"])["references"]["ease"]["metrics"]
     """
-    parsed = parse(options.SplitSettings, settings)
+    parsed = parse(options.CompareSettings, settings)
     methods = [*map(method_named, [references] if isinstance(references, str) else dict.fromkeys(references))]
     if out:
         check_new_file(Path(out), inputs_of(parsed, data), overwrite=overwrite)
+    if out and per_user and Path(out).resolve() == Path(per_user).resolve():
+        raise SettingsError("--out and --per-user name the same file; choose two")
+    check_per_user(per_user, parsed, data, overwrite=overwrite)
     with Progress(quiet) as progress:
         split = split_of(load_data(data, parsed), parsed, split_seed(parsed))
-        result = comparison(split, methods, parsed.seed or 0, parsed, progress)
+        result, scores = comparison(split, methods, parsed.seed or 0, parsed, progress)
+    write_per_user(per_user, split, scores)
     if out:
         write_json(Path(out), result, secret=True)
     return cast(results.Comparison, result)

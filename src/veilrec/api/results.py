@@ -58,6 +58,7 @@ class Audit(TypedDict):
 class Comparison(TypedDict):
     data: Section
     references: dict[str, Section]
+    tests: list[Section]
     skipped: dict[str, str]
     privacy: str
 

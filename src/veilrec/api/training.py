@@ -5,17 +5,23 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Unpack, cast
 
+import numpy as np
 import polars as pl
+from scipy.sparse import csr_array
 
 from veilrec.api import keywords, results
 from veilrec.api.lists import load, recommend
+from veilrec.client.lists import write_frame
+from veilrec.data.split import Split
 from veilrec.errors import SettingsError
+from veilrec.evaluation.accuracy import Scores
 from veilrec.options import Options, parse
 from veilrec.progress import Progress
 from veilrec.simulations.audit import audit_split
 from veilrec.simulations.experiment import experiment
-from veilrec.simulations.options import AuditSettings, Settings
+from veilrec.simulations.options import AuditSettings, Settings, SplitSettings, TrainSettings
 from veilrec.training.export import write_export
+from veilrec.training.folder import check_new_file, check_output, inputs_of
 from veilrec.training.options import PLANNED, Population
 from veilrec.training.planning import forecast
 from veilrec.training.run import Run
@@ -36,6 +42,7 @@ def train(
     data: Any,
     out: str | Path | None = None,
     *,
+    per_user: str | Path | None = None,
     config: Config = None,
     overwrite: bool = False,
     quiet: bool = False,
@@ -46,17 +53,59 @@ def train(
     Args:
         data: A file, a folder, a known name such as "ml-1m", a data frame or a sparse matrix.
         out: The run's folder. An unfinished run there is resumed; a finished one needs `overwrite`.
+        per_user: A CSV or Parquet file for each user's exact metrics, which only its owner can read.
         config: A TOML file or a dict of settings, which may hold a plugin's own. Keywords win over it.
         settings: The options of `veilrec train`. `epsilon` is each user's budget, and `seed` voids it.
 
     >>> veilrec.train("synthetic", epsilon=4).result["privacy"]["epsilon"]
     """
-    parsed, folder = configured(Settings, settings, config), None if out is None else Path(out)
+    parsed, folder = configured(TrainSettings, settings, config), None if out is None else Path(out)
+    check_per_user(per_user, parsed, data, config, folder=folder, overwrite=overwrite)
     with (
         Progress(quiet) as progress,
         experiment(data, folder, parsed, progress, overwrite=overwrite) as begun,
     ):
-        return begun.finish(begun.run(progress))
+        outcome = begun.run(progress)
+        scores = begun.scores(outcome, parsed)
+        run = begun.finish(outcome, scores=scores)
+    write_per_user(per_user, begun.split, scores)
+    return run
+
+
+def check_per_user(
+    file: str | Path | None,
+    parsed: SplitSettings,
+    *inputs: object,
+    folder: Path | None = None,
+    overwrite: bool,
+) -> None:
+    """Before the work. The file may lie in a `folder` that the work will make."""
+    if file is None:
+        return
+    path = Path(file)
+    if path.suffix.lower() not in (".csv", ".parquet"):
+        raise SettingsError(f"--per-user names a .csv or .parquet file, and {path} is neither")
+    if parsed.test is not None and parsed.test.lower() == "none":
+        raise SettingsError("--per-user needs test rows; leave out --test none")
+    check = check_output if folder and path.resolve().parent == folder.resolve() else check_new_file
+    check(path, inputs_of(parsed, *inputs), overwrite=overwrite, option="--per-user")
+
+
+def write_per_user(file: str | Path | None, split: Split, scores: Mapping[str, Scores]) -> None:
+    """A row for each method and each user who has test rows."""
+    if file is None:
+        return
+    frames = [
+        pl.DataFrame({"user": split.train.users, "method": name})
+        .with_columns(
+            train_rows=np.diff(split.train.matrix.indptr),
+            test_rows=np.diff(csr_array(split.test).indptr),
+            **own.by_user,
+        )
+        .filter(pl.col("test_rows") > 0)
+        for name, own in scores.items()
+    ]
+    write_frame(pl.concat(frames) if frames else pl.DataFrame(schema=["user", "method"]), Path(file))
 
 
 def plan(

@@ -14,6 +14,7 @@ from veilrec.cli.parameters import (
     Out,
     Overwrite,
     OverwriteOut,
+    PerUser,
     Quiet,
     RunFolder,
     show_run,
@@ -50,7 +51,7 @@ def audit(
         raise typer.Exit(LIMIT_NOT_MET)
 
 
-@with_options(options.SplitSettings, out=JsonOut, overwrite=OverwriteOut, quiet=Quiet)
+@with_options(options.CompareSettings, out=JsonOut, per_user=PerUser, overwrite=OverwriteOut, quiet=Quiet)
 def compare(
     data: Data,
     reference: Annotated[

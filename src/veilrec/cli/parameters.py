@@ -29,6 +29,10 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the run in
 JsonOut = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Also write the figures to this JSON file.")
 ]
+PerUser = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Write each user's exact metrics to this CSV or Parquet file."),
+]
 OverwriteOut = Annotated[bool, typer.Option("--overwrite", help="Replace the files at --out.")]
 Quiet = Annotated[bool, typer.Option("--quiet", help="Show no progress.")]
 
@@ -90,6 +94,7 @@ def _option(name: str, field: FieldInfo, panel: str) -> inspect.Parameter:
     is_repeated, text = get_origin(kind) in (tuple, list), [field.description]
     if is_repeated:
         kind = get_args(kind)[0]
+        kind = get_args(kind)[0] if get_origin(kind) is Annotated else kind
     metavar = {bool: "", int: "N", float: "X"}.get(kind, "TEXT")
     if get_origin(kind) is Literal:
         text.append(f"One of {', '.join(get_args(kind))}.")

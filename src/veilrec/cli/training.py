@@ -13,12 +13,13 @@ from veilrec.cli.parameters import (
     Out,
     Overwrite,
     OverwriteOut,
+    PerUser,
     Quiet,
     RunFolder,
     show_run,
     with_options,
 )
-from veilrec.simulations.options import Settings
+from veilrec.simulations.options import Settings, TrainSettings
 from veilrec.training.options import PLANNED
 
 
@@ -57,7 +58,7 @@ def plan(
     print(json.dumps(planned, indent=1) if as_json else forecast_text(dict(planned)))
 
 
-@with_options(Settings, config=Config, overwrite=Overwrite, quiet=Quiet)
+@with_options(TrainSettings, per_user=PerUser, config=Config, overwrite=Overwrite, quiet=Quiet)
 def train(data: Data, out: Out, **settings: Any) -> None:
     """Train a private model in a simulated federation, with each user as a client.
 

@@ -1,15 +1,19 @@
-"""Ranking accuracy over the whole catalogue, one value a user."""
+"""Ranking accuracy over the whole catalogue, or among sampled items, one value a user."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_array
 
 from veilrec.data.split import Split
+from veilrec.evaluation.options import MetricOptions
 from veilrec.models.base import Model, Popularity
 from veilrec.models.references.base import item_counts
 from veilrec.privacy.guarantee import OUTSIDE
 from veilrec.privacy.users import Users
+
+_BATCH_SCORES = 1 << 22
 
 
 def hits(lists: np.ndarray, held_out: csr_array) -> np.ndarray:
@@ -22,10 +26,11 @@ def hits(lists: np.ndarray, held_out: csr_array) -> np.ndarray:
 
 
 def accuracy(lists: np.ndarray, held_out: csr_array, cutoff: int = 10) -> dict[str, np.ndarray]:
-    """NDCG, recall, precision and hit rate at `cutoff`; NaN for a user with nothing held out.
+    """NDCG, recall, precision, hit rate and MRR at `cutoff`; NaN for a user with nothing held out.
 
     NDCG is the sum of 1 / log2(1 + rank) over the hits, divided by that of a perfect list (Järvelin and
     Kekäläinen 2002). Recall is hits / held-out items, precision is hits / cutoff, and hit rate min(hits, 1).
+    MRR is 1 / the rank of the first hit, or 0 with none.
     """
     found = hits(lists[:, :cutoff], held_out)
     wanted = np.diff(held_out.indptr)
@@ -37,6 +42,7 @@ def accuracy(lists: np.ndarray, held_out: csr_array, cutoff: int = 10) -> dict[s
         f"recall@{cutoff}": count / wanted.clip(min=1),
         f"precision@{cutoff}": count / cutoff,
         f"hit_rate@{cutoff}": count.clip(max=1),
+        f"mrr@{cutoff}": count.clip(max=1) / (1 + found.argmax(1)),
     }
 
 
@@ -72,11 +78,84 @@ def accuracy_of(model: Model, split: Split) -> dict[str, float]:
     return summarize(lists, split.test, len(data.catalogue))
 
 
-def evaluate(model: Model, split: Split, named: np.ndarray | None = None) -> dict[str, Any]:
-    """A result's `metrics`: `accuracy_of` a model of the `named` items, beside exact popularity's."""
+@dataclass(frozen=True)
+class Scores:
+    metrics: dict[str, Any]
+    by_user: dict[str, np.ndarray]
+
+
+def scores_of(model: Model, split: Split, options: MetricOptions, named: np.ndarray | None = None) -> Scores:
+    """Of a model of the `named` items. The split must have test rows."""
+    part, items = split.on_items(named), len(split.train.catalogue)
+    lists = model.top(Users.from_dataset(part.train), options.cutoffs[-1])[0]
+    metrics: dict[str, Any] = {}
+    by_user: dict[str, np.ndarray] = {}
+    for cutoff in options.cutoffs:
+        metrics |= summarize(lists, part.test, items, cutoff)
+        by_user |= accuracy(lists, part.test, cutoff)
+    if options.negatives:
+        sampled = _sampled(
+            _sampled_ranks(model, split, options.negatives, named), split.test, options.cutoffs
+        )
+        metrics |= {name: float(np.nanmean(values)) for name, values in sampled.items()}
+        metrics, by_user = metrics | {"sampled_negatives": options.negatives}, by_user | sampled
+    return Scores(metrics, by_user)
+
+
+def _sampled_ranks(model: Model, split: Split, negatives: int, named: np.ndarray | None) -> np.ndarray:
+    """Each test item's rank among items that its user has not seen, drawn evenly. Ties fall at random.
+
+    The draws depend on the split alone, so every model meets the same negatives.
+    """
+    whole, users = Users.from_dataset(split.train).seen, Users.from_dataset(split.on_items(named).train)
+    test, items = csr_array(split.test), len(split.train.catalogue)
+    known = np.arange(items) if named is None else np.flatnonzero(named)
+    rng, ranks, step = np.random.default_rng(0), np.empty(test.nnz), max(1, _BATCH_SCORES // items)
+    tested, scores = np.flatnonzero(np.diff(test.indptr)), np.full(test.shape[1], -np.inf)
+    for batch in np.split(tested, range(step, len(tested), step)):
+        for user, own in zip(batch, model.scores(users[batch]), strict=True):
+            rows = slice(*test.indptr[user : user + 2])
+            wanted, scores[known] = test.indices[rows], own
+            taken = np.union1d(whole.indices[slice(*whole.indptr[user : user + 2])], wanted[wanted < items])
+            drawn = rng.choice(items - len(taken), min(negatives, items - len(taken)), replace=False)
+            rivals = np.sort(scores[drawn + np.searchsorted(taken - np.arange(len(taken)), drawn, "right")])
+            below, level = (np.searchsorted(rivals, scores[wanted], side) for side in ("left", "right"))
+            beaten = below + np.floor(rng.random(len(wanted)) * (level - below + 1))
+            ranks[rows] = np.where(scores[wanted] > -np.inf, 1 + len(rivals) - beaten, np.inf)
+    return ranks
+
+
+def _sampled(ranks: np.ndarray, test: csr_array, cutoffs: list[int]) -> dict[str, np.ndarray]:
+    """Each user's mean over their test items. With one each, it is the protocol of He et al. (2017)."""
+    lengths = np.diff(test.indptr)
+    owners, counts = np.repeat(np.arange(len(lengths)), lengths), np.where(lengths, lengths, np.nan)
+    gains = {"ndcg": 1 / np.log2(1 + ranks), "hit_rate": 1, "mrr": 1 / ranks}
+    return {
+        f"sampled_{name}@{cutoff}": np.bincount(owners, gain * (ranks <= cutoff), len(counts)) / counts
+        for cutoff in cutoffs
+        for name, gain in gains.items()
+    }
+
+
+def beside_popularity(
+    model: Model, split: Split, options: MetricOptions, named: np.ndarray | None = None
+) -> dict[str, Scores]:
+    """Empty if there are no test rows."""
     if not has_test_rows(split):
         return {}
-    own = accuracy_of(model, split.on_items(named))
-    own["coverage@10"] *= 1 if named is None else float(named.mean())
-    popularity = accuracy_of(Popularity.of(item_counts(split.train)), split)
-    return {**own, "popularity": popularity, "guarantee": OUTSIDE}
+    popular = Popularity.of(item_counts(split.train))
+    return {
+        "model": scores_of(model, split, options, named),
+        "popularity": scores_of(popular, split, options),
+    }
+
+
+def metrics_of(scores: dict[str, Scores]) -> dict[str, Any]:
+    """A result's `metrics`, from `beside_popularity`."""
+    if not scores:
+        return {}
+    return {**scores["model"].metrics, "popularity": scores["popularity"].metrics, "guarantee": OUTSIDE}
+
+
+def evaluate(model: Model, split: Split, named: np.ndarray | None = None) -> dict[str, Any]:
+    return metrics_of(beside_popularity(model, split, MetricOptions(), named))

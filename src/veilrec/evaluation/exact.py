@@ -61,6 +61,9 @@ class _Exact:
         # A small group with no hits has no spread of its own, by chance.
         return max(own.std(ddof=1), self._counted(name, None).std(ddof=1)) / np.sqrt(len(own))
 
+    def total(self, name: str, group: int) -> np.ndarray:
+        return self._counted(name, group).sum(0, keepdims=True)
+
     def gain(self, name: str) -> Figure:
         """If neither list is better, each user's difference is as likely to have the other sign."""
         gains = self._counted(name, None) - self._counted(f"popular {name}", None)

@@ -10,6 +10,9 @@ from veilrec.errors import SettingsError
 from veilrec.evaluation.figures import CONFIDENCE, UNKNOWN, Figure
 from veilrec.privacy.groups import MAX_GROUPS
 
+# A band of activity with fewer users than this many deviations of the noise is left out.
+_CLEAR_BAND = 2.5
+
 
 def column_named(name: str, columns: Collection[str], owners: str) -> str:
     """The attribute `name` in any case. `owners` is "users" or "items"."""
@@ -61,3 +64,27 @@ def recgap_figure(draws: Sequence[np.ndarray]) -> Figure:
     gap = float(recgap(known[:, 0]))
     radius = float(np.quantile(recgap(known - known[:, :1]), CONFIDENCE))
     return Figure(gap, gap - radius, gap + radius).within(0, 1)
+
+
+def matched_recgap(groups: Sequence[tuple[np.ndarray, np.ndarray]]) -> Figure:
+    """RecGap among users of like activity: that of the groups' effects, by least squares on group and band.
+
+    Each group has draws of its mean, and of its sums in each band of the metric and then of 1 - the metric.
+    With two groups, it is the Mantel-Haenszel mean of their differences within the bands.
+    """
+    known = [own for own in groups if not np.isnan(own[0][0])]
+    if len(known) < 2:
+        return UNKNOWN
+    means, cells = (np.stack(own, axis=1) for own in zip(*known, strict=True))
+    sums, rests = np.split(cells, 2, axis=2)
+    in_bands = (sums + rests).sum(1)
+    used = in_bands[0] > np.maximum(0.5, _CLEAR_BAND * in_bands.std(0))
+    sums, counts = sums[..., used], (sums + rests)[..., used].clip(min=0)
+    shares, identity = counts / counts.sum(2, keepdims=True).clip(min=1e-9), np.eye(used.sum())
+    spread = counts.sum(1)[..., None] * identity - counts.swapaxes(1, 2) @ shares
+    # The groups' effects can be told from the bands' only if shared bands link all of them.
+    if not used.any() or np.linalg.matrix_rank(spread[0], tol=0.01) < used.sum() - 1:
+        return UNKNOWN
+    within = (sums - shares * sums.sum(2, keepdims=True)).sum(1)
+    effects = np.linalg.solve(spread + 1e-6 * identity, within[..., None])
+    return recgap_figure(list((means - (shares @ effects)[..., 0]).T))

@@ -1,10 +1,11 @@
 """Settings of the audit, shared by the command, the gate in training and the lists on a device."""
 
 import csv
+from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from veilrec.data.options import TableSource
+from veilrec.data.options import DataOptions, TableSource
 
 
 class RiskOptions(BaseModel):
@@ -41,3 +42,29 @@ class LimitOptions(RiskOptions):
     def named_groups(self) -> list[str]:
         names = next(csv.reader([" ".join((self.group_names or "").splitlines())], skipinitialspace=True))
         return list(dict.fromkeys(filter(None, map(str.strip, names))))
+
+
+class MetricOptions(BaseModel):
+    """Accuracy measures"""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    cutoff: tuple[Annotated[int, Field(ge=1, le=1000)], ...] = Field(
+        default=(),
+        max_length=16,
+        description="Measure lists of this length too, beside 10. Repeat it for more.",
+    )
+    negatives: int | None = Field(
+        default=None,
+        ge=1,
+        le=10_000,
+        description="Also rank each test item among this many sampled items, as some papers do.",
+    )
+
+    @property
+    def cutoffs(self) -> list[int]:
+        return sorted({10, *self.cutoff})
+
+
+class CompareOptions(DataOptions, MetricOptions):
+    """How the test rows are split off, and what is measured on them."""

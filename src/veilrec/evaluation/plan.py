@@ -103,6 +103,8 @@ RISK_EDGES = np.linspace(0, 1, 51)
 # Even near zero and logarithmic beyond, out to 10,000%.
 _DELTA_EDGES = 25 * np.sinh(np.linspace(-6.7, 6.7, 97))
 _HIDDEN = 0.2
+# Users are of like activity if the lengths of their histories lie between the same two of these.
+_ACTIVITY_EDGES = 2 ** np.arange(1, 10)
 _OTHER_ACCURACY = ("recall", "precision", "hit_rate")
 
 
@@ -110,8 +112,8 @@ _OTHER_ACCURACY = ("recall", "precision", "hit_rate")
 class Measure:
     """A value from `low` to `high`, averaged over the users for whom the measure `per` is 1 and not 0.
 
-    With `edges` it is counted in a histogram instead, unless it is NaN. `overall` and `by_group` weigh its
-    claim on a private audit's budget.
+    With `edges` it is counted in a histogram instead, unless it is NaN. With a `width` it is a row of norm at
+    most 1, which is summed as it is. `overall` and `by_group` weigh its claim on a private audit's budget.
     """
 
     overall: float
@@ -120,6 +122,7 @@ class Measure:
     high: float = 1.0
     per: str = "users"
     edges: np.ndarray | None = None
+    width: int | None = None
 
 
 def accuracy_names(plan: AuditPlan) -> list[str]:
@@ -140,6 +143,7 @@ def measures(plan: AuditPlan) -> dict[str, Measure]:
     if plan.brief:
         return found
     found |= {f"popular {name}": Measure(0.004, per="tested") for name in accuracy_names(plan)}
+    found["by activity"] = Measure(0, 0.06, per="tested", width=2 * (len(_ACTIVITY_EDGES) + 1))
     found |= {f"delta {name}": Measure(0.008, 0.014, edges=_DELTA_EDGES) for name in exposure.STATISTICS}
     found["novelty"] = Measure(0.005, high=float(exposure.surprisal(plan.popularity).max()) + 1e-9)
     if plan.genres is not None:
@@ -169,6 +173,9 @@ def measure(plan: AuditPlan, top: Top, users: Users) -> tuple[dict[str, np.ndarr
         return found, shown
     popular = _accuracy(Popularity.of(plan.popularity).top(tested, plan.top)[0], tested, plan.top)
     found |= {f"popular {name}": popular[name] for name in accuracy_names(plan)}
+    band = np.eye(len(_ACTIVITY_EDGES) + 1)[np.searchsorted(_ACTIVITY_EDGES, tested.lengths, "right")]
+    ndcg = found[plan.ndcg][:, None]
+    found["by activity"] = np.hstack([band * ndcg, band * (1 - ndcg)]) * found["tested"][:, None]
     changes = exposure.deltas(shown, users.histories, plan.popularity)
     found |= {f"delta {name}": change for name, change in changes.items()}
     found["novelty"] = exposure.list_mean(lists, exposure.surprisal(plan.popularity))

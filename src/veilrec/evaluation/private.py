@@ -128,6 +128,9 @@ class _Private:
         variance = np.fmax(*(mean * (1 - mean) for mean in (draws[0], self.mean(name)[0])))
         return float(np.sqrt(draws.var() + variance / max(1, self._totals.sum("tested", group)[0])))
 
+    def total(self, name: str, group: int) -> np.ndarray:
+        return self._totals.draws(name, group)
+
     def gain(self, name: str) -> Figure:
         """The square of a difference of two values from 0 to 1 is at most their sum."""
         own, popular, users = self.mean(name), self.mean(f"popular {name}"), self._totals.sum("tested", None)

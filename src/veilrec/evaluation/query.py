@@ -65,7 +65,7 @@ class AuditQuery(Query):
             alphas = self.audited.alphas
             tail = Measure(_TAIL_OVERALL / len(alphas), _TAIL_BY_GROUP / len(alphas))
             found |= {f"excess {alpha}": tail for alpha in alphas}
-        return found if self.audited.brief else found | {"shown": Measure(_EXPOSURE)}
+        return found if self.audited.brief else found | {"shown": Measure(_EXPOSURE, width=len(self.watched))}
 
     @cached_property
     def watched(self) -> np.ndarray:
@@ -85,8 +85,8 @@ class AuditQuery(Query):
         """Each block has a norm of at most `scale`, and the squares of those add up to 1."""
         blocks, start, total = {}, 0, sum(self.claims.values())
         for (name, grouped), weight in self.claims.items():
-            edges = self.measures[name].edges
-            width = len(self.watched) if name == "shown" else 1 if edges is None else len(edges) - 1
+            own = self.measures[name]
+            width = own.width or (1 if own.edges is None else len(own.edges) - 1)
             blocks[name, grouped] = Block(start, width, np.sqrt(weight / total))
             start += width * (len(self.audited.group_names) if grouped else 1)
         return blocks
@@ -139,6 +139,8 @@ def half_cumulative(bins: int) -> tuple[np.ndarray, float]:
 
 def _encoded(values: np.ndarray, measure: Measure) -> np.ndarray:
     """Rows of norm at most 1. A mean is centred, which halves its noise."""
+    if measure.width:
+        return values
     if measure.edges is None:
         return (2 * (values[:, None] - measure.low) / (measure.high - measure.low) - 1).clip(-1, 1)
     root, norm = half_cumulative(len(measure.edges) - 1)

@@ -12,8 +12,11 @@ from veilrec.data.dataset import Dataset
 from veilrec.data.options import DataOptions
 from veilrec.data.split import Split, hold_out
 from veilrec.errors import DataError, VeilrecError
-from veilrec.evaluation.accuracy import accuracy_of, evaluate, has_test_rows
-from veilrec.models.base import Model
+from veilrec.evaluation.accuracy import Scores, accuracy_of, has_test_rows, metrics_of, scores_of
+from veilrec.evaluation.options import CompareOptions
+from veilrec.evaluation.significance import contrasts
+from veilrec.models.base import Model, Popularity
+from veilrec.models.references.base import item_counts
 from veilrec.models.references.methods import METHODS, Method, method_named
 from veilrec.privacy.guarantee import OUTSIDE
 from veilrec.progress import Progress
@@ -30,19 +33,10 @@ _MOST_VALIDATED_USERS = 10_000
 _PATIENCE = 2
 
 
-def reference(name: str, split: Split, seed: int = 0, options: DataOptions | None = None) -> dict[str, Any]:
-    """A reference's `metrics`, as in a run's result, and the `choices` it made without the test rows."""
-    started, method = time.perf_counter(), method_named(name)
-    method.check(split.train)
-    _require_test(split)
-    model, choices = fitted(method, split.train, options or DataOptions(), seed)
-    return {
-        "metrics": evaluate(model, split),
-        "choices": choices,
-        "notes": method.notes(split.train),
-        "private": False,
-        "seconds": round(time.perf_counter() - started, 2),
-    }
+def reference(name: str, split: Split, seed: int = 0) -> dict[str, Any]:
+    """One row of a `comparison` with the usual options."""
+    found, _ = comparison(split, [method_named(name)], seed, CompareOptions(), Progress(quiet=True))
+    return found["references"][name]
 
 
 def validation_split(data: Dataset, options: DataOptions, seed: int) -> Split:
@@ -77,26 +71,43 @@ def tune(method: Method, validation: Split, seed: int) -> tuple[dict[str, float]
 
 
 def comparison(
-    split: Split, asked: Sequence[Method], seed: int, options: DataOptions, progress: Progress
-) -> dict[str, Any]:
+    split: Split, asked: Sequence[Method], seed: int, options: CompareOptions, progress: Progress
+) -> tuple[dict[str, Any], dict[str, Scores]]:
     """The `asked` references on one split. With none, all that can run, and why the others cannot."""
-    _require_test(split)
-    progress.say(f"Read {split.train.description}")
+    data = split.train
+    if not has_test_rows(split):
+        raise DataError("there are no test rows to compare on; give some with --test, or raise --holdout")
+    progress.say(f"Read {data.description}")
     for method in asked:
-        method.check(split.train)
-    methods = asked or [*map(method_named, METHODS)]
-    rows: dict[str, dict[str, Any]] = {}
-    skipped: dict[str, str] = {}
+        method.check(data)
+    methods, popular = asked or [*map(method_named, METHODS)], Popularity.of(item_counts(data))
+    rows, scores, skipped = dict[str, Any](), dict[str, Scores](), dict[str, str]()
+    baseline = scores_of(popular, split, options)
     for method in methods:
         progress.show(f"Fitting {method.name}", len(rows) + len(skipped), len(methods))
+        started = time.perf_counter()
         try:
-            rows[method.name] = reference(method.name, split, seed, options)
+            method.check(data)
+            model, choices = fitted(method, data, options, seed)
         except VeilrecError as error:
             if asked:
                 raise
             skipped[method.name] = str(error)
-    described = split.train.description.to_dict() | {"synthetic": split.train.synthetic}
-    return {"data": described, "references": rows, "skipped": skipped, "privacy": NOT_PRIVATE}
+            continue
+        scores[method.name] = scores_of(model, split, options)
+        rows[method.name] = {
+            "metrics": metrics_of({"model": scores[method.name], "popularity": baseline}),
+            "choices": choices,
+            "notes": method.notes(data),
+            "private": False,
+            "seconds": round(time.perf_counter() - started, 2),
+        }
+    best = max(scores, key=lambda name: scores[name].metrics["ndcg@10"])
+    samples = {name: {seed: own.by_user["ndcg@10"]} for name, own in scores.items()}
+    tests = contrasts(samples, ((best, name) for name in rows if name != best), math.comb(len(rows), 2))
+    described = data.description.to_dict() | {"synthetic": data.synthetic}
+    result = {"data": described, "references": rows, "tests": [*map(vars, tests)], "skipped": skipped}
+    return result | {"privacy": NOT_PRIVATE}, scores
 
 
 def _sampled(data: Dataset, test: csr_array) -> Split:
@@ -104,8 +115,3 @@ def _sampled(data: Dataset, test: csr_array) -> Split:
     tested = np.flatnonzero(np.diff(test.indptr))
     rows = tested[:: math.ceil(len(tested) / _MOST_VALIDATED_USERS)]
     return Split(data.keep_users(np.isin(np.arange(len(data.users)), rows)), test[rows])
-
-
-def _require_test(split: Split) -> None:
-    if not has_test_rows(split):
-        raise DataError("there are no test rows to compare on; give some with --test, or raise --holdout")

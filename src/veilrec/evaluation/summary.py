@@ -5,11 +5,12 @@ from typing import Any, Protocol
 import numpy as np
 
 from veilrec.evaluation.exposure import STATISTICS
-from veilrec.evaluation.fairness import clearest_gap, recgap_figure
+from veilrec.evaluation.fairness import clearest_gap, matched_recgap, recgap_figure
 from veilrec.evaluation.figures import Figure, values
 from veilrec.evaluation.health import Risk, cvar_from
 from veilrec.evaluation.options import LimitOptions
 from veilrec.evaluation.plan import RISK_EDGES, AuditPlan, accuracy_names
+from veilrec.screen import decimals
 
 SMALLEST_GROUP = 10
 
@@ -30,6 +31,9 @@ class Statistics(Protocol):
     def error(self, name: str, group: int) -> float:
         """The standard error of a mean, from the noise and from which users happen to be there."""
 
+    def total(self, name: str, group: int) -> np.ndarray:
+        """Draws of the sum of a measure that has a width."""
+
     def gain(self, name: str) -> Figure:
         """A mean less that of the popularity list for the same users, with an interval as `error`'s."""
 
@@ -48,7 +52,7 @@ class Statistics(Protocol):
 def figures(plan: AuditPlan, stats: Statistics) -> dict[str, Any]:
     """A tree of `Figure`s. Sections that the plan has no inputs for are None or empty."""
     groups = {name: place for place, name in enumerate(plan.group_names) if not stats.too_small(place)}
-    tree = {
+    tree: dict[str, Any] = {
         "users": stats.size(None),
         "accuracy": _accuracy(plan, stats, None),
         "fairness": {
@@ -65,7 +69,12 @@ def figures(plan: AuditPlan, stats: Statistics) -> dict[str, Any]:
         },
         "health": _health(plan, plan.risk, stats, groups) if plan.risk else _no_health(plan),
     }
-    return tree if plan.brief else tree | _exposure(plan, stats, groups)
+    if plan.brief:
+        return tree
+    tree["fairness"]["matched_recgap"] = matched_recgap(
+        [(stats.mean(plan.ndcg, place), stats.total("by activity", place)) for place in groups.values()]
+    )
+    return tree | _exposure(plan, stats, groups)
 
 
 def _accuracy(plan: AuditPlan, stats: Statistics, group: int | None, prefix: str = "") -> dict[str, Figure]:
@@ -164,7 +173,8 @@ def _check(name: str, figure: Figure, limit: float) -> dict[str, Any]:
             f"{name} cannot be told from so few users, so the limit of {limit:g} is not shown to be met"
         )
     else:
-        interval = "" if figure.low == figure.high else f" ({figure.low:.3f} to {figure.high:.3f})"
+        spec = decimals(figure.high)
+        interval = "" if figure.low == figure.high else f" ({figure.low:{spec}} to {figure.high:{spec}})"
         relation = {"met": "within", "broken": "over", "unsure": "not clearly within"}[status]
-        sentence = f"{name} is {figure.value:.3f}{interval}, {relation} the limit of {limit:g}"
+        sentence = f"{name} is {figure.value:{spec}}{interval}, {relation} the limit of {limit:g}"
     return {"name": name, "limit": limit, "value": values(figure), "status": status, "sentence": sentence}

@@ -8,8 +8,8 @@ from rich.filesize import decimal
 
 from veilrec.evaluation.figures import Figure, with_intervals
 from veilrec.privacy.guarantee import sentence
-from veilrec.report.page import interval, metric_name, number, render
-from veilrec.screen import visible
+from veilrec.report.page import interval, number, render
+from veilrec.screen import decimals, metric_name, visible
 from veilrec.training.summary import held_back
 
 Tone = Literal["good", "bad", "neutral"]
@@ -34,7 +34,7 @@ def verdict(result: Mapping[str, Any], audit: Mapping[str, Any]) -> Verdict:
     findings = {
         "Limits": " ".join(f"{check['sentence']}." for check in checks),
         "Accuracy": _accuracy(audit, own, popular, ndcg),
-        "Fairness": _fairness(audit, shown["fairness"]["recgap"][ndcg], ndcg),
+        "Fairness": _fairness(audit, shown["fairness"], ndcg),
         "Health": _health(shown["health"], audit["alpha"]),
         "Variety": _variety(audit),
         "Privacy": _privacy(audit),
@@ -84,18 +84,20 @@ def _accuracy(
     gain = audit.get("beyond_chance", {}).get("gain")
     if not gain or not audit["personal"]:
         return stated
-    return f"{stated} Allowing for chance, the difference is {gain[0]:+.3f} to {gain[1]:+.3f}."
+    spec = "+" + decimals(audit["accuracy"][ndcg], *gain)
+    return f"{stated} Allowing for chance, the difference is {gain[0]:{spec}} to {gain[1]:{spec}}."
 
 
-def _fairness(audit: Mapping[str, Any], gap: Figure | float | None, ndcg: str) -> str:
-    fairness = audit["fairness"]
+def _fairness(audit: Mapping[str, Any], shown: Mapping[str, Any], ndcg: str) -> str:
+    fairness, gap, matched = audit["fairness"], shown["recgap"][ndcg], shown.get("matched_recgap")
     if not fairness["attribute"]:
         return "Not measured. Name a user attribute with --users and --group."
     small = len(fairness["too_small"])
     caveat = f" {small} {'group is' if small == 1 else 'groups are'} too small to tell." if small else ""
     if gap is None:
         return f"Fewer than two groups can be compared.{caveat}"
-    stated = f"RecGap is {_stated(gap)}.{caveat}"
+    alike = "" if matched is None else f", and {_stated(matched)} among users of like activity"
+    stated = f"RecGap is {_stated(gap)}{alike}.{caveat}"
     if not (pair := audit.get("beyond_chance", {}).get("gap")):
         return f"No group is clearly served worse than another. {stated}"
     low, high = (number(fairness["groups"][name][ndcg]) for name in pair)

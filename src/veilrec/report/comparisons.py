@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from veilrec.privacy.guarantee import sentence
-from veilrec.report.page import metric_name, number, render
-from veilrec.screen import table
+from veilrec.report.page import number, render
+from veilrec.screen import decimals, metric_name, table
+from veilrec.training.summary import further_measures
 
-_SHOWN = ("ndcg@10", "recall@10", "coverage@10")
+_SHOWN = ("ndcg@10", "recall@10", "mrr@10", "coverage@10")
+_TESTS = "p is that of a paired t-test of NDCG@10 against {best}, with Holm's correction for all pairs."
 
 
 def series(result: Mapping[str, Any]) -> dict[str, list[float]]:
@@ -42,12 +44,17 @@ def feedback_page(result: Mapping[str, Any]) -> str:
 
 
 def comparison_text(result: Mapping[str, Any]) -> str:
-    rows = [["", *map(metric_name, _SHOWN), "Seconds", "Chosen"]]
+    metrics = {name: found["metrics"] for name, found in result["references"].items()}
+    spec = decimals(*(own["ndcg@10"] for own in metrics.values()), least=4)
+    chances = {test["second"]: test["corrected_p"] for test in result["tests"]}
+    rows = [["", *map(metric_name, _SHOWN), "p", "Seconds", "Chosen"]]
     for name, found in result["references"].items():
-        figures = (number(found["metrics"][key], ".4f") for key in _SHOWN)
+        figures = (number(metrics[name][key], spec) for key in _SHOWN)
+        p = "<0.001" if chances.get(name, 1) < 0.001 else number(chances.get(name), ".3f")
         chosen = ", ".join(f"{setting} {value:g}" for setting, value in found["choices"].items())
-        rows.append([name, *figures, number(found["seconds"], ".1f"), chosen])
+        rows.append([name, *figures, p, number(found["seconds"], ".1f"), chosen])
+    tests = [_TESTS.format(best=test["first"]) for test in result["tests"][:1]]
     skipped = [f"Skipped: {why}" for why in result["skipped"].values()]
     notes = ["Note: The data is synthetic."] if result["data"]["synthetic"] else []
     notes += [f"Note: {note}" for found in result["references"].values() for note in found["notes"]]
-    return "\n".join([*table(rows), *skipped, *notes, result["privacy"]])
+    return "\n".join([*table(rows), *tests, *further_measures(metrics), *skipped, *notes, result["privacy"]])

@@ -5,28 +5,25 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from veilrec.evaluation.figures import Figure
-from veilrec.screen import visible
+from veilrec.screen import decimals, metric_name, visible
 
 MISSING = "\N{EN DASH}"
-_NAMES = {"ndcg": "NDCG", "er": "Target's exposure"}
 
 
-def number(value: Figure | float | None, spec: str = ".3f") -> str:
-    """`spec` is a format such as ".1%". A figure shows its value alone."""
+def number(value: Figure | float | None, spec: str = "") -> str:
+    """`spec` is a format such as ".1%". By default a small value gets more decimals."""
     if value is None:
         return MISSING
-    return format(value.value if isinstance(value, Figure) else value, spec)
+    value = value.value if isinstance(value, Figure) else value
+    return format(value, spec or decimals(value))
 
 
-def interval(value: Figure | float | None, spec: str = ".3f") -> str:
+def interval(value: Figure | float | None, spec: str = "") -> str:
     """Empty for anything but a figure with an interval."""
-    return f"{number(value.low, spec)} to {number(value.high, spec)}" if isinstance(value, Figure) else ""
-
-
-def metric_name(key: str) -> str:
-    """ndcg@10 as NDCG@10."""
-    name, at, cutoff = key.partition("@")
-    return _NAMES.get(name, name.replace("_", " ").capitalize()) + at + cutoff
+    if not isinstance(value, Figure):
+        return ""
+    spec = spec or decimals(value.value or value.high)
+    return f"{number(value.low, spec)} to {number(value.high, spec)}"
 
 
 _TEMPLATES = Environment(

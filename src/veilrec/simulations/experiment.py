@@ -14,8 +14,9 @@ from veilrec.data.dataset import Dataset
 from veilrec.data.load import load
 from veilrec.data.split import SHARED_CUT, Split
 from veilrec.errors import StorageError
-from veilrec.evaluation.accuracy import evaluate
+from veilrec.evaluation.accuracy import Scores, beside_popularity, metrics_of
 from veilrec.evaluation.health import risk_for
+from veilrec.evaluation.options import MetricOptions
 from veilrec.models.registry import trainer_name
 from veilrec.privacy.guarantee import OUTSIDE
 from veilrec.progress import Progress
@@ -38,9 +39,14 @@ class Experiment(SimulatedTraining):
     rows: dict[str, Any]
     """What an audit needs to hold out the same rows again."""
 
-    def finish(self, outcome: Outcome, void: str | None = None, **more: Any) -> Run:
+    def scores(self, outcome: Outcome, options: MetricOptions) -> dict[str, Scores]:
+        return beside_popularity(outcome.trained.model, self.split, options, outcome.named)
+
+    def finish(
+        self, outcome: Outcome, void: str | None = None, scores: dict[str, Scores] | None = None, **more: Any
+    ) -> Run:
         """Evaluate and store the run. `void` says why it is not private, and `more` goes into its result."""
-        data, trained = self.split.train, outcome.trained
+        data = self.split.train
         catalogue = self.split.on_items(outcome.named).train.catalogue
         unnamed = {"unnamed_items": len(data.catalogue) - len(catalogue)}
         parts = {
@@ -49,7 +55,7 @@ class Experiment(SimulatedTraining):
             | unnamed
             | {"synthetic": data.synthetic, "guarantee": OUTSIDE, **self.rows},
             "notes": list(self._labels()),
-            "metrics": evaluate(trained.model, self.split, outcome.named),
+            "metrics": metrics_of(scores or self.scores(outcome, MetricOptions())),
             "privacy": self.guarantee() | ({"private": False, "void": void} if void else {}),
         }
         return self.draft.finish(outcome, catalogue, self.simulation.protocol, self.started, **parts, **more)

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from veilrec.client.options import ListOptions
 from veilrec.data.options import DataOptions, TableSource
-from veilrec.evaluation.options import LimitOptions
+from veilrec.evaluation.options import CompareOptions, LimitOptions, MetricOptions
 from veilrec.training.options import TrainingSettings
 
 # These change where and how fast a run goes, but not its result.
@@ -32,6 +32,10 @@ class SplitOptions(BaseModel):
 
 class SplitSettings(SplitOptions, DataOptions):
     """All that decides which rows are trained on and which are tested."""
+
+
+class CompareSettings(SplitSettings, CompareOptions):
+    """Those of `veilrec compare`."""
 
 
 class SimulationOptions(BaseModel):
@@ -70,7 +74,7 @@ class Settings(TrainingSettings, SimulationOptions, SplitSettings):
 
     def stored(self) -> dict[str, Any]:
         """As JSON values, which `Settings` reads back."""
-        values = self.model_dump(exclude=EXECUTION)
+        values = self.model_dump(exclude={*EXECUTION, *MetricOptions.model_fields})
         return values | {"epsilon": "inf"} if math.isinf(self.epsilon) else values
 
     @model_validator(mode="after")
@@ -109,6 +113,10 @@ class Settings(TrainingSettings, SimulationOptions, SplitSettings):
                 + ("" if name == "detector" else ", or add the noise first with --noise-at")
             )
         return self
+
+
+class TrainSettings(Settings, MetricOptions):
+    """Those of `veilrec train`, which also measures the model."""
 
 
 class ComparisonOptions(LimitOptions, ListOptions):

@@ -63,30 +63,34 @@ def inputs_of(settings: BaseModel, *others: object) -> list[object]:
     return [*others, *(getattr(settings, name) for name in settings.model_fields_set)]
 
 
-def check_new_file(path: Path, inputs: Iterable[object], *, overwrite: bool, own: bool = False) -> None:
+def check_new_file(
+    path: Path, inputs: Iterable[object], *, overwrite: bool, own: bool = False, option: str = "--out"
+) -> None:
     """For before the work, which a bad --out would otherwise waste."""
-    check_output(path, inputs, overwrite=overwrite, own=own)
+    check_output(path, inputs, overwrite=overwrite, own=own, option=option)
     if not path.parent.is_dir():
         raise StorageError(f"cannot write {path}: there is no folder {path.parent}")
 
 
-def check_output(path: Path, inputs: Iterable[object] = (), *, overwrite: bool, own: bool = False) -> None:
+def check_output(
+    path: Path, inputs: Iterable[object] = (), *, overwrite: bool, own: bool = False, option: str = "--out"
+) -> None:
     """Refuse an `--out` file that would lose something. `own` says that the same command wrote it.
 
     `inputs` is whatever the command was given. Its paths count.
     """
     if path.is_dir():
-        raise StorageError(f"{path} is a folder; --out must name a file")
+        raise StorageError(f"{path} is a folder; {option} must name a file")
     real = path.resolve()
     if not own and (folder := _holder(real)):
-        raise StorageError(f"{path} belongs to the run or party in {folder}; choose another --out")
+        raise StorageError(f"{path} belongs to the run or party in {folder}; choose another {option}")
     if not path.exists():
         return
     for given in (*inputs, *(plugin.path for plugin in plugins.loaded())):
         if isinstance(given, str | Path) and _reads(Path(given).expanduser(), real, own=own):
-            raise StorageError(f"--out would replace the input {path}; choose another file")
+            raise StorageError(f"{option} would replace the input {path}; choose another file")
     if not (own or overwrite):
-        raise StorageError(f"{path} exists; choose another --out, or pass --overwrite")
+        raise StorageError(f"{path} exists; choose another {option}, or pass --overwrite")
 
 
 def _reads(given: Path, output: Path, *, own: bool) -> bool:

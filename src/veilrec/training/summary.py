@@ -1,11 +1,13 @@
 """A result in a few lines of text."""
 
 from collections.abc import Mapping
+from itertools import product
 from typing import Any
 
 from rich.filesize import decimal
 
 from veilrec.privacy.guarantee import sentence
+from veilrec.screen import decimals, metric_name, table
 
 _COLUMNS = {"ndcg@10": "NDCG@10", "recall@10": "recall@10", "coverage@10": "coverage"}
 # With fewer, the standard error is itself a guess.
@@ -74,13 +76,38 @@ def _accuracy(result: Mapping[str, Any]) -> list[str]:
     if attack := result.get("attack"):
         rows, columns = attack["runs"], _COLUMNS | {"er@10": "ER@10"}
     rows = rows | ({"popularity": metrics["popularity"]} if metrics else {})
-    width = max(map(len, rows))
+    width, spec = max(map(len, rows)), decimals(*(row.get("ndcg@10") for row in rows.values()), least=4)
     lines = [" " * width + "".join(f"{title:>11}" for title in columns.values())]
     for name, row in rows.items():
-        cells = ("" if row.get(key) is None else f"{row[key]:.4f}" for key in columns)
+        cells = ("" if row.get(key) is None else f"{row[key]:{spec}}" for key in columns)
         lines.append(f"{name:<{width}}" + "".join(f"{cell:>11}" for cell in cells))
     if "test_rows" in metrics:
         users, error = metrics["test_users"], 1.96 * metrics["ndcg@10_error"]
-        doubt = f"is uncertain by {error:.4f} (95%)" if users >= _ENOUGH_USERS else "says little"
+        doubt = f"is uncertain by {error:{spec}} (95%)" if users >= _ENOUGH_USERS else "says little"
         lines.append(f"NDCG@10 rests on {metrics['test_rows']:,} test rows of {users:,} users, and {doubt}.")
+    return lines if attack else lines + further_measures(rows)
+
+
+def further_measures(rows: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    """Tables for --cutoff and --negatives, from each method's metrics."""
+    first, lines = next(iter(rows.values())), []
+    cutoffs = sorted(int(key.partition("@")[2]) for key in first if key.startswith("recall@"))
+
+    def tabled(prefix: str, names: list[str]) -> list[str]:
+        cells = [["", "Cut-off", *map(metric_name, names)]]
+        spec = decimals(*(own[f"{prefix}ndcg@10"] for own in rows.values()), least=4)
+        for cutoff, (method, own) in product(cutoffs, rows.items()):
+            cells.append(
+                [method, str(cutoff), *(f"{own[f'{prefix}{name}@{cutoff}']:{spec}}" for name in names)]
+            )
+        return table(cells)
+
+    if len(cutoffs) > 1:
+        lines += [
+            "Over the whole catalogue:",
+            *tabled("", ["ndcg", "recall", "precision", "hit_rate", "mrr"]),
+        ]
+    if negatives := first.get("sampled_negatives"):
+        warning = f"Among {negatives:,} SAMPLED negatives, which flatters every model and can reorder them:"
+        lines += [warning, *tabled("sampled_", ["ndcg", "hit_rate", "mrr"])]
     return lines

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from veilrec.report.page import render
-from veilrec.report.study.summary import PLOTTED_PROVIDERS, Metric, Row, Summary, known_metrics
+from veilrec.report.study.summary import DAGGER, PLOTTED_PROVIDERS, Metric, Row, Summary, known_metrics
 from veilrec.screen import table, visible
 from veilrec.storage import write_atomically
 from veilrec.training.run import REPORT
@@ -26,6 +26,7 @@ _ESCAPES = str.maketrans(
     | {mark: f"{{{mark}}}" for mark in "[]*"}
     | {sign: rf"\ensuremath{{\{name}}}" for sign, name in _MATHS.items()}
     | {
+        DAGGER: r"\textdagger{}",
         "`": r"\textasciigrave{}",
         "\\": r"\textbackslash{}",
         "~": r"\textasciitilde{}",
@@ -42,7 +43,10 @@ def study_text(summary: Summary) -> str:
     for panel, rows in summary.panels.items():
         cells = [["", summary.x, *(metric.title for metric in summary.columns)]]
         for row in rows:
-            means = (" +/-".join(filter(None, row.cell(metric))) for metric in summary.columns)
+            means = (
+                summary.mark(row, metric) + " +/-".join(filter(None, summary.cell(row, metric)))
+                for metric in summary.columns
+            )
             cells.append([row.curve + " *" * (row in summary.front), summary.x_text(row), *means])
         lines += [panel] if panel else []
         lines += table(cells)
@@ -102,7 +106,7 @@ def latex_table(summary: Summary) -> str:
                 name = rf"\parbox[t]{{15em}}{{\raggedright {name}\strut}}"
             place = summary.x_text(row)
             place = r"$\infty$" if place == "inf" else escaped(place)
-            lines.append(_line([name, place, *(_cell(row, metric) for metric in columns)]))
+            lines.append(_line([name, place, *(_cell(summary, row, metric) for metric in columns)]))
     failed = [f"Cells that failed, and are left out: {len(summary.failures)}."] if summary.failures else []
     footnote = escaped(" ".join([*summary.statements, *failed]))
     lines += [
@@ -118,5 +122,8 @@ def _line(cells: list[str]) -> str:
     return " & ".join(cells) + r" \\"
 
 
-def _cell(row: Row, metric: Metric) -> str:
-    return r" $\pm$ ".join(escaped(part) for part in row.cell(metric) if part)
+def _cell(summary: Summary, row: Row, metric: Metric) -> str:
+    mean, radius = map(escaped, summary.cell(row, metric))
+    if metric.name == "ndcg" and row in summary.leaders:
+        mean = rf"\textbf{{{mean}}}"
+    return escaped(summary.mark(row, metric)) + r" $\pm$ ".join(filter(None, [mean, radius]))

@@ -8,20 +8,26 @@ from typing import Any
 
 from veilrec.errors import SettingsError
 from veilrec.evaluation.figures import Figure, Merits, unbeaten
+from veilrec.evaluation.significance import LEVEL, Contrast, Samples, contrasts
 from veilrec.report.page import MISSING, number
+from veilrec.screen import decimals
 
 PLOTTED_PROVIDERS = 2
+DAGGER = "\N{DAGGER}"
 
 
 @dataclass(frozen=True)
 class Metric:
-    """`name` is its figure's, and `better` is 1 or -1. Values are shown in multiples of `unit`."""
+    """`name` is its figure's, and `better` is 1 or -1. Values are shown in multiples of `unit`.
+
+    With no `spec`, small values get more decimals.
+    """
 
     name: str
     column: str
     title: str
     better: int
-    spec: str = ".3f"
+    spec: str = ""
     unit: float = 1
     in_table: bool = True
     logarithmic: bool = False
@@ -42,20 +48,14 @@ class Row:
     notes: tuple[str, ...] = ()
     context: str = ""
     """Within a panel, rows differ in this only if x is a setting of the data."""
+    by_user: Samples = field(default_factory=dict)
+    """Of NDCG."""
 
     def figure(self, metric: Metric) -> Figure | None:
         if metric.name == "epsilon":
             return None if self.reference else Figure(self.settings["epsilon"], math.nan, math.nan)
         own = self.figures.get(metric.column)
         return own and Figure(own.value / metric.unit, own.low / metric.unit, own.high / metric.unit)
-
-    def cell(self, metric: Metric) -> tuple[str, str]:
-        """The mean, and half the width of its interval if it has one."""
-        own = self.figure(metric)
-        if own is None:
-            return MISSING, ""
-        radius = number(own.high - own.value, metric.spec) if own.high > own.low else ""
-        return number(own, metric.spec), radius
 
 
 def known_metrics(top: int) -> dict[str, Metric]:
@@ -116,6 +116,50 @@ class Summary:
             panels.setdefault(panel, []).extend(own)
         return panels
 
+    def cell(self, row: Row, metric: Metric) -> tuple[str, str]:
+        """The mean, and half the width of its interval if it has one. A panel's column has one format."""
+        own = row.figure(metric)
+        if own is None:
+            return MISSING, ""
+        spec = metric.spec or self._specs[row.panel, metric]
+        return number(own, spec), number(own.high - own.value, spec) if own.high > own.low else ""
+
+    @cached_property
+    def _specs(self) -> dict[tuple[str, Metric], str]:
+        return {
+            (panel, metric): decimals(*(own.value for row in rows if (own := row.figure(metric))))
+            for panel, rows in self.panels.items()
+            for metric in self.columns
+        }
+
+    @cached_property
+    def tests(self) -> list[Contrast[Row]]:
+        """At each x, the federated row with the best NDCG against every other, and against the references."""
+        rivals: dict[tuple[str, str], list[Row]] = {}
+        for row in self.rows:
+            if row.by_user and not row.reference and f"ndcg@{self.top}" in row.figures:
+                rivals.setdefault((row.panel, self.x_text(row)), []).append(row)
+        pairs, family, references = [], 0, [row for row in self.rows if row.reference]
+        for rows in rivals.values():
+            best = max(rows, key=lambda row: row.figures[f"ndcg@{self.top}"].value)
+            rows += [row for row in references if (row.panel, row.context) == (best.panel, best.context)]
+            pairs += [(best, row) for row in rows if row is not best]
+            family += math.comb(len(rows), 2)
+        return contrasts({row: row.by_user for row in self.rows}, pairs, family)
+
+    @cached_property
+    def leaders(self) -> set[Row]:
+        return {test.first for test in self.tests if not test.second.reference}
+
+    @cached_property
+    def beaten(self) -> set[Row]:
+        """The federated rows whose NDCG is significantly below their leader's."""
+        clear = (test for test in self.tests if test.corrected_p < LEVEL and test.difference > 0)
+        return {test.second for test in clear if not test.second.reference}
+
+    def mark(self, row: Row, metric: Metric) -> str:
+        return DAGGER * (metric.name == "ndcg" and row in self.beaten)
+
     @property
     def axes(self) -> list[Metric]:
         return [known_metrics(self.top)[name] for name in self.pareto]
@@ -173,7 +217,13 @@ class Summary:
     @property
     def legend(self) -> str:
         first, second = (metric.title for metric in self.axes)
-        return f"Means over seeds, with 95% intervals. * is on the Pareto front of {first} and {second}."
+        legend = f"Means over seeds, with 95% intervals. * is on the Pareto front of {first} and {second}."
+        if not self.leaders:
+            return legend
+        return (
+            f"{legend} {DAGGER} is below the best federated NDCG at the same {self.x}, by a paired t-test "
+            f"over users and seeds, at p < {LEVEL} after Holm's correction."
+        )
 
     def x_text(self, row: Row) -> str:
         value = row.settings[self.x]

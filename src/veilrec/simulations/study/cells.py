@@ -1,24 +1,29 @@
 """One training and its figures."""
 
+import base64
 import functools
 import json
 import time
 import traceback
+import zlib
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from veilrec.client.ranking import Ranker
 from veilrec.data.split import Split, hold_out
 from veilrec.data.synthetic import generate
 from veilrec.errors import DataError, VeilrecError
-from veilrec.evaluation.accuracy import has_test_rows
+from veilrec.evaluation.accuracy import accuracy, has_test_rows
+from veilrec.evaluation.plan import AuditPlan
 from veilrec.evaluation.references import fitted, validation_split
 from veilrec.models.base import Model, Popularity
 from veilrec.models.references.methods import method_named
 from veilrec.models.registry import trainer_for
 from veilrec.privacy.private_sum import NoRounds
 from veilrec.privacy.query import query_class
+from veilrec.privacy.users import Users
 from veilrec.simulations.attacks.running import exposure, plan_attack, under_attack
 from veilrec.simulations.audit import figures_of, prepare
 from veilrec.simulations.study.design import NONE, CellSettings
@@ -27,7 +32,7 @@ from veilrec.simulations.training import SimulatedTraining, split_seed
 from veilrec.training.summary import held_back
 
 Record = dict[str, Any]
-"""JSON values: `metrics`, `privacy`, `choices` and `notes`, or else `error`."""
+"""JSON values: `metrics`, `privacy`, `choices`, `notes` and, but for a trial, `by_user`. Or else `error`."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +69,14 @@ class Cell:
                 model, record = self._fitted(self.reference, split)
             else:
                 model, record, split = self._trained(split)
-            record["metrics"] = self._measured(model, split) | record["metrics"]
+            ranker, plan, users = prepare(model, split, self.settings)
+            record["metrics"] = self._measured(ranker, plan, users, split) | record["metrics"]
+            if not self.validation:
+                each = accuracy(ranker.top(users, plan.top)[0], split.test, plan.top)
+                record["metrics"][f"mrr@{self.settings.top}"] = float(np.nanmean(each[f"mrr@{plan.top}"]))
+                record["by_user"] = base64.b64encode(
+                    zlib.compress(each[plan.ndcg].astype("<f4").data)
+                ).decode()
             return json.loads(json.dumps(record, allow_nan=False))
         except VeilrecError as error:
             return {"error": str(error)}
@@ -106,9 +118,10 @@ class Cell:
         model, choices = fitted(method, split.train, self.settings, self.split_seed)
         return model, {"metrics": {}, "privacy": None, "choices": choices, "notes": method.notes(split.train)}
 
-    def _measured(self, model: Model, split: Split) -> dict[str, float | None]:
+    def _measured(
+        self, ranker: Ranker, plan: AuditPlan, users: Users, split: Split
+    ) -> dict[str, float | None]:
         """The exact audit of the lists that devices would show."""
-        ranker, plan, users = prepare(model, split, self.settings)
         audit = figures_of(ranker, replace(plan, brief=self.validation), users)
         metrics = {
             name.replace(f"@{plan.top}", f"@{self.settings.top}"): own
@@ -119,6 +132,7 @@ class Cell:
         fairness, health = audit["fairness"], audit["health"]
         metrics |= {name: audit["catalogue"][name] for name in ("coverage", "gini", "novelty", "diversity")}
         metrics |= {"recgap": fairness["recgap"][plan.ndcg], "mean_risk": health["mean"]}
+        metrics["matched_recgap"] = fairness["matched_recgap"]
         metrics["cvar"] = health["cvar"][str(self.settings.alpha)]
         metrics |= {f"ndcg of {name}": own[plan.ndcg] for name, own in fairness["groups"].items()}
         metrics |= {
@@ -127,6 +141,10 @@ class Cell:
         if self.watches_target:
             metrics["target_exposure"] = exposure(ranker.top, split.train, target_of(split, self.settings))
         return metrics
+
+
+def ndcg_by_user(record: Record) -> np.ndarray:
+    return np.frombuffer(zlib.decompress(base64.b64decode(record["by_user"])), "<f4")
 
 
 def target_of(split: Split, settings: CellSettings) -> int:

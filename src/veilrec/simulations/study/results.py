@@ -11,7 +11,8 @@ import polars as pl
 from scipy.stats import t as student
 
 from veilrec.evaluation.figures import CONFIDENCE, Figure
-from veilrec.report.study.summary import Row
+from veilrec.report.study.summary import Row, Summary
+from veilrec.simulations.study.cells import ndcg_by_user
 from veilrec.simulations.study.design import CONTEXT, CellSettings, Point, describe, spelt
 from veilrec.simulations.study.schedule import Slot
 from veilrec.simulations.study.store import Store
@@ -23,6 +24,7 @@ _PRIVACY = ("unit", "trust", "noise_source")
 class Results:
     slots: Sequence[Slot]
     store: Store
+    shared_seeds: Sequence[int] = ()
 
     @cached_property
     def varied(self) -> list[str]:
@@ -103,10 +105,15 @@ class Results:
             settings=settings,
             seeds=len(records),
             figures={name: figure for name, figure in figures.items() if figure},
+            by_user={seed: ndcg_by_user(record) for slot, record in done for seed in self._seeds(slot)},
             labels=_labels(point, records[0])
             | {"tuned": "; ".join(filter(None, dict.fromkeys(tuned))) or None},
             notes=tuple(dict.fromkeys(note for record in records for note in record["notes"])),
         )
+
+    def _seeds(self, slot: Slot) -> Sequence[int]:
+        """A reference that ran once, on a split that all seeds share, stands for each of them."""
+        return self.shared_seeds if slot.point.reference and self.shared_seeds else [slot.seed]
 
     def _naming(self, point: Point) -> dict[str, Any]:
         return {"series": point.series or None, "reference": point.reference} | self._settings(point)
@@ -145,6 +152,18 @@ def summary_frame(rows: Sequence[Row], front: set[Row]) -> pl.DataFrame:
     ).fill_nan(None)
 
 
+def tests_frame(summary: Summary) -> pl.DataFrame:
+    """One line for each paired test."""
+    return _frame(
+        [
+            {"panel": test.first.panel, summary.x: test.first.settings[summary.x]}
+            | vars(test)
+            | {"first": test.first.curve, "second": test.second.curve}
+            for test in summary.tests
+        ]
+    )
+
+
 def _labels(point: Point, record: dict[str, Any]) -> dict[str, Any]:
     privacy = record.get("privacy")
     if not privacy:
@@ -173,11 +192,12 @@ def _frame(rows: list[dict[str, Any]]) -> pl.DataFrame:
 
 
 def cell_entries(results: Results) -> list[dict[str, Any]]:
-    """Every slot with its settings and its whole record, for `study.json`."""
+    """Every slot with its settings and its record, less the values of single users, for `study.json`."""
     entries = []
     for slot in results.slots:
         cell, tuned = slot.chosen(results.store) or (slot.options[0], {})
         entry = {"series": slot.point.series, "seed": slot.seed, "key": results.store.key(cell)}
         entry["tuned"] = {name: spelt(value) for name, value in tuned.items()}
-        entries.append(entry | json.loads(cell.identity()) | slot.record(results.store))
+        record = {name: own for name, own in slot.record(results.store).items() if name != "by_user"}
+        entries.append(entry | json.loads(cell.identity()) | record)
     return entries

@@ -18,7 +18,7 @@ from veilrec.report.study.output import study_text, write_report
 from veilrec.report.study.summary import Summary, check_axes
 from veilrec.simulations.options import SimulationOptions
 from veilrec.simulations.study.design import NONE, CellSettings, Point, StudyFile, points_of
-from veilrec.simulations.study.results import Results, cell_entries, summary_frame
+from veilrec.simulations.study.results import Results, cell_entries, summary_frame, tests_frame
 from veilrec.simulations.study.schedule import Slot, schedule
 from veilrec.simulations.study.sources import Sources
 from veilrec.simulations.study.store import Runner, Store
@@ -67,7 +67,7 @@ def run_study(
         with closing(Runner(sources.splits, store, execution.workers, execution.ray, progress)) as runner:
             runner.run("Tuning", [trial for slot in slots for trial in slot.trials()])
             runner.run("Cells", [(own[0], str(slot)) for slot in slots if (own := slot.chosen(store))])
-        results = Results(slots, store)
+        results = Results(slots, store, study.seeds if study.same_split else ())
         read = [{"sha256": key, "read": str(own.train.description)} for key, own in sources.splits.items()]
         summary = Summary(
             title=study.title,
@@ -136,6 +136,7 @@ def _notes(study: StudyFile, points: list[Point], sources: Sources) -> Iterator[
 
 def _write(out: Path, study: Study, results: Results, summary: Summary) -> None:
     tables = {"results": study.cells, "summary": study.summary, "tuning": results.trials()}
+    tables["tests"] = tests_frame(summary)
     for name, frame in tables.items():
         for path in (out / f"{name}.csv", out / f"{name}.parquet"):
             if frame.is_empty():

@@ -138,7 +138,7 @@ class Runner:
             left = timedelta(seconds=round((time.monotonic() - started) / done * (len(waiting) - done)))
             label, ndcg = waiting[self._store.key(cell)][1], f"ndcg@{cell.settings.top}"
             error = record.get("error")
-            outcome = f"{ndcg} {record['metrics'][ndcg]:.4f}" if error is None else f"FAILED: {error}"
+            outcome = f"{ndcg} {record['metrics'][ndcg]:.5f}" if error is None else f"FAILED: {error}"
             self._progress.say(f"{stage} {kept + done}/{everything}, {left} left  {label}: {outcome}")
 
     def _results(self, cells: list[Cell]) -> Iterator[Done]:
