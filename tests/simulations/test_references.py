@@ -140,7 +140,7 @@ def test_item_knn_follows_its_formula(split):
 def test_decay_finds_the_end_of_a_walk_that_goes_on():
     steps = [(user, (user + step) % 60, step) for user in range(120) for step in range(12)]
     walks = pl.DataFrame(steps, schema=["user", "item", "timestamp"], orient="row")
-    last = {"split": "time", "holdout": 0.1, "seed": 0}
+    last = {"split": "last", "seed": 0}
     found = veilrec.compare(walks, ["item-knn", "decayed-knn"], **last, quiet=True)["references"]
     assert found["decayed-knn"]["choices"]["decay"] < 1
     assert found["decayed-knn"]["metrics"]["ndcg@10"] == 1 > found["item-knn"]["metrics"]["ndcg@10"] + 0.1
