@@ -14,6 +14,7 @@ class Plan(TypedDict):
     model: str
     trainer: str
     clients: int
+    visits: int | None
     privacy: Section
     head: int | None
     rank: int | None
