@@ -69,8 +69,8 @@ def test_without_noise_a_deployment_has_the_simulators_sums(tmp_path, monkeypatc
     assert [entry["digest"] for entry in released] == [
         digest(journal.get(e["round"])["total"]) for e in released
     ]
-    assert model.factors.any()
-    assert np.array_equal(Store(parties.home("device-2")).model().factors, model.factors)
+    assert len(model.head)
+    np.testing.assert_equal(Store(parties.home("device-2")).model().state(), model.state())
 
 
 def test_retraining_and_audits_draw_on_the_same_ledgers(tmp_path):

@@ -64,8 +64,8 @@ def test_a_whole_training_agrees_and_says_that_its_sums_were_direct():
         veilrec.train("synthetic:users=700,items=80,rows=14000", seed=0, sums=sums, workers=1, quiet=True)
         for sums in ("protocol", "direct")
     )
-    assert real.model.factors.any()
-    np.testing.assert_allclose(direct.model.factors, real.model.factors, atol=0.01)
+    assert len(real.model.head)
+    np.testing.assert_equal(direct.model.state(), real.model.state())
     assert direct.result["privacy"] == real.result["privacy"]
     assert direct.result["cost"] | {"seconds": 0} == real.result["cost"] | {"seconds": 0}
     assert "directly" in str(direct) and "directly" not in str(real)

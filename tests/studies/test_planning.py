@@ -79,7 +79,15 @@ def test_planning_a_network_does_not_load_torch():
 
 def test_a_plan_promises_no_items_where_training_could_give_up():
     """Short histories in a wide catalogue pass the rule for a first round, but not the one for a second."""
-    planned = veilrec.plan(22_000, 12_000, history_length=9)
+    planned = veilrec.plan(22_000, 12_000, history_length=9, trainer="spectral")
     assert planned["head"] is None and "public catalogue" in planned["estimate"]
     assert [step["name"] for step in planned["steps"]][-2:] == ["item pairs", "item counts"]
-    assert veilrec.plan(22_000, 12_000, history_length=9, rounds=2)["head"] > 100
+    assert veilrec.plan(22_000, 12_000, history_length=9, trainer="spectral", rounds=2)["head"] > 100
+
+
+def test_a_plan_for_short_histories_learns_more_items_from_more_users():
+    few, some, many = (
+        veilrec.plan(users, 100_000, history_length=10) for users in (2000, 100_000, 1_000_000)
+    )
+    assert few["head"] is None and some["head"] < many["head"] / 2
+    assert many["head"] >= 10_000 and many["bytes_up_per_client"] < 7e6

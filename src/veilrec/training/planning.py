@@ -157,10 +157,10 @@ def forecast(population: Population, settings: TrainingSettings) -> dict[str, An
             "Head, rank, rounds and bytes are estimates: training chooses them from private counts. "
             f"This plan assumes a public catalogue, {population.history_length:g} items a user "
             "(--history-length), a long-tailed popularity and tastes that stand out of the noise. If the "
-            "first rounds show none, training learns no items. Choosing the items privately, and following "
-            "a trend, would each take a part of the budget. Item attributes cost none: they score every item "
-            "in a blend, and add to what devices download. "
-            "The noise is exact for these rounds."
+            "first rounds show none, training learns no items. Rounds of groups cover more items than stand "
+            "out of the noise, and this plan counts only those that do. Choosing the items privately, and "
+            "following a trend, would each take a part of the budget. Item attributes cost none: they score "
+            "every item in a blend, and add to what devices download. The noise is exact for these rounds."
         ),
     }
 
