@@ -16,7 +16,7 @@ import veilrec
 from veilrec.data.load import load
 
 DEVICES = ("cpu", "cuda")
-DIRECT, VAE = {"sums": "direct", "workers": 1}, {"model": "mult-vae"}
+DIRECT, VAE = {"sums": "direct", "workers": 1}, {"model": "mult-vae", "trainer": "dp-sgd"}
 ADVERSARY = {"adversary_column": "gender", "adversary_groups": ("F", "M")}
 SILOS = {"silos": 4, "noise_at": "silo", "start": "random", "head": 3000, "hidden": (600,), "rank": 200}
 SMALL = {"head": 418, "rank": 23, "rounds": 8}

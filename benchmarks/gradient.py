@@ -13,10 +13,10 @@ from common import data_folder
 
 import veilrec
 
-VAE, MF = {"model": "mult-vae"}, {"trainer": "dp-sgd"}
+VAE, MF = {"model": "mult-vae", "trainer": "dp-sgd"}, {"trainer": "dp-sgd"}
 RANDOM = {"start": "random"}
 TRAINERS = {
-    "spectral trainer": {},
+    "spectral trainer": {"trainer": "spectral"},
     "mult-vae": VAE,
     "mult-vae, random start": VAE | RANDOM,
     "mf, pointwise": MF,

@@ -13,7 +13,12 @@ from veilrec.privacy import query
 from veilrec.privacy.clipping import Clipped
 from veilrec.privacy.rounds import Round
 
-TRAINERS = {"spectral": {}, "mf by dp-sgd": {"trainer": "dp-sgd"}, "mult-vae": {"model": "mult-vae"}}
+TRAINERS = {
+    "blend": {},
+    "spectral": {"trainer": "spectral"},
+    "mf by dp-sgd": {"trainer": "dp-sgd"},
+    "mult-vae": {"model": "mult-vae", "trainer": "dp-sgd"},
+}
 NOISE = Round.noise
 
 

@@ -32,6 +32,7 @@ def train(label, data, *options):
         )
         result = veilrec.load(out).result
     figures = f"NDCG@10 {result['metrics']['ndcg@10']:.3f}, head {result['choices'].get('head')}"
+    figures += f", {result['cost']['bytes_up_per_client'] / 1e6:.1f} MB up"
     print(f"{label:<44}{cost}; {figures}, {result['cost']['rounds']} rounds", flush=True)
     return cost
 
@@ -98,8 +99,8 @@ class ReportTimer:
 
 
 def reports():
-    """The two rounds that ten million devices would take part in, measured on 40 of them."""
-    planned = veilrec.plan(DEVICES, CATALOGUE)
+    """The spectral trainer's two rounds for ten million devices, measured on 40 of them."""
+    planned = veilrec.plan(DEVICES, CATALOGUE, trainer="spectral")
     users, head = Users.of(generate(40, CATALOGUE, 2000).matrix), planned["head"]
     popular = np.argsort(-users.histories.sum(0))[:head]
     direction = np.full((head, 1), head**-0.5, np.float32)
