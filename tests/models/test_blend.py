@@ -6,11 +6,15 @@ from functools import cache
 from itertools import pairwise
 
 import numpy as np
+import polars as pl
 import pytest
 from scipy.sparse import csr_array
 
 from veilrec.client.screening import Screen
 from veilrec.data.dataset import Catalogue, binary_matrix
+from veilrec.data.load import load
+from veilrec.data.options import DataOptions
+from veilrec.data.split import hold_out, with_test
 from veilrec.data.synthetic import generate
 from veilrec.errors import RefusedError
 from veilrec.evaluation.accuracy import accuracy
@@ -176,8 +180,23 @@ def test_the_latest_like_counts_most_and_likes_of_one_moment_count_alike(timed):
     model = timed[0].model
     forward, backward = model.scores(in_order([np.array([0, 1]), np.array([1, 0])], ITEMS))
     assert (forward - backward)[7::TOWNS].mean() > 0 > (forward - backward)[6::TOWNS].mean()
-    tied = model.scores(Users.of(binary_matrix(np.array([0, 1]), np.array([2]), ITEMS)))[0]
-    np.testing.assert_allclose(tied, (forward + backward) / 2, atol=1e-4)
+    ordered = in_order([np.array([2, 0, 1]), np.array([2, 1, 0])], ITEMS)
+    tied = replace(
+        ordered,
+        times=csr_array((ordered.times.data.clip(max=1), ordered.times.indices, ordered.times.indptr)),
+    )
+    np.testing.assert_allclose(model.scores(tied)[0], model.scores(ordered).mean(0), atol=1e-4)
+
+
+def test_rows_that_are_held_out_at_random_are_scored_with_no_order():
+    rows = pl.DataFrame({"user": np.arange(60) // 10, "item": np.arange(60) % 17, "timestamp": np.arange(60)})
+    data, options = load(rows), DataOptions()
+    assert hold_out(data, options).scored.times is None
+    assert hold_out(data, DataOptions(split="last")).scored.times is not None
+    for place, is_later in ((3, False), (9, True)):
+        is_test = pl.col("timestamp") % 10 == place
+        assert with_test(load(rows.filter(~is_test)), rows.filter(is_test), options).is_later is is_later
+    assert townspeople("places")[0].set_aside().times is None
 
 
 def test_attributes_score_items_that_are_newer_than_the_model(timed):

@@ -21,6 +21,13 @@ class Split:
 
     train: Dataset
     test: csr_array | None
+    is_later: bool = True
+    """False if the test rows are known to be scattered through the histories."""
+
+    @property
+    def scored(self) -> Dataset:
+        """The histories to make lists from. Their order foretells only rows that come after them."""
+        return self.train if self.is_later else replace(self.train, times=None)
 
     def on_items(self, keep: np.ndarray | None) -> "Split":
         """With only the catalogue's items that a mask keeps, or with all."""
@@ -31,7 +38,7 @@ class Split:
         outside = np.pad(~keep, (0, self.test.shape[1] - len(keep)), constant_values=True)
         test = self.test[:, np.argsort(outside, kind="stable")]
         test.sort_indices()
-        return Split(self.train.keep_items(keep), test)
+        return Split(self.train.keep_items(keep), test, self.is_later)
 
 
 def hold_out(dataset: Dataset, options: DataOptions, seed: int | None = None) -> Split:
@@ -58,7 +65,8 @@ def hold_out(dataset: Dataset, options: DataOptions, seed: int | None = None) ->
     train, test = dataset.keep_interactions(~held), dataset.keep_interactions(tested).matrix
     described = train.description.noting(f"{test.nnz:,} held out ({options.split} split)")
     described = described.dropping("after the cut, of users with no earlier row", held.sum() - test.nnz)
-    return Split(replace(train, description=described), test).on_items(train.known_items())
+    split = Split(replace(train, description=described), test, is_later=times is not None)
+    return split.on_items(train.known_items())
 
 
 def _choose(
@@ -108,4 +116,9 @@ def with_test(train: Dataset, source: Any, options: DataOptions) -> Split:
     if repeats := int(known.sum()) - test.nnz:
         notes.append(f"test rows not scored, as they are also training rows: {repeats:,}")
     notes += [f"test rows dropped, {why}: {count:,}" for why, count in tested.description.dropped.items()]
-    return Split(replace(train, description=train.description.noting(*notes)), test)
+    is_later = True
+    if train.times is not None and tested.times is not None:
+        last = np.full(len(train.users), -np.inf)
+        np.fmax.at(last, train.matrix.nonzero()[0], train.times)
+        is_later = bool(np.mean(tested.times[known] < last[rows[pairs.row[known]]]) < 0.5)
+    return Split(replace(train, description=train.description.noting(*notes)), test, is_later)

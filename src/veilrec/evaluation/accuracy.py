@@ -73,7 +73,7 @@ def accuracy_of(model: Model, split: Split) -> dict[str, float]:
     """Accuracy and coverage at 10. Empty if there are no test rows."""
     if not has_test_rows(split):
         return {}
-    data = split.train
+    data = split.scored
     lists = model.top(Users.from_dataset(data))[0]
     return summarize(lists, split.test, len(data.catalogue))
 

@@ -112,9 +112,12 @@ class Users:
         return replace(self, seeds=_mix(_mix(self.seeds, salt), 0))
 
     def set_aside(self, share: float = 0.2) -> Self:
-        """These users with a random `share` of their own histories moved to `held_out`."""
+        """These users with a random `share` of their own histories moved to `held_out`.
+
+        They have no times, since the order of the rest says nothing of likes that are drawn at random.
+        """
         hidden = self.uniform_per_item() < share
-        return replace(self.keeping(~hidden), held_out=self.keeping(hidden).histories)
+        return replace(self.keeping(~hidden), held_out=self.keeping(hidden).histories, times=None)
 
     def uniform(self, count: int) -> np.ndarray:
         """`count` draws from [0, 1) for each user."""

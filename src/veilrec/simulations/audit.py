@@ -79,7 +79,7 @@ def prepare(
         provider=options.provider,
         top=min(options.top, len(data.catalogue)),
     )
-    users = Users.from_dataset(data, split.test)
+    users = Users.from_dataset(split.scored, split.test)
     return Ranker.of(model, data.catalogue, options), plan, users
 
 
@@ -101,7 +101,7 @@ def audit_run(
     if not data.matrix.nnz:
         raise DataError(f"no history has an item of the run's catalogue in {data.description}")
     if own:
-        split = Split(data, _on_catalogue(own, catalogue))
+        split = Split(data, _on_catalogue(own, catalogue), own.is_later)
     else:
         split = Split(data, None) if test is None else with_test(data, test, settings)
     progress.say(f"Read {split.train.description}")

@@ -66,6 +66,12 @@ class Experiment(SimulatedTraining):
             yield "The data is synthetic."
         if settings.split == "future" and settings.test is None:
             yield f"{SHARED_CUT}, so epsilon holds only if that time is public."
+        if (
+            self.split.train.times is not None
+            and not self.split.is_later
+            and "blend" in str(settings.trainer)
+        ):
+            yield "The test rows are not the latest, so the figures leave out order; --split last tests it."
         if settings.sums == "direct":
             yield f"Sums were computed directly, with the bounds and noise of {settings.aggregation}."
 

@@ -79,4 +79,4 @@ def _taking(split: Split, lists: np.ndarray) -> Split:
     if split.test is None:
         return Split(train, None)
     taken.resize(split.test.shape)
-    return Split(train, split.test - split.test * taken)
+    return Split(train, split.test - split.test * taken, split.is_later)

@@ -46,6 +46,8 @@ MEMORY = 0.4
 # An item is never less likely in a group than this share of what its popularity says.
 LEAST_LIFT = 0.03
 _RIDGE, _LEAST_NOISE, _MEASURE = 0.3, 1e-3, 500
+# A suspect's row is at least this many times the noise.
+SUSPECT_NOISE = 20
 
 
 @dataclass(frozen=True)
@@ -214,6 +216,8 @@ class Groups:
         if self.task.defend:
             mass = table.sum(1, keepdims=True)
             limited, is_suspect = limit_rows(mass, counts, 2 * math.hypot(self.counts.noise, noise))
+            # Shrinking the noise away leaves many rare items with a count far below their row.
+            is_suspect &= mass[:, 0] > SUSPECT_NOISE * noise
             table, self.suspects = table * (limited / mass), head[is_suspect].tolist()
         sizes, belongs, tastes = (
             table.sum(0) / table.sum(),

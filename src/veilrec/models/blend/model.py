@@ -153,10 +153,12 @@ def in_order(items: Sequence[np.ndarray], catalogue: int) -> Users:
 
 @kernel
 def decayed_likes(starts: np.ndarray, moments: np.ndarray, decays: np.ndarray) -> np.ndarray:
-    """Likes by decays. Likes of the same moment share their weight equally, so no order is made up."""
-    decayed = np.empty((len(moments), len(decays)), np.float32)
+    """Likes by decays. Those of one moment share their weight, and a history of one moment is not decayed."""
+    decayed = np.ones((len(moments), len(decays)), np.float32)
     for user in range(len(starts) - 1):
         order = starts[user] + np.argsort(-moments[starts[user] : starts[user + 1]], kind="mergesort")
+        if not len(order) or moments[order[0]] == moments[order[-1]]:
+            continue
         for column in range(len(decays)):
             first, weight, total = 0, 1.0, 0.0
             for age in range(len(order)):

@@ -187,9 +187,10 @@ def train(task: Task, *, by_steps: bool = False) -> Trained:
     rollbacks = [*learned.rollbacks, *found.rollbacks]
     if not len(model.head):
         notes.append(_TOO_THIN + _ONLY[bool(kept)])
-    rival, fraction = [Popularity.of(expected)], vote_fraction(task.sums, 1)
-    if start.reserve and better_earlier(task.sums, rival, model, start.reserve, fraction) is not None:
-        model, notes = replace(model, signals=[], weights=model.weights[:1], content=""), [spectral.NO_BETTER]
+    popular = replace(model, signals=[], weights=model.weights[:1], content="")
+    fraction = vote_fraction(task.sums, 1)
+    if start.reserve and better_earlier(task.sums, [popular], model, start.reserve, fraction) is not None:
+        model, notes = popular, [spectral.NO_BETTER]
     choices = {"rank": 0, "rounds": 0} | found.choices | learned.choices
     choices |= {"head": len(model.head), "weights": model.named_weights(), "trend": has_trend}
     evidence |= found.evidence | {"lift": lift, "weights": model.named_weights(), "decays": model.decays}
