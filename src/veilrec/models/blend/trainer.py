@@ -30,7 +30,6 @@ from veilrec.models.spectral import trainer as spectral
 from veilrec.models.spectral.counts import Counts
 from veilrec.models.spectral.memory import for_later, is_minor, most_rounds, pooled, recalled, vote_share
 from veilrec.models.spectral.plan import (
-    COUNT_SHARE_LIMITS,
     LARGEST_HEAD,
     Plan,
     check_options,
@@ -50,8 +49,6 @@ DENSE_FROM, SMALL_CATALOGUE = 8.0, 500
 WIDE_FROM, NARROW_HEAD = 5000, 560
 # Groups need this many learnable items.
 LEAST_LEARNABLE = 3
-# Counts get this much more of the budget where a like counts for more than this, as in short histories.
-SHORT_BONUS, SHORT_CEILING = 4 / 3, 0.2
 # On sparse data, gradient steps get this part of the budget for tastes.
 SPARSE_STEPS_SHARE = 0.2
 # Each signal's weight before any vote, over all its decays.
@@ -100,7 +97,6 @@ def _begin(task: Task, *, by_steps: bool) -> _Start:
     task = replace(task, sums=sums.among(habits.active))
     sums, weights = task.sums, WeightPlan.of(task.sums)
     share = count_share(sums, items)
-    share = min(share * (SHORT_BONUS if habits.ceiling > SHORT_CEILING else 1), COUNT_SHARE_LIMITS[1])
     counts, clock = Counts.ask(task, share, habits.ceiling), None
     task, counts = pooled(task, counts)
     if is_minor(task):
