@@ -34,7 +34,7 @@ LEAST_SAMPLE, SAMPLE_PER_NOISE = 3000, 400
 _ZOOM_FROM, _ZOOM_TO, _NOW, _RECENT, _AWAY = 0.2, 0.06, 0.1, 0.11, 0.13
 # There is a trend to follow if so many users came back for each who stayed.
 LEAST_RETURNS = 0.2
-TREND_SHARE, TREND_HEAD = 0.1, 1000
+TREND_SHARE, TREND_HEAD = 0.2, 1000
 # A trend is asked anew by each job. It gets up to this much more as tastes come to rest on earlier jobs.
 LATER_TREND_SHARE = 0.4
 

@@ -17,7 +17,7 @@ from veilrec.models.blend.content import among_peers
 from veilrec.models.blend.counting import denoised
 from veilrec.models.blend.queries import GroupItems, NearPairs, unit
 from veilrec.models.blend.signals import Part, Signal
-from veilrec.models.spectral.checks import is_possible, limit_rows
+from veilrec.models.spectral.checks import is_possible
 from veilrec.models.spectral.counts import Counts
 from veilrec.models.spectral.memory import is_major, recalled
 from veilrec.models.spectral.plan import LARGEST_HEAD, TIGHTEST_CAP, is_forced
@@ -46,8 +46,8 @@ MEMORY = 0.4
 # An item is never less likely in a group than this share of what its popularity says.
 LEAST_LIFT = 0.03
 _RIDGE, _LEAST_NOISE, _MEASURE = 0.3, 1e-3, 500
-# A suspect's row is at least this many times the noise.
-SUSPECT_NOISE = 20
+# An item's row of the table, over what its count explains: the most that it keeps, and what is suspect.
+ALLOWED_RATIO, SUSPECT_RATIO = 1.3, 3.0
 
 
 @dataclass(frozen=True)
@@ -214,11 +214,10 @@ class Groups:
     def _publish(self, head: np.ndarray, table: np.ndarray, noise: float) -> None:
         counts = self.expected[head]
         if self.task.defend:
-            mass = table.sum(1, keepdims=True)
-            limited, is_suspect = limit_rows(mass, counts, 2 * math.hypot(self.counts.noise, noise))
-            # Shrinking the noise away leaves many rare items with a count far below their row.
-            is_suspect &= mass[:, 0] > SUSPECT_NOISE * noise
-            table, self.suspects = table * (limited / mass), head[is_suspect].tolist()
+            mass, doubt = table.sum(1), math.hypot(self.counts.noise, noise)
+            explained = counts * np.median(mass[:_MEASURE] / counts[:_MEASURE]) + 2 * doubt
+            self.suspects = head[mass > SUSPECT_RATIO * explained].tolist()
+            table = table * np.minimum(1, ALLOWED_RATIO * explained / mass)[:, None].astype(np.float32)
         sizes, belongs, tastes = (
             table.sum(0) / table.sum(),
             table / table.sum(1, keepdims=True),

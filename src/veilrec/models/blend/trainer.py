@@ -58,6 +58,8 @@ EXACT_NEIGHBOURS_PRIOR = 2.0
 POPULARITY_PRIOR, BESIDE_FACTORS = 0.5, 0.1
 # A trend is carried on past what was seen, and makes popularity count this much more.
 TREND_GAIN, TREND_PRIOR = 1.3, 2.4
+# Neighbours and groups are those of all time, so beside a trend they have smaller priors.
+TREND_PRIORS = {"neighbours": 0.15, "group lift": 0.3}
 # These bring the scores of the spectral trainer, and the logits of gradient steps, to the prior's scale.
 _SPECTRAL_GAIN, _LOGIT_GAIN = 10.0, 0.22
 
@@ -227,6 +229,7 @@ def _unweighted(
         weight *= TREND_PRIOR
     decays = DECAYS if start.habits.is_ordered else DECAYS[:1]
     priors = PRIORS if task.sums.is_private else PRIORS | {"neighbours": EXACT_NEIGHBOURS_PRIOR}
+    priors = priors if lift is None else priors | TREND_PRIORS
     decays, earlier = (
         (recalled(task, "decays"), recalled(task, "weights")) if is_minor(task) else (decays, {})
     )
