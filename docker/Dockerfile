@@ -20,7 +20,8 @@ ENTRYPOINT ["veilrec", "deploy"]
 
 FROM party AS server
 EXPOSE 8700
-CMD ["server", ".", "--out", "run", "--stay", "--listen", "0.0.0.0:8700"]
+HEALTHCHECK --interval=30s --timeout=20s --start-period=60s CMD ["veilrec", "deploy", "health", ".", "--listen", "127.0.0.1:8700"]
+CMD ["server", ".", "--out", "runs", "--every", "30", "--listen", "0.0.0.0:8700"]
 
 FROM party AS helper
 EXPOSE 8701

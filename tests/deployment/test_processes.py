@@ -85,7 +85,7 @@ def stages():
 
 @pytest.mark.parametrize(("profile", "nodes"), [("shares", 3), ("ckks", 1)])
 def test_the_images_commands_run_a_federation_without_torch(tmp_path, profile, nodes):
-    parties = Parties(tmp_path / "federation", nodes=nodes, aggregation=profile, rounds=1)
+    parties = Parties(tmp_path / "federation", nodes=nodes, aggregation=profile, trainer="spectral", rounds=1)
     services = yaml.safe_load((ROOT / "docker/compose.yaml").read_text())["services"]
     with contextlib.ExitStack() as stack:
         running, checks = {}, {}
@@ -95,8 +95,13 @@ def test_the_images_commands_run_a_federation_without_torch(tmp_path, profile, n
             health = json.loads(stage["HEALTHCHECK"].partition("CMD ")[2])
             assert (stage["USER"], stage["WORKDIR"]) == ("10001:10001", mount)
             assert service["healthcheck"]["test"] == ["CMD", *health]
-            if profile in service.get("profiles", [profile]) and (parties.folder / name).exists():
-                command = json.loads(stage["ENTRYPOINT"]) + json.loads(stage["CMD"])
+            if (parties.folder / name).exists():
+                words = service.get("command", json.loads(stage["CMD"]))
+                command = json.loads(stage["ENTRYPOINT"]) + [
+                    re.sub(r"\$\{\w+:-(.*)}", r"\1", w) for w in words
+                ]
+                here = dict.fromkeys(["server:8700", "127.0.0.1:8700"], parties.federation.server.address)
+                command, health = ([here.get(word, word) for word in own] for own in (command, health))
                 if "EXPOSE" in stage:
                     # A container listens on all its networks. Here, that must be loopback alone.
                     assert command[-2:] == ["--listen", f"0.0.0.0:{stage['EXPOSE']}"]
@@ -115,6 +120,9 @@ def test_the_images_commands_run_a_federation_without_torch(tmp_path, profile, n
                 assert checking.wait(TIMEOUT) == 0
         if sys.platform == "linux":
             assert not re.search("libtorch|polars", Path(f"/proc/{running['device-1'].pid}/maps").read_text())
+        for party in running.values():
+            party.terminate()
+        assert [party.wait(TIMEOUT) for party in running.values()] == [0] * len(running)
     if profile == "shares":
         with process(*checks["helper"]) as checking:
             assert checking.wait(TIMEOUT) == 1

@@ -100,6 +100,15 @@ def test_a_device_pays_only_for_a_round_that_has_a_place_for_it(tmp_path):
         assert result.result()[1].accepted == 2
 
 
+def test_a_host_pays_as_a_whole_however_few_of_its_ids_report(tmp_path):
+    parties = Parties(tmp_path / "federation", nodes=1, min_cohort=2)
+    round_ = parties.round(share=1, cohort=2)
+    with parties.aggregators(), opened(parties, round_) as (_, result):
+        assert sync(parties, "device-1").reports == result.result()[1].accepted == 2
+    for party in ("server", "helper"):
+        assert parties.home(party).ledger.able(range(4), round_.charge).tolist() == [False] * 3 + [True]
+
+
 def test_a_few_devices_of_many_release_nothing(tmp_path):
     parties = Parties(tmp_path / "federation", min_cohort=2)
     round_ = parties.round(cohort=50_001)

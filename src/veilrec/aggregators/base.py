@@ -101,9 +101,10 @@ class Aggregator:
                 require_cohort(self.protocol, len(clients))
                 if len(clients) > round_.cohort:
                     raise RefusedError(f"round {round_.index} has more reports than it was planned for")
+                payers = clients if self.enrolment is None else self.enrolment.payers(clients)
                 if self._folder:
-                    self._folder.federation.admit(round_, self.ledger, clients)
-                self.ledger.charge(round_.key, round_.charge.by(clients))
+                    self._folder.federation.admit(round_, self.ledger, payers)
+                self.ledger.charge(round_.key, round_.charge.by(payers))
                 total = add_noise(round_.aggregator_noise(self.randomness))
                 self.journal.put(
                     round_.key, entry := {"request": _id(round_.digest, clients), "total": total}

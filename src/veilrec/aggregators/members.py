@@ -2,7 +2,7 @@
 
 import sqlite3
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -70,6 +70,12 @@ class Members(Mapping[int, bytes]):
 
     def clients_of(self, node: Holder) -> dict[int, int]:
         return client_sizes(node.first, node.users, silos=self._folder.federation.protocol.silos)
+
+    def payers(self, clients: Collection[int]) -> set[int]:
+        """With every other client of their nodes, since any user of a host can be behind any of its ids."""
+        with self._lock:
+            nodes = {self._clients[client] for client in clients if client in self._clients}
+        return {*clients, *(client for node in nodes for client in self.clients_of(node))}
 
     def __getitem__(self, client: int) -> bytes:
         with self._lock:

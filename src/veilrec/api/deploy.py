@@ -140,6 +140,7 @@ def server(
     epsilon: float | None = None,
     stay: bool = False,
     every: float | None = None,
+    items: str | Path | None = None,
     **options: Unpack[keywords.Job],
 ) -> Run:
     """Train once, and send the model to the devices.
@@ -149,11 +150,15 @@ def server(
         epsilon: Spend less than the federation allows a run.
         stay: Never return, and keep serving the model to devices that come later.
         every: Never return, and start a job this many days after the last. `out` gets a folder for each.
+        items: With `every`, a table that is read before each job and becomes the catalogue.
     """
     from veilrec.server.jobs import train, train_regularly
 
     if every is not None:
-        train_regularly(_open(folder, "server"), Path(out), parse(JobOptions, options), every, epsilon)
+        table = None if items is None else Path(items)
+        train_regularly(_open(folder, "server"), Path(out), parse(JobOptions, options), every, epsilon, table)
+    if items is not None:
+        raise SettingsError("--items needs --every; for one change, use `veilrec deploy catalogue`")
     return train(_open(folder, "server"), Path(out), parse(JobOptions, options), epsilon, stay=stay)
 
 

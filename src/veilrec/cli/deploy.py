@@ -108,11 +108,14 @@ def server(
             metavar="DAYS", help="Keep serving, and train this often. --out gets a folder for each run."
         ),
     ] = None,
+    items: Annotated[
+        Path | None, typer.Option(help="With --every, a table that becomes the catalogue before each job.")
+    ] = None,
     **options: Any,
 ) -> None:
     """Train and serve the model to the devices. Another --out trains again, on the same ledgers."""
     _stop_on_sigterm(0 if stay or every else 128 + signal.SIGTERM)
-    print(deploy.server(folder, out, epsilon=epsilon, stay=stay, every=every, **options))
+    print(deploy.server(folder, out, epsilon=epsilon, stay=stay, every=every, items=items, **options))
     print(f"Stored in {out}")
 
 

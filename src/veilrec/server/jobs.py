@@ -20,6 +20,7 @@ from veilrec.aggregators.rpc import Remote
 from veilrec.crypto.randomness import Randomness
 from veilrec.errors import (
     BudgetError,
+    DataError,
     RefusedError,
     SettingsError,
     StorageError,
@@ -36,6 +37,7 @@ from veilrec.privacy.rounds import ProtocolTerms
 from veilrec.protocol.folder import PartyFolder
 from veilrec.protocol.keys import Document
 from veilrec.protocol.options import JobOptions, listen
+from veilrec.server.changes import change_catalogue
 from veilrec.server.port import Port
 from veilrec.server.rounds import NOBODY, DurableCollector, round_seconds
 from veilrec.server.sizing import run_rounds
@@ -275,9 +277,17 @@ def train(
 
 
 def train_regularly(
-    folder: PartyFolder, out: Path, options: JobOptions, days: float, epsilon: float | None = None
+    folder: PartyFolder,
+    out: Path,
+    options: JobOptions,
+    days: float,
+    epsilon: float | None = None,
+    items: Path | None = None,
 ) -> NoReturn:
-    """Serve for ever. A job starts `days` after the last one ended, in the next numbered folder of `out`."""
+    """Serve for ever. A job starts `days` after the last one ended, in the next numbered folder of `out`.
+
+    Before each job, the table `items` becomes the catalogue.
+    """
     if not 0 < days <= _LONGEST_DAYS:
         raise SettingsError(f"--every takes a number of days above 0 and at most {_LONGEST_DAYS:,}")
     if (out / SETTINGS).exists():
@@ -290,10 +300,12 @@ def train_regularly(
                 server.serve(own_run(folder, out / f"{last:06}"))
                 time.sleep(max(0, (out / f"{last:06}" / RESULT).stat().st_mtime + seconds - time.time()))
             try:
+                if items and not unfinished(folder):
+                    change_catalogue(folder, items)
                 _finished(server, _next_run(folder, out, last), epsilon)
                 complaint = ""
-            except (RefusedError, UnreachableError) as error:
-                # Devices that join later may make the job possible.
+            except (DataError, RefusedError, UnreachableError) as error:
+                # Devices that join later may make the job possible, and the table may be mended.
                 if str(error) != complaint:
                     folder.log("waiting", reason=(complaint := str(error)))
                 time.sleep(min(seconds, _RETRY_SECONDS))

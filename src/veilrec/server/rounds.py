@@ -132,7 +132,7 @@ class DurableCollector:
             bytes_up=tally.received_bytes,
             bytes_down=(len(offer.round) + len(query) + len(round_key)) * len(open_.reported),
             asked=round_.cohort,
-            reporters=participation.pack(tally.accepted),
+            reporters=participation.pack(self._members.payers(tally.accepted)),
         )
         return {
             "closed": self._leader.close(tally),

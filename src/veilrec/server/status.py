@@ -21,6 +21,8 @@ class Status(TypedDict, total=False):
     role: str
     federation: str
     version: int
+    head: str
+    unsigned: list[int]
     items: int
     unit: str
     aggregation: str
@@ -48,6 +50,8 @@ def status(folder: PartyFolder) -> Status:
         "role": folder.role,
         "federation": folder.fingerprint,
         "version": federation.version,
+        "head": federation.head,
+        "unsigned": list(federation.unsigned),
         "items": len(federation.items) - len(federation.retired),
         "unit": folder.unit,
         "aggregation": federation.protocol.aggregation,
@@ -79,7 +83,8 @@ def status(folder: PartyFolder) -> Status:
 def status_text(found: Status) -> str:
     lines = [
         f"{found['role']} of federation {found['federation']}, under {found['aggregation']}",
-        f"Terms: version {found['version']}, with {found['items']:,} items",
+        f"Terms: version {found['version']}, with {found['items']:,} items: {found['head']}",
+        *(f"WARNING: version {own} was taken without a lost party's signature" for own in found["unsigned"]),
         f"Budget: epsilon {found['total_epsilon']} in all, and at most {found['run_epsilon']} a run",
         f"Spent in {found['rounds_paid']} rounds: {sentence(found['privacy'])}",
         found["unit"],
