@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import numba
+import numba.cpython.hashing  # it defines symbols that cached code may use
 from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 
 _IMPORT = re.compile(r"^(?:from ([\w.]+) )?import (\([^)]*\)|.*)", re.MULTILINE)
 
@@ -30,6 +32,12 @@ class _Cache(FunctionCache):
         super().__init__(function)
         # numba watches the kernel's own file alone, yet builds in the kernels and constants that it imports.
         self._cache_file._source_stamp = _source_digest(function.__module__)
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        """numba would first import its whole compiler, which takes 40 MB and is of no use to cached code."""
+        rtsys.initialize(target_context)
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(sig, target_context)
 
     def _guard_against_spurious_io_errors(self) -> Any:
         """A full disk, or another user's cache, costs only time."""

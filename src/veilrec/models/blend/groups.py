@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
+import scipy
 from scipy import sparse
-from scipy.linalg import eigh
 from scipy.sparse import csr_array
 
 from veilrec.models.base import Task
@@ -250,7 +250,7 @@ def _is_possible(released: NoisySum) -> bool:
 def _first_groups(pairs: np.ndarray, count: int) -> np.ndarray:
     """Spherical k-means on the pairs' top eigenvectors, from strong and distant items."""
     size = len(pairs)
-    values, vectors = eigh(pairs, subset_by_index=(max(0, size - count // 2 - 1), size - 1))
+    values, vectors = scipy.linalg.eigh(pairs, subset_by_index=(max(0, size - count // 2 - 1), size - 1))
     vectors = vectors * np.sqrt(np.maximum(values - values[0], 0))
     directions, strength = unit(vectors), np.linalg.norm(vectors, axis=1) + 1e-12
     centres, nearest = np.zeros((count, len(values)), np.float32), np.full(size, -1.0)

@@ -5,9 +5,9 @@ from functools import cached_property
 from typing import Annotated, cast
 
 import numpy as np
+import scipy
 from pydantic import Field
 from scipy.sparse import csr_array
-from scipy.special import expit
 
 from veilrec.models.blend.model import Blend
 from veilrec.models.factors import unit_rows
@@ -223,7 +223,7 @@ def contests(
     """
     gaps = features[np.arange(len(ranks)), ranks, None] - features
     gains = 1 / np.log2(2 + np.arange(features.shape[1], dtype=np.float32))
-    return gaps, np.abs(gains[ranks, None] - gains) * (lists >= 0), expit(-gaps @ weights)
+    return gaps, np.abs(gains[ranks, None] - gains) * (lists >= 0), scipy.special.expit(-gaps @ weights)
 
 
 def unit(rows: np.ndarray) -> np.ndarray:

@@ -3,8 +3,7 @@
 import math
 
 import numpy as np
-from scipy.linalg import eigvalsh
-from scipy.stats import median_abs_deviation, siegelslopes
+import scipy
 
 from veilrec.privacy.private_sum import NoisySum
 
@@ -21,7 +20,7 @@ def is_possible(released: NoisySum, cap: float) -> bool:
     With its diagonal, such a sum is positive semidefinite, and has a trace of at most one a user. Verified
     reports always pass; this catches forgeries where reports cannot be verified.
     """
-    values = eigvalsh(released.parts[0])
+    values = scipy.linalg.eigvalsh(released.parts[0])
     noise = released.noise_std * (2 * math.sqrt(len(values)) + 8) + 1e-3 * released.users
     return bool(
         values[0] >= -noise - cap**2 * released.users
@@ -36,9 +35,13 @@ def limit_rows(loadings: np.ndarray, counts: np.ndarray, noise: float) -> tuple[
     """
     sizes, log_counts = np.log(np.linalg.norm(loadings, axis=1) + 1e-12), np.log(counts)
     sample = slice(None, None, math.ceil(len(counts) / _FITTED_ITEMS))
-    slope = siegelslopes(sizes[sample], log_counts[sample]).slope if np.ptp(log_counts[sample]) else 0.0
+    slope = (
+        scipy.stats.siegelslopes(sizes[sample], log_counts[sample]).slope
+        if np.ptp(log_counts[sample])
+        else 0.0
+    )
     excess = sizes - slope * log_counts
     excess -= np.median(excess)
-    spread = np.maximum(max(median_abs_deviation(excess, scale="normal"), 0.05), noise / counts)
+    spread = np.maximum(max(scipy.stats.median_abs_deviation(excess, scale="normal"), 0.05), noise / counts)
     scale = np.exp(-np.maximum(excess - ALLOWED * spread, 0)).astype(np.float32)
     return loadings * scale[:, None], excess > np.maximum(SUSPECT * spread, math.log(LEAST_SUSPECT_RATIO))

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
-from scipy.linalg import eigh
+import scipy
 
 from veilrec.privacy.private_sum import NoisySum
 
@@ -134,7 +134,7 @@ class Evidence:
         """A starting point for a fit, from the eigenvectors of this sum alone."""
         size, noise = len(self.pairs), self.threshold
         gram = self.pairs / self.gain + np.diag(energy[self.rows] / 4)
-        values, vectors = eigh(gram, subset_by_index=(size - rank, size - 1))
+        values, vectors = scipy.linalg.eigh(gram, subset_by_index=(size - rank, size - 1))
         loadings = np.zeros((len(energy), rank), np.float32)
         sizes = np.sqrt(np.maximum(values - noise, noise / 20))
         loadings[self.rows] = self.stretch.undo(vectors * sizes)[:, ::-1]

@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
-from scipy.linalg import eigh
-from scipy.optimize import minimize
+import scipy
 
 from veilrec.models.spectral.evidence import Evidence
 
@@ -59,7 +58,7 @@ class Curved:
     def factors(self, rank: int) -> np.ndarray:
         """The flat loadings that come closest, strongest first."""
         size = len(self.gram)
-        values, vectors = eigh(self.gram, subset_by_index=(size - rank, size - 1))
+        values, vectors = scipy.linalg.eigh(self.gram, subset_by_index=(size - rank, size - 1))
         return np.ascontiguousarray((vectors * np.sqrt(np.maximum(values, 0)))[:, ::-1])
 
 
@@ -93,7 +92,9 @@ def fit(
         return loss, ((gradient + shrinking) * step).ravel().astype(float)
 
     options = {"maxiter": ITERATIONS, "maxcor": 6}
-    best = minimize(objective, (start / step).ravel(), jac=True, method="L-BFGS-B", options=options).x
+    best = scipy.optimize.minimize(
+        objective, (start / step).ravel(), jac=True, method="L-BFGS-B", options=options
+    ).x
     vectors, singular, _ = np.linalg.svd(best.reshape(start.shape).astype(np.float32) * step, False)
     return vectors * singular
 

@@ -10,10 +10,8 @@ from itertools import islice
 from typing import Self
 
 import numpy as np
-from scipy.linalg import solve
-from scipy.optimize import nnls
+import scipy
 from scipy.sparse import diags_array
-from scipy.stats import rankdata
 
 from veilrec.data.dataset import Catalogue
 from veilrec.data.labels import label_matrix, magnitudes
@@ -46,7 +44,7 @@ class View:
         """How alike each two of `items` are, from 0 to 1."""
         values = [self.column[item] for item in items]
         if self.is_ordered:
-            ranks = rankdata(magnitudes(values), nan_policy="omit")
+            ranks = scipy.stats.rankdata(magnitudes(values), nan_policy="omit")
             quantiles = (ranks / max(1, np.isfinite(ranks).sum())).astype(np.float32)
             return np.nan_to_num(np.exp(-np.abs(quantiles[:, None] - quantiles) / _QUANTILE_REACH))
         labels = label_matrix(self.name, values)
@@ -76,7 +74,7 @@ class ItemPrior:
         normal = (design @ design.T).astype(float) + 2 / first.gain**2 * np.eye(len(views))
         root = np.linalg.cholesky(normal + 1e-5 * np.diag(normal.diagonal()))
         target = design @ beyond_popularity(first.pairs[:size, :size]) / first.gain
-        weights = nnls(root.T, solve(root, target))[0]
+        weights = scipy.optimize.nnls(root.T, scipy.linalg.solve(root, target))[0]
         weights = np.maximum(weights - np.sqrt(2 / normal.diagonal()) / first.gain, 0)
         pooled = float(weights @ [_pooling(kernel) for kernel in kernels])
         kept = tuple((view, float(weight)) for view, weight in zip(views, weights, strict=True) if weight)
@@ -106,7 +104,7 @@ class ItemPrior:
         """
         known, sizes = len(loadings), np.linalg.norm(loadings, axis=1, keepdims=True) + 1e-12
         kernel = 1 + self.kernel(items)[:, :known] / sum(weight for _, weight in self.views)
-        directions = kernel[known:] @ solve(kernel[:known] + np.eye(known), loadings / sizes)
+        directions = kernel[known:] @ scipy.linalg.solve(kernel[:known] + np.eye(known), loadings / sizes)
         powers = np.column_stack([np.ones(len(items)), np.log(counts / counts[:known].mean())])
         expected = np.exp(powers[known:] @ np.linalg.lstsq(powers[:known], np.log(sizes))[0])
         agreement = np.linalg.norm(directions, axis=1, keepdims=True)
