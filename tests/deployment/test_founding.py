@@ -15,6 +15,7 @@ from parties import PATIENT, Parties
 from support import command
 
 from veilrec import deploy
+from veilrec.aggregators.members import Members
 from veilrec.cli.deploy import commands
 from veilrec.errors import RefusedError, SettingsError, StorageError
 from veilrec.privacy.ledger import Ledger
@@ -141,7 +142,7 @@ def test_keys_names_and_client_ids_are_never_reused(parties):
     with pytest.raises(SettingsError, match="no node named"):
         revoke(parties.folder, ["device-1", "nobody"])
     enrol(parties.folder, ["host"], 2)
-    assert list(parties.home("helper").enrolment().signing_keys) == [0, 1, 3, 4]
+    assert list(Members(parties.home("helper"))) == [0, 1, 3, 4]
 
 
 @given(st.text(max_size=20) | st.from_regex(r"\A(\[::1\]|[a-z.:/]{0,9}):[0-9]{1,6}\Z"))

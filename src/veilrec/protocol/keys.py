@@ -76,7 +76,8 @@ class Node(Document):
     name: Annotated[str, Field(pattern=NAME)]
     first: ClientId
     users: Annotated[int, Field(ge=1, le=MAX_USERS_EACH)]
-    node_key: bytes
+    node_key: bytes = b""
+    """Version 0.1.0 connected with it."""
     signing_key: Annotated[bytes, Field(min_length=32, max_length=32)]
     revoked: bool = False
 
@@ -94,7 +95,7 @@ class Enrolled(Document):
         nodes = self.nodes
         if any(before.first + before.users > after.first for before, after in pairwise(nodes)):
             raise ValueError("two nodes have the same client id")
-        if not len(nodes) == len({node.name for node in nodes}) == len({node.node_key for node in nodes}):
+        if not len(nodes) == len({node.name for node in nodes}) == len({node.signing_key for node in nodes}):
             raise ValueError("two nodes have the same name or key")
         if self.clients > MAX_CLIENTS:
             raise ValueError(f"it has over {MAX_CLIENTS:,} clients")
@@ -107,14 +108,7 @@ class Enrolled(Document):
     @cached_property
     def active(self) -> dict[bytes, Node]:
         """The nodes that are not revoked, by the key with which they connect."""
-        return {node.node_key: node for node in self.nodes if not node.revoked}
-
-    @cached_property
-    def signing_keys(self) -> dict[int, bytes]:
-        return {client: node.signing_key for node in self.active.values() for client in self.clients_of(node)}
-
-    def clients_of(self, node: Node) -> dict[int, int]:
-        return client_sizes(node.first, node.users, silos=self.silos)
+        return {node.signing_key: node for node in self.nodes if not node.revoked}
 
 
 KEYS, TLS, CARD = "keys.json", "tls.pem", "card.json"
@@ -145,8 +139,6 @@ class Keys(Document):
         own = {"server": [self.verify], "aggregator": [self.signing, self.sealing], "client": [self.signing]}
         if any(len(key) != KEY_BYTES for key in own[self.role]):
             raise ValueError(f"a key is not {KEY_BYTES} bytes long")
-        if self.node:
-            serialization.load_pem_private_key(self.node, None)
         return self
 
 

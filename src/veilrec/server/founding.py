@@ -14,7 +14,6 @@ from veilrec.data.attributes import read_attributes, read_risk
 from veilrec.data.dataset import Catalogue, canonical_order
 from veilrec.data.options import DataOptions, table_reading
 from veilrec.errors import DataError, SettingsError
-from veilrec.flower.wire import new_node_key
 from veilrec.privacy.accounting import Budget, default_delta
 from veilrec.protocol.federation import FEDERATION, Federation, protocol_keys, verify_key_label
 from veilrec.protocol.folder import UPDATES, PartyFolder
@@ -211,13 +210,12 @@ def _check_room(delta: float, users: int, clients: int) -> None:
 
 
 def _new_node(folder: Path, name: str, first: int, users: int) -> Node:
-    node_key, node_public = new_node_key()
     signing_key, signing_public = signing.new_key_pair()
     new_folder(folder / name)
-    keys = Keys(role="client", node=node_key, signing=signing_key, first=first, users=users)
+    keys = Keys(role="client", signing=signing_key, first=first, users=users)
     keys.write(folder / name / KEYS, secret=True)
     _settle(folder, folder / name)
-    return Node(name=name, first=first, users=users, node_key=node_public, signing_key=signing_public)
+    return Node(name=name, first=first, users=users, signing_key=signing_public)
 
 
 def _settle(folder: Path, party: Path) -> None:
