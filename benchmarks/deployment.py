@@ -13,7 +13,7 @@ whose app imports torch and does nothing else. It also gives each node's peak me
 fleet: devices each join, sync once and leave for good, while the server and the helper are killed in turn.
 latency: a round with a relay that adds 40 ms each way between server and helper, against one that adds none.
 slow-link: one sync with a model and a report of 6 MB each, over a slow link that is cut once in each.
-memory: a device's peak resident memory over a whole run of the default trainer.
+memory: a device's peak resident memory over a whole run, with the default trainer and with item pairs.
 """
 
 import argparse
@@ -348,9 +348,9 @@ def slow_link(folder, arguments):
 def memory(folder, arguments):
     data = load("synthetic:users=300,items=1700,rows=30000")
     one_user = data.keep_users(np.arange(len(data.users)) == 0)
-    # So little noise that one user's run has every kind of round. The first run may compile.
-    for run in ("first", "second"):
-        released, peak = deploy(folder / run, one_user, 1, min_cohort=1, epsilon=1000, head=HEAD)
+    # With no noise, one user's run has item pairs too. Run it twice, since the first run compiles.
+    for run, settings in (("default", {}), ("pairs", {"trainer": "spectral", "epsilon": "inf", "rounds": 1})):
+        released, peak = deploy(folder / run, one_user, 1, min_cohort=1, head=HEAD, **settings)
         print(f"{run} run: {peak:.0f} MB over {', '.join(dict.fromkeys(own['name'] for own in released))}")
 
 
