@@ -207,8 +207,12 @@ class Ledger:
     def _write(self, budget: Budget, charges: dict[str, Charge]) -> None:
         if self._path:
             entries = {key: charge.model_dump(exclude_none=True) for key, charge in charges.items()}
-            fields = {"epsilon": json_number(budget.epsilon), "delta": budget.delta, "charges": entries}
-            fields["forfeited"] = self.forfeited
+            fields = {
+                "epsilon": json_number(budget.epsilon),
+                "delta": budget.delta,
+                "charges": entries,
+                "forfeited": self.forfeited,
+            }
             write_json(self._path, fields | {"checksum": _checksum(fields)}, version=2)
         self.budget, self.charges = budget, charges
 

@@ -139,7 +139,7 @@ class Chain(Document):
         fields["protocol"] = first.protocol.model_copy(update=keys | {"federation": head})
         fields |= {"items": items, "item_attributes": columns, "retired": sorted(retired)}
         try:
-            return Federation(**fields | {"version": len(self.updates)})
+            return Federation.model_validate(fields | {"version": len(self.updates)})
         except ValidationError as error:
             raise RefusedError(f"the updates give impossible terms: {error.errors()[0]['msg']}") from error
 
