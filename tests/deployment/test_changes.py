@@ -225,6 +225,9 @@ def test_every_helper_must_sign_a_change_of_keys(tmp_path):
     parties.accept("server")
     assert parties.home("server").federation.version == 0
     parties.accept("helper-1", "server", "new")
+    # It has signed too, but holds the old challenge key for as long as it runs.
+    with pytest.raises(RefusedError, match="stop this helper"):
+        parties.spread("helper-2")
     assert parties.spread() == [True] * 3 and parties.federation.aggregators[1] == Card.read(card)
 
 
