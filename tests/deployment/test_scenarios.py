@@ -1,14 +1,15 @@
 """A federation's life over real TLS: helpers come and go, parties are restored, and periods pass."""
 
 import shutil
-import time
 
 import pytest
 from cluster import free_address
 from test_embedding import Shop
 
 from veilrec import Device, deploy
-from veilrec.errors import BudgetError, StorageError, UnreachableError, VeilrecError
+from veilrec.errors import BudgetError, StorageError, UnreachableError
+from veilrec.protocol.federation import Federation
+from veilrec.protocol.folder import PartyFolder
 
 
 @pytest.fixture(autouse=True)
@@ -43,7 +44,7 @@ def test_a_helper_is_replaced_and_then_lost_and_the_budget_goes_on(tmp_path):
     shop.helper = card.parent
     for party in (shop.server, shop.helper):
         deploy.accept(party, proposal, lost=True)
-    with shop.listening(), pytest.raises(VeilrecError, match="new invitation"):
+    with shop.listening(), pytest.raises(UnreachableError, match="new invitation"):
         devices[0].sync()
     assert devices[0].status()["version"] == 1 and len(devices[0].recommend(top=3)) == 3
     deploy.invite(shop.server, tmp_path / "newer.json")
@@ -80,15 +81,15 @@ def test_every_party_is_restored_from_before_a_job_and_nobody_pays_twice(tmp_pat
 
 
 def test_a_new_period_brings_a_new_budget_and_every_output_names_the_unit(tmp_path, monkeypatch):
-    shop, clock = Shop(tmp_path, period_days=30), time.time
+    shop, period_of = Shop(tmp_path, period_days=30), Federation.period_of
     devices = joined(shop, "ab")
     shop.train("first", devices)
     with pytest.raises(BudgetError):
         shop.train("second", devices)
-    monkeypatch.setattr(time, "time", lambda: clock() + 61 * 86_400)
+    monkeypatch.setattr(Federation, "period_of", lambda terms, now: period_of(terms, now + 61 * 86_400))
     deploy.catalogue(shop.server, shop.catalogue(18))
     run = shop.train("second", devices)
-    assert {charge.period for charge in run.ledger.charges.values()} == {1}
+    assert {charge.period for charge in PartyFolder(devices[0].folder).ledger.charges.values()} == {0, 1}
     assert spent(shop.server, shop.helper, devices[0].folder) == pytest.approx([4] * 3, rel=0.02)
     units = run.result["privacy"]["unit"], devices[0].status()["privacy"]["unit"]
     assert units == ("user and period of 30 days",) * 2 and "per user and period of 30 days" in str(run)

@@ -153,15 +153,16 @@ class Participant:
         try:
             with _connected(folder, server, proxy, **options) as connection:
                 return self._contact(connection, waits=waits, defer=defer)
-        except UnknownServer:
+        except UnknownServer as error:
             # The server's keys may have changed. Then there is an update, which the old keys have signed.
-            with (
-                contextlib.suppress(RefusedError),
-                _connected(folder, server, proxy, is_pinned=False) as stranger,
-            ):
-                if folder.update(stranger.terms(folder.federation.version)):
-                    return self._visit(server, proxy, waits=waits, defer=defer, **options)
-            raise
+            try:
+                with _connected(folder, server, proxy, is_pinned=False) as stranger:
+                    is_updated = folder.update(stranger.terms(folder.federation.version))
+            except RefusedError as cause:
+                raise UnknownServer(f"{error}; its terms are refused: {cause}") from cause
+            if not is_updated:
+                raise
+            return self._visit(server, proxy, waits=waits, defer=defer, **options)
 
     def _contact(self, connection: Connection, *, waits: bool = False, defer: bool = False) -> Synced:
         synced, notice = Synced(), self._ask(connection, waits=waits)

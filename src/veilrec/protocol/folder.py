@@ -166,7 +166,9 @@ class PartyFolder:
         given = Terms.parse(terms)
         # A running helper would answer under its old challenge key, and after a restart under the new.
         if self.role != "client" and self.preview(given).keyed_at != self.federation.keyed_at:
-            raise RefusedError(f"the keys have changed; stop this {self.role}, and run `veilrec deploy accept`")
+            raise RefusedError(
+                f"the keys have changed; stop this {self.role}, and run `veilrec deploy accept`"
+            )
         return self.take(given)
 
     def preview(self, terms: Terms, vouched: str | None = None) -> Federation:
