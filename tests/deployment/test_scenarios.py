@@ -7,7 +7,7 @@ from cluster import free_address
 from test_embedding import Shop
 
 from veilrec import Device, deploy
-from veilrec.errors import BudgetError, StorageError, UnreachableError
+from veilrec.errors import BudgetError, RefusedError, StorageError, UnreachableError
 from veilrec.protocol.federation import Federation
 from veilrec.protocol.folder import PartyFolder
 
@@ -88,6 +88,8 @@ def test_a_new_period_brings_a_new_budget_and_every_output_names_the_unit(tmp_pa
         shop.train("second", devices)
     monkeypatch.setattr(Federation, "period_of", lambda terms, now: period_of(terms, now + 61 * 86_400))
     deploy.catalogue(shop.server, shop.catalogue(18))
+    with pytest.raises(RefusedError, match="gained items"):
+        deploy.audit(shop.server, tmp_path / "first", epsilon=1)
     run = shop.train("second", devices)
     assert {charge.period for charge in PartyFolder(devices[0].folder).ledger.charges.values()} == {0, 1}
     assert spent(shop.server, shop.helper, devices[0].folder) == pytest.approx([4] * 3, rel=0.02)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from veilrec.crypto.randomness import Randomness
+from veilrec.errors import RefusedError
 from veilrec.evaluation.plan import AuditPlan
 from veilrec.evaluation.puppets import sock_puppets
 from veilrec.privacy.accounting import Budget
@@ -23,6 +24,10 @@ def audit(party: PartyFolder, folder: Path, settings: AuditJob, page: Page) -> t
     """Writes `audit.json` and `report.html`. An audit that was cut short resumes with the same command."""
     server, budget = Server(party, settings), job_budget(party, settings.epsilon)
     run = own_run(party, folder)
+    if len(run.catalogue) != len(party.federation.items):
+        raise RefusedError(
+            f"the catalogue has gained items since {folder}, so devices cannot audit it; train first"
+        )
     plan = AuditPlan.of(
         run.catalogue, run.model.popularity, settings, top=min(AuditPlan.top, len(run.catalogue))
     )
