@@ -69,7 +69,7 @@ def test_one_bad_cell_does_not_turn_dislikes_into_likes(write):
 
 def test_rows_are_kept_by_value(write, pairs):
     dataset = load(write(EVENTS), DataOptions(keep=["Event=buy", "event=basket"]))
-    assert dataset.fingerprint() == load(write("user,item\n1,1\n1,3\n")).fingerprint()
+    assert dataset.likers().fingerprint() == load(write("user,item\n1,1\n1,3\n")).fingerprint()
     assert pairs(load(write(EVENTS), DataOptions(keep=["event=view", "user=2"]))) == {("2", "2")}
 
 

@@ -23,12 +23,12 @@ def frame(rows):
 def test_what_was_read(write):
     path = write("user,item,rating,time\n2,10,1,5\n2,10,4,3\n2,9,5,1\n10,9,2,7\n,9,5,1\n2,8,,1\n")
     dataset = load(path, DataOptions(min_rating=3))
-    assert (dataset.users, dataset.catalogue.ids) == (("2",), ("9", "10"))
+    assert (dataset.users, dataset.catalogue.ids) == (("2", "10"), ("9", "10"))
     assert (dataset.ratings.tolist(), dataset.times.tolist()) == ([5, 4], [1, 5])
     assert (dataset.matrix.dtype, dataset.matrix.indices.dtype) == (np.float32, np.int32)
     record = json.loads(json.dumps(dataset.description.to_dict()))
     assert record["dropped"] == {"no user or no item": 1, "no rating": 1, "rated below 3": 1}
-    assert "6 rows, 1 user, 2 items; user from user" in str(dataset.description)
+    assert "6 rows, 2 users, 2 items; user from user" in str(dataset.description)
     assert "for example, user '2' has item '10'" in str(dataset.description)
     assert "example" not in record
     assert "1 duplicate merged" in str(dataset.description)

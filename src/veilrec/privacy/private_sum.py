@@ -232,6 +232,10 @@ class PrivateSum:
     ) -> NoisySum:
         """The sum of `size` clients, who are drawn if none are `asked`. Then everyone pays."""
         require_cohort(self.protocol, size)
+        paid = self.ledger.charges.get(f"{self._task}-{len(self.rounds)}")
+        # Another version or machine may have worked out the same noise with other last digits.
+        if paid and math.isclose(paid.release.noise_multiplier, release.noise_multiplier):
+            release = release.model_copy(update={"noise_multiplier": paid.release.noise_multiplier})
         round_ = self._plan(query.shape, release, size, _LEAST_PRECISION if query.coarse else PRECISION)
         entry = self._replayed(round_)
         if entry is None:
