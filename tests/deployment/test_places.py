@@ -68,7 +68,7 @@ def _large_data_queries(model):
     head, affinity = np.arange(24), np.random.default_rng(0).random((24, 3))
     return [
         blend.LastTimes(np.array([10.0, 200.0])),
-        blend.Returns(50.0, 20.0),
+        blend.Returns(30.0),
         blend.RecentCounts(head, 50.0, 10.0, 0.5),
         blend.NearPairs(head, 0.5, 0.5),
         blend.GroupItems(head, head, affinity, 3.0, 0.5, 0.5),

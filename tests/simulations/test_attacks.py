@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import veilrec
 from veilrec.aggregators.robust import Robust, shilling_profiles
 from veilrec.cli.parameters import LIMIT_NOT_MET
 from veilrec.data.load import load
-from veilrec.data.split import hold_out
+from veilrec.data.split import Split, hold_out
 from veilrec.errors import SettingsError
 from veilrec.evaluation.accuracy import evaluate
 from veilrec.simulations.attacks.running import ATTACKS, exposure, plan_attack, under_attack
@@ -62,6 +63,18 @@ def test_promotion_works_undefended(split, attack):
 @pytest.mark.parametrize("attack", ["scale", "sign-flip", "noise"])
 def test_disruption_works_undefended(split, clean, attack):
     assert run(split, attack, defense="none")["ndcg"] < 0.8 * clean
+
+
+@pytest.mark.parametrize(("goal", "users_return"), [("push", False), ("degrade", True)])
+def test_the_adaptive_attack_is_accepted_in_every_round_but_starts_no_trend(goal, users_return):
+    data, rng = load("synthetic:users=4000,items=600,rows=28000"), np.random.default_rng(0)
+    visits = rng.random(data.matrix.nnz) if users_return else rng.random(4000)[data.matrix.nonzero()[0]]
+    data = replace(data, times=1.7e9 + 3e7 * visits + rng.random(data.matrix.nnz))
+    settings = AttackSettings(attack="adaptive", goal=goal, sums="direct", seed=0, workers=1)
+    outcome = under_attack(Split(data, None), settings, plan_attack(data, settings)).run()
+    assert outcome.trained.choices["trend"] == users_return
+    assert "group lift" in outcome.trained.choices["weights"]
+    assert not any(turnout.rejected for turnout in outcome.turnouts)
 
 
 def test_ckks_cannot_reject_a_report_but_its_sums_are_checked(split):

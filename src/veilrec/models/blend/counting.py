@@ -135,7 +135,7 @@ class Clock:
         clock = cls(*_times(edges, tally, _NOW, _RECENT, _AWAY))
         if had_trend:
             return clock
-        released = sums(Returns(clock.now, clock.away), share, fraction=fraction)
+        released = sums(Returns(clock.now - clock.away), share, fraction=fraction)
         stayed, returned = released.parts[0]
         return clock if returned > LEAST_RETURNS * stayed + 1.5 * released.noise_std else None
 

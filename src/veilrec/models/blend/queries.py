@@ -78,13 +78,15 @@ class LastTimes(Query):
 
 @dataclass(frozen=True, eq=False)
 class Returns(Query):
-    """Of users with a like since `now`: whether the one before it came after `away`, or before."""
+    """Whether a user's last like came within `span` of the one before it, or later.
+
+    All users answer. Among the latest alone, a few fake ones would be enough to start a trend.
+    """
 
     name = "returning users"
     wire_name = "blend.returns"
 
-    now: Number
-    away: Number
+    span: Number
 
     @property
     def shape(self) -> Shape:
@@ -92,8 +94,8 @@ class Returns(Query):
 
     def contribute(self, users: Users) -> Contribution:
         last, before = _last_two(users)
-        is_here = (last >= self.now) & np.isfinite(before)
-        return [Term(np.column_stack([before >= self.away, before < self.away]) * is_here[:, None] * 1.0)]
+        was_away = before < last - self.span
+        return [Term(np.column_stack([~was_away, was_away]) * np.isfinite(before)[:, None] * 1.0)]
 
 
 @dataclass(frozen=True, eq=False)
