@@ -105,8 +105,9 @@ def replay(stages, seed, visits=None, monthly=None):
             served = job(
                 catalogue, users[np.searchsorted(clients, able)], able, LIFETIME, lifetime, served, *own
             )
-        lists = served.run.model.on_catalogue(catalogue).top(users)[0]
-        scores.append(summarize(lists, following, len(catalogue))["ndcg@10"])
+        back = np.flatnonzero(np.diff(following.indptr))
+        lists = served.run.model.on_catalogue(catalogue).top(users[back])[0]
+        scores.append(summarize(lists, following[back], len(catalogue))["ndcg@10"])
     return scores, lifetime.spent
 
 

@@ -37,6 +37,8 @@ LEAST_RETURNS = 0.2
 TREND_SHARE, TREND_HEAD = 0.2, 1000
 # A trend is asked anew by each job. It gets up to this much more as tastes come to rest on earlier jobs.
 LATER_TREND_SHARE = 0.4
+# A later job reads the clock if its noise for each user is below this, and needs so many users for a trend.
+CLOCK_NOISE, TREND_USERS_PER_NOISE = 0.007, 200
 
 # Observed values and possible true ones, in deviations of the noise.
 _SEEN, _ATOMS = np.linspace(-5, 15, 101), np.r_[0, np.geomspace(0.05, 17, 40)]

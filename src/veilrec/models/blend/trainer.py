@@ -10,9 +10,11 @@ import numpy as np
 from veilrec.models.base import Model, Popularity, Task, Trained
 from veilrec.models.blend import content, groups, queries
 from veilrec.models.blend.counting import (
+    CLOCK_NOISE,
     CLOCK_SHARE,
     LATER_TREND_SHARE,
     TREND_SHARE,
+    TREND_USERS_PER_NOISE,
     ZOOMS,
     Clock,
     Habits,
@@ -100,13 +102,18 @@ def _begin(task: Task, *, by_steps: bool) -> _Start:
     sums, weights = task.sums, WeightPlan.of(task.sums)
     share = count_share(sums, items)
     counts, clock = Counts.ask(task, share, habits.ceiling), None
+    answered = counts.users
     task, counts = pooled(task, counts)
     if is_minor(task):
         weights = WeightPlan(0.0, 0, 0.0, 0.0)
     reserve = vote_share(task) if weights.rounds else 0.0
     budget = 1 - habits.share - share - weights.share - reserve
-    if habits.last_times is not None:
-        had_trend = recalled(task, "lift") is not None
+    had_trend = recalled(task, "lift") is not None
+    if had_trend and sums.noise_std(sums.small(CLOCK_SHARE)) > CLOCK_NOISE * answered:
+        # Too few to read a clock from. All their likes count as recent, as those of new installs are.
+        clock = Clock(0, 0, -1) if answered > TREND_USERS_PER_NOISE * sums.noise_std(1.0) else None
+        budget -= _trend_share(task) if clock else 0
+    elif habits.last_times is not None:
         clock = Clock.ask(sums, habits.last_times, had_trend=had_trend)
         budget -= (ZOOMS + (not had_trend)) * sums.small(CLOCK_SHARE) + (_trend_share(task) if clock else 0)
 
