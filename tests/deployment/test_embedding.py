@@ -21,6 +21,7 @@ HASTY = PATIENT.model_copy(update={"wait": 0, "patience": 20, "round_timeout": 6
 
 class Shop:
     def __init__(self, folder, **settings):
+        folder.mkdir(exist_ok=True)
         self.folder, self.server, self.helper = folder, folder / "fed/server", folder / "fed/helper"
         addresses = {"server": free_address(), "aggregator": [free_address()]}
         terms = {"min_cohort": 2, "reply_jitter": 0.005, "trainer": "spectral", "rounds": 0} | settings
@@ -89,6 +90,25 @@ def test_devices_join_report_and_follow_a_new_catalogue_and_new_keys(shop):
     assert len(old[0].recommend(top=20)) == 15
     # Once it has joined, an app starts with no server.
     assert shop.join("a").status()["has_model"]
+
+
+def test_devices_that_are_seen_once_train_a_model_and_later_installs_add_to_it(shop):
+    shop, runs, devices = Shop(shop.folder / "once", visits=1, min_cohort=1), [], []
+    for wave in "ab":
+        with shop.listening():
+            devices += [shop.join(f"{wave}{number}") for number in range(6)]
+        runs.append(shop.train(wave, devices))
+        deploy.catalogue(shop.server, shop.catalogue(16 + len(runs)))
+    paid = [len(PartyFolder(folder).ledger.charges) for folder in shop.folder.glob("[ab][0-9]")]
+    assert max(paid) == 1
+    assert sum(paid) == sum(run.result["cost"]["reports"] for run in runs)
+    assert runs[1].evidence()["counts"]["users"] > runs[0].evidence()["counts"]["users"]
+    assert len(runs[1].evidence()["counts"]["values"]) == 17
+    assert (
+        runs[1].result["privacy"]["epsilon"]
+        == PartyFolder(shop.helper).ledger.spent
+        == pytest.approx(4, 1e-4)
+    )
 
 
 def test_a_token_admits_one_device_and_a_revocation_is_felt_at_once(shop):

@@ -100,6 +100,11 @@ def test_a_device_that_is_seen_once_spends_its_whole_budget():
     assert [devices.epsilon(client) for client in range(200)] == pytest.approx([4] * 200, abs=1e-4)
 
 
+def test_a_job_with_too_few_devices_is_refused_before_it_spends():
+    with pytest.raises(RefusedError, match="needs 12 reports"):
+        Recorder(11).sums(Ledger(BUDGET), 1)
+
+
 def test_a_sum_whose_reporters_cannot_pay_is_not_kept():
     journal = Journal()
     sums = Recorder(200, instead=[900, 901]).sums(Ledger(BUDGET), 1, journal=journal)

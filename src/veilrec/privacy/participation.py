@@ -17,6 +17,8 @@ from veilrec.errors import RefusedError
 _ROUNDING, _NOTHING = 1e-9, 1e-6
 # Devices are held back for this many votes at the end, however small their shares.
 _LAST_ROUNDS = 3
+# A job that could not fill this many rounds would stop part of the way, with its devices' budgets spent.
+_SHORTEST_JOB = 6
 
 
 def pack(clients: Collection[int] | np.ndarray) -> str:
@@ -48,6 +50,10 @@ class Visits:
 
     def __init__(self, most: int, clients: int, expected: int, least: int) -> None:
         """Of `clients`, `expected` come at all. A round needs `least`, and asks twice as many if it can."""
+        if expected * most < (needed := _SHORTEST_JOB * least):
+            raise RefusedError(
+                f"a job needs {needed:,} reports, and {expected:,} devices with --visits {most} cannot give them"
+            )
         self.most, self._expected, self._least = most, expected, least
         self._spent, self._seen = np.zeros(clients), np.zeros(clients, np.int32)
         self._unplanned = 1.0
