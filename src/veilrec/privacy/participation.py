@@ -52,7 +52,7 @@ class Visits:
         """Of `clients`, `expected` come at all. A round needs `least`, and asks twice as many if it can."""
         if expected * most < (needed := _SHORTEST_JOB * least):
             raise RefusedError(
-                f"a job needs {needed:,} reports, and {expected:,} devices with --visits {most} cannot give them"
+                f"a job needs {needed:,} reports, more than {expected:,} devices give with --visits {most}"
             )
         self.most, self._expected, self._least = most, expected, least
         self._spent, self._seen = np.zeros(clients), np.zeros(clients, np.int32)
