@@ -129,7 +129,7 @@ def _sampled(ranks: np.ndarray, test: csr_array, cutoffs: list[int]) -> dict[str
     """Each user's mean over their test items. With one each, it is the protocol of He et al. (2017)."""
     lengths = np.diff(test.indptr)
     owners, counts = np.repeat(np.arange(len(lengths)), lengths), np.where(lengths, lengths, np.nan)
-    gains = {"ndcg": 1 / np.log2(1 + ranks), "hit_rate": 1, "mrr": 1 / ranks}
+    gains = {"ndcg": 1 / np.log2(1 + ranks), "hit_rate": np.ones(len(ranks)), "mrr": 1 / ranks}
     return {
         f"sampled_{name}@{cutoff}": np.bincount(owners, gain * (ranks <= cutoff), len(counts)) / counts
         for cutoff in cutoffs

@@ -32,11 +32,9 @@ class ItemKnn(Model):
     decay: float
 
     def scores(self, users: Users) -> np.ndarray:
-        likes = users.histories
-        ages = decayed_likes(likes.indptr.astype(np.int64), users.moments, np.array([self.decay], float))[
-            :, 0
-        ]
-        scores = (csr_array((ages, likes.indices, likes.indptr), likes.shape) @ self.weights).toarray()
+        likes, decays = users.histories, np.array([self.decay], float)
+        inputs = decayed_likes(likes.indptr.astype(np.int64), users.moments, decays)[:, 0]
+        scores = (csr_array((inputs, likes.indices, likes.indptr), likes.shape) @ self.weights).toarray()
         scores += (_FILLER * self.popularity / max(1, self.popularity.max())).astype(np.float32)
         return scores
 
