@@ -20,7 +20,7 @@ from veilrec.crypto.randomness import Stream
 from veilrec.crypto.ring import WORDS
 from veilrec.crypto.statements import Bounded, Factors, Square
 
-_MOST_PIECES = 64
+_MOST_PIECES = 48  # with the 16 limbs of the blind, a height that BLAS takes in whole blocks
 _TILE_COLUMNS = 512
 
 
