@@ -6,6 +6,7 @@ python benchmarks/scale.py [large] [million] [growth] [workers] [reports]
 import contextlib
 import sys
 import tempfile
+from unittest import mock
 
 import numpy as np
 from common import cpu_seconds, data_folder, run_command
@@ -17,6 +18,7 @@ from veilrec.models.spectral.counts import ItemCounts, ItemPairs
 from veilrec.privacy.accounting import Budget
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.private_sum import PrivateSum
+from veilrec.privacy.rounds import Round
 from veilrec.privacy.users import Users
 from veilrec.simulations.hosting.workers import ONE_THREAD
 from veilrec.simulations.options import Settings
@@ -98,6 +100,7 @@ class ReportTimer:
         raise StopIteration
 
 
+@mock.patch.object(Round, "compacted", lambda round_: round_)  # ten million reports do not fit 32 bits
 def reports():
     """The spectral trainer's two rounds for ten million devices, measured on 40 of them."""
     planned = veilrec.plan(DEVICES, CATALOGUE, trainer="spectral")
