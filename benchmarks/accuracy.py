@@ -91,7 +91,7 @@ def central(data):
 
 def references(data, test):
     """NDCG@10 of exact popularity, of attributes alone where items share any, and of the central ItemKNN."""
-    counts, content = popularity(data, 0)(0), local_only(data, 0)(0) if data.catalogue.attributes else None
+    counts, content = popularity(data, 0)(), local_only(data, 0)() if data.catalogue.attributes else None
     tested, found = np.flatnonzero(np.isin(data.users, test["user"])), {}
     scorers = {
         "popularity": lambda rows: np.tile(counts.popularity, (len(rows), 1)),
