@@ -74,6 +74,16 @@ def test_late_work_leaves_at_a_later_fixed_time_and_is_logged(parties, clock, mo
     assert len(parties.home("device-1").log.read("overran")) == 3
 
 
+def test_a_device_hangs_up_before_deferred_work(parties, monkeypatch):
+    own, steps = Participant(parties.home("device-1")), []
+    monkeypatch.setattr(own, "_make", lambda *_: steps.append("work"))
+    nothing = File.of(b"")
+    offer = Offer(round=parties.round().model_dump_json(), query=nothing, round_key=nothing, held={0: 0})
+    connection = SimpleNamespace(download=lambda *_: b"", close=lambda: steps.append("hang up"))
+    own._report(connection, offer, Synced(), defer=True)
+    assert steps == ["hang up", "work"]
+
+
 def test_a_history_is_read_once_until_its_owner_changes_it(parties):
     running, owners = Store(parties.home("device-1")), Store(parties.home("device-1"))
     owners.erase()

@@ -77,6 +77,9 @@ class Connection:
         self._client, self._federation, self._key = client, federation, signing_key
         self._pauses, self._has_answered = pauses, False
 
+    def close(self) -> None:
+        self._client.close()
+
     def sync(self, contact: Contact) -> Notice:
         try:
             return Notice.model_validate_json(

@@ -166,20 +166,19 @@ class Participant:
 
     def _contact(self, connection: Connection, *, waits: bool = False, defer: bool = False) -> Synced:
         synced, notice = Synced(), self._ask(connection, waits=waits)
-        if notice.version > (version := self.folder.federation.version):
-            self.folder.update(connection.terms(version))
-        offer, wanted = notice.offer, [notice.model]
-        wanted += [offer.query, offer.round_key] if offer else []
+        offer = notice.offer
+        wanted = {
+            file.digest for file in (notice.model, offer and offer.query, offer and offer.round_key) if file
+        }
         for path in self._downloads.iterdir():
-            if path.name not in {file.digest for file in wanted if file}:
+            if path.name not in wanted:
                 path.unlink()
         # The model comes first, so that no call follows deferred work.
         if notice.model:
             synced.new_model = self._take_model(connection, notice.model)
+            offer = self._ask(connection).offer
         if offer and offer.held and not self.store.is_withdrawn:
             self._report(connection, offer, synced, defer=defer)
-        elif notice.model and not waits:
-            self._ask(connection)
         return synced
 
     def _ask(
@@ -196,6 +195,8 @@ class Participant:
             connection.call("POST", JOIN, self.folder.record)
             notice = connection.sync(contact)
         (self.folder.path / CONTACT).touch()
+        if notice.version > (version := self.folder.federation.version):
+            self.folder.update(connection.terms(version))
         return notice
 
     def _take_model(self, connection: Connection, file: File) -> bool:
@@ -231,6 +232,9 @@ class Participant:
         except RefusedError as error:
             synced.declined = self._declined(error)
         else:
+            if defer and not is_made:
+                # Hanging up afterwards would show how long the work took.
+                connection.close()
             with contextlib.nullcontext() if defer else self._held(round_, len(clients)):
                 synced.declined = self._make(round_, Request(offer.round, query, round_key, clients))
             synced.waiting = 0 if synced.declined else len(clients)

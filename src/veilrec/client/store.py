@@ -193,7 +193,11 @@ class Store:
         from veilrec.data.load import load_histories
 
         new = load_histories(source, self.home.federation.catalogue, options, keep_unknown=True)
-        new, notes = new if time is None else replace(new, times=np.full(new.matrix.nnz, time)), []
+        notes = []
+        if time is not None:
+            # A list is oldest first, and keeps that order.
+            places = np.ones(new.matrix.nnz) if new.times is None else new.times
+            new = replace(new, times=time + (places - 1) / 1000)
         if unknown := new.description.unmatched:
             notes.append(f"items kept until the catalogue has them: {len(unknown):,}")
         untimed = (self._periods(new) == _NO_PERIOD).sum()

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 import shutil
+import sqlite3
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
@@ -162,6 +163,8 @@ class Server:
             except VeilrecError as error:
                 folder.log("stopped", reason=str(error))
                 raise
+            except sqlite3.Error as error:
+                raise StorageError(f"a database in {folder.path} has failed: {error}") from error
 
     def require_room(self, budget: Budget, task: str, rounds: int) -> None:
         """A job that would strand another, or could not finish, is refused before it spends anything."""

@@ -238,8 +238,9 @@ class Port:
                 while self._members.node(node.signing_key):
                     model, round_ = self._model, self.round
                     if model and model.digest == contact.model:
-                        self._served.add(node.signing_key)
-                        self._fetching.set()
+                        if node.signing_key not in self._served:
+                            self._served.add(node.signing_key)
+                            self._fetching.set()
                         model = None
                     offer = round_.offer(clients) if round_ else None
                     notice = Notice(version=self._folder.federation.version, offer=offer, model=model)
