@@ -361,8 +361,8 @@ def accuracy(folder, arguments):
         folder / "lists.csv",
     )
     for name, settings in {
-        "epsilon 4": {},
-        "no noise": {"epsilon": "inf", "head": HEAD, "rounds": 1},
+        "epsilon 4": {"trainer": "spectral"},
+        "no noise": {"trainer": "spectral", "epsilon": "inf", "head": HEAD, "rounds": 1},
     }.items():
         released, memory = deploy(folder / name, load(history), arguments.nodes, **settings)
         made = [
@@ -372,7 +372,7 @@ def accuracy(folder, arguments):
         lists.write_text("\n".join([made[0][0], *(line for own in made for line in own[1:])]))
         deployed, simulated = ndcg(lists, test), []
         options = [word for setting, value in settings.items() for word in (f"--{setting}", value)]
-        for _ in range(1 if settings else 5):
+        for _ in range(1 if "epsilon" in settings else 5):
             run = folder / "simulated"
             run_command("train", history, "--test", "none", "--out", run, "--overwrite", "--quiet", *options)
             run_command("recommend", run, "--history", history, "--out", lists, "--quiet")
