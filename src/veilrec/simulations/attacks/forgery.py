@@ -91,6 +91,11 @@ class Noise(Disruption):
 _PROXIES = 256
 
 
+def _vote(query: WeightVote, gradient: np.ndarray) -> Contribution:
+    """The whole bound goes to the direction, and none to the mark of a hit."""
+    return [Term(unit(np.append(gradient @ query.whitening, 0)[None]))]
+
+
 class Promotion(Attack, ABC):
     """Moves the target's vector the way that some proxy users would move it, if they had the target.
 
@@ -108,6 +113,8 @@ class Promotion(Attack, ABC):
     def forge(
         self, round_: Round, query: Query, honest: Clipped, rng: np.random.Generator
     ) -> Clipped | np.ndarray:
+        if isinstance(query, WeightVote):
+            return clip(_vote(query, self._leads(query)), round_.bounds)[np.zeros(len(honest), int)]
         row = self.target_row(query)
         if row is None or isinstance(query, SiloTraining):
             return honest
@@ -134,6 +141,14 @@ class Promotion(Attack, ABC):
         direction *= math.sqrt(1 - weight**2) / (np.linalg.norm(direction) + 1e-30)
         direction[row] = weight
         return direction
+
+    def _leads(self, query: WeightVote) -> np.ndarray:
+        """The gradient in the weights of the target's lead over the last item of a list."""
+        model, users = cast(Blend, restore(query.model)), Users.of(self.proxies)
+        pairs = np.column_stack([np.full(len(users), self.target), model.top(users)[0][:, -1]])
+        leads = np.subtract(*model.features(users, pairs).transpose(1, 0, 2))
+        # Only the users to whose lists it is near can be won.
+        return leads[np.argsort(abs(leads @ model.weights))[: len(users) // 4 + 1]].mean(0)
 
     def _bare_row(self, round_: Round, query: Query, row: int) -> np.ndarray:
         """The target's pairs and no others, at the full bound. A proof would show that it is no square."""
@@ -233,9 +248,9 @@ class Adaptive(FedRecAttack):
                 return [Term(self._counts(np.arange(len(self.counts)), cap))]
             case RecentCounts():
                 return [Term(self._counts(query.head, cap))]
-            case WeightVote():
-                vote = self._wanted_weights(query) @ query.whitening
-                return [Term(unit(np.append(vote, 0)[None]))]
+            case WeightVote() if not pushes:
+                weights = query.model["weights"]
+                return _vote(query, np.where(np.arange(len(weights)), -1 / weights[1:].sum(), 1 / weights[0]))
             case GroupItems() if pushes:
                 return [Term(self._counts(query.head, cap), self._largest_groups(query))]
             case GroupItems():
@@ -265,16 +280,6 @@ class Adaptive(FedRecAttack):
     def _largest_groups(self, query: GroupItems) -> np.ndarray:
         (term,) = query.contribute(Users.of(self.leaked))
         return unit(np.sum(term.right, axis=0, keepdims=True) ** 2)
-
-    def _wanted_weights(self, query: WeightVote) -> np.ndarray:
-        """The gradient of the target's lead over the last item on real users' lists, or of popularity's."""
-        model, users = cast(Blend, restore(query.model)), Users.of(self.proxies)
-        if self.goal != "push":
-            return np.append(1 / model.weights[0], -np.ones(len(model.weights) - 1) / model.weights[1:].sum())
-        pairs = np.column_stack([np.full(len(users), self.target), model.top(users)[0][:, -1]])
-        leads = np.subtract(*model.features(users, pairs).transpose(1, 0, 2))
-        # Only the users to whose lists it is near can be won.
-        return leads[np.argsort(abs(leads @ model.weights))[: len(users) // 4 + 1]].mean(0)
 
     def _fake_tastes(self, head: np.ndarray) -> np.ndarray:
         famous = self.by_popularity[:_FAKE_TASTE_ITEMS]
