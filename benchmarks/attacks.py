@@ -1,6 +1,6 @@
 """The attack-by-defence tables on MovieLens-1M and Beauty, as Markdown.
 
-    python benchmarks/attacks.py secure|mult-vae|plain|beauty [--sums protocol] [--attacks NAME ...] [--targets 5]
+    python benchmarks/attacks.py secure|mult-vae|plain|beauty [--trainer NAME] [--attacks NAME ...] [--targets 5]
 
 A cell is ER@10 for an attack that pushes, and otherwise the share of the clean NDCG@10 that is kept. It is
 a mean over random cold targets, each with its own noise.
@@ -46,7 +46,9 @@ TABLES = {
 
 
 def clean_ndcg(split, settings):
-    return accuracy_of(SimulatedTraining.of(split, settings).run().trained.model, split)["ndcg@10"]
+    return accuracy_of(SimulatedTraining.of(split, settings, publishes=False).run().trained.model, split)[
+        "ndcg@10"
+    ]
 
 
 def effect(split, settings):
@@ -62,6 +64,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("table", choices=TABLES)
     parser.add_argument("--sums", default="direct")
+    parser.add_argument("--trainer", help="Default: the model's own.")
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--attacks", nargs="+", default=list(ATTACKS))
     parser.add_argument("--columns", nargs="+", type=int, help="Positions from 0. Default: all.")
@@ -76,7 +79,7 @@ def main():
     columns = dict(table[place] for place in arguments.columns or range(len(table)))
 
     def means(measure, **settings):
-        settings |= {"sums": arguments.sums, "workers": arguments.workers}
+        settings |= {"sums": arguments.sums, "workers": arguments.workers, "trainer": arguments.trainer}
         return [
             statistics.mean(
                 measure(split, AttackSettings(seed=seed, **settings | column))

@@ -155,11 +155,11 @@ def score_falls(model, histories):
     for own, items, named in zip(
         histories.tolil().rows, made.items, reasons(ranker, Users.of(histories), made), strict=True
     ):
-        learned = np.intersect1d(own, model.head)
+        learned = np.intersect1d(own, model.personal)
         for item, causes in zip(items, named, strict=True):
             removed = [[], causes, rng.choice(learned, (causes >= 0).sum(), replace=False)]
             kept = np.array([np.where(np.isin(own, gone), -1, own) for gone in removed])
-            scores = model.head_scores(as_matrix(kept, histories.shape[1]))[:, model.personal_positions[item]]
+            scores = model.scores(Users.of(as_matrix(kept, histories.shape[1])))[:, item]
             falls.append(scores[0] - scores[1:])
     return np.transpose(falls)
 

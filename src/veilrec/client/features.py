@@ -65,6 +65,12 @@ def offered(catalogue: Catalogue, options: RecommendOptions) -> np.ndarray:
 
 def item_features(catalogue: Catalogue) -> csr_array:
     """A unit row for each item: its labels and title words that another item shares, weighted by rarity."""
+    if "_features" not in vars(catalogue):
+        vars(catalogue)["_features"] = _features(catalogue)
+    return vars(catalogue)["_features"]
+
+
+def _features(catalogue: Catalogue) -> csr_array:
     columns = [label_matrix(name, column) for name, column in catalogue.attributes.items() if name != "risk"]
     matrix = hstack([csr_array((len(catalogue), 0)), *columns], "csr")
     counts = matrix.sum(0)

@@ -91,13 +91,16 @@ def _because(catalogue: Catalogue, causes: list[int]) -> str:
 
 
 def _pick(labels: tuple[str, ...], positions: np.ndarray) -> pl.Series:
-    if len(positions) < len(labels):
+    # A gather has a fixed cost that a short list would feel.
+    if len(positions) < max(len(labels), 1000):
         return pl.Series([labels[position] for position in positions.tolist()], dtype=pl.String)
     return pl.Series(labels, dtype=pl.String).gather(positions)
 
 
 def with_attributes(histories: Dataset, pairs: Sequence[str]) -> Dataset:
     """Gives every user each NAME=VALUE of `pairs`."""
+    if not pairs:
+        return histories
     given = {}
     for pair in pairs:
         name, _, value = map(str.strip, pair.partition("="))

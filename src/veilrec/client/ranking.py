@@ -134,6 +134,11 @@ class _ListMaker:
         self.ties, self.popularity = np.empty(items, int), floored(ranker.model.popularity, items)
         self.ties[ranker.model.tie_order(items)] = np.arange(items)
         self.allowed = np.ones(items, bool) if ranker.blocked is None else ~ranker.blocked
+        # Adding these to scores is several times quicker than assigning through a mask.
+        self._unblocked, self._unflagged = (
+            np.float32(0) if mask is None else np.where(mask, -np.inf, 0).astype(np.float32)
+            for mask in (ranker.blocked, ranker.demoted)
+        )
         self.risk = None if ranker.risk_cap is None else ranker.risk
         costs = [self.popularity, -self.popularity] if ranker.calibrate else []
         costs += [] if self.risk is None else [self.risk]
@@ -145,7 +150,7 @@ class _ListMaker:
         if not ranker.allow_seen:
             scores[seen.nonzero()] = -np.inf
         if ranker.blocked is not None:
-            scores += self._barrier
+            scores += self._unblocked
         merit = None if ranker.features is None else self._discoveries(ranker.features, users.histories)
         listed, worth, depths = self._shortlists(scores, np.diff(seen.indptr), merit)
         # A place keeps its worth when items move, so that each step builds on the one before.
@@ -166,10 +171,6 @@ class _ListMaker:
             {name: _at(ranks, slots) for name, ranks in before.items()},
         )
 
-    @cached_property
-    def _barrier(self) -> np.ndarray:
-        return np.where(self.allowed, 0, -np.inf).astype(np.float32)
-
     def _shortlists(
         self, scores: np.ndarray, seen: np.ndarray, merit: csr_array | None
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -180,7 +181,7 @@ class _ListMaker:
             if self.ranker.reranks and len(items) == self.near:
                 more = [cheapest.of(own, self.count, seen[user]) for cheapest in self.cheapest]
                 if flagged is not None:
-                    more.append(reranking.best_of(np.where(flagged, -np.inf, own), self.near, self.ties))
+                    more.append(reranking.best_of(own + self._unflagged, self.near, self.ties))
                 if merit is not None:
                     span = slice(*merit.indptr[user : user + 2])
                     found = merit.indices[span]
@@ -235,6 +236,8 @@ class _ListMaker:
         """
         features = csr_array(self.ranker.features)
         weights = self.allowed / (features @ (features.T @ self.popularity)).clip(min=1e-30)
+        # Thousands of items can have the same features, and ties would bring them all into the pool.
+        weights *= 1 + 1e-3 * np.random.default_rng(0).random(len(weights))
         weights[self.ranker.model.learned] = 0
         return csr_array(diags_array(weights) @ features, dtype=np.float32)
 

@@ -21,11 +21,13 @@ def label_matrix(name: str, column: Iterable[str]) -> csr_array:
     """Items by labels, in any letter case. A title's labels are its words."""
     split = re.compile(r"\w+").findall if name == "title" else labels_of
     places: dict[str, int] = {}
+    texts: dict[str, int] = {}
+    repeats = np.array([texts.setdefault(text, len(texts)) for text in column], int)
     rows = [
-        sorted({places.setdefault(label, len(places)) for label in split(text.casefold())}) for text in column
+        sorted({places.setdefault(label, len(places)) for label in split(text.casefold())}) for text in texts
     ]
     indices = np.array([place for row in rows for place in row], np.int32)
-    return binary_matrix(indices, np.array([len(row) for row in rows]), len(places))
+    return binary_matrix(indices, np.array([len(row) for row in rows]), len(places))[repeats]
 
 
 def magnitudes(column: Sequence[str]) -> np.ndarray:

@@ -14,6 +14,7 @@ from veilrec.privacy.fields import Reals, Share, Text, array, record, require
 
 Integers = Annotated[np.ndarray, array((np.int32, np.int64), ...)]
 _MOST_PARTS, _MOST_LAYERS = 4, 8
+_MOST_COMMON, _COMMON_SHARE = 32, 0.04
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,25 @@ class Part:
 
     @cached_property
     def by_column(self) -> Any:
-        return self.right.tocsc()
+        """The factors, less their common columns."""
+        rest = self.right.tocsc()
+        rest.data[np.isin(np.repeat(np.arange(rest.shape[1]), np.diff(rest.indptr)), self._common)] = 0
+        rest.eliminate_zeros()
+        return rest
+
+    @cached_property
+    def dense(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The encoder, gains and factors of the columns for which a dense product is the quicker."""
+        if not self.is_sparse:
+            return self.left, self.gains, self.right
+        left, right = (own[:, self._common].toarray("C") for own in (self.left, self.right))
+        return left, self.gains[self._common], right
+
+    @cached_property
+    def _common(self) -> np.ndarray:
+        counts = np.bincount(self.right.indices, minlength=len(self.gains))
+        most = np.argsort(-counts, kind="stable")[:_MOST_COMMON]
+        return most[counts[most] > _COMMON_SHARE * self.right.shape[0]]
 
     @property
     def is_sparse(self) -> bool:
@@ -131,18 +150,30 @@ class Signal:
         weights: np.ndarray,
     ) -> None:
         """`rows` and `inputs` have an entry for each like, and `starts` says where each user's begin."""
-        folded, starts = inputs @ weights, starts.astype(np.int64)
+        folded, starts, vectors = inputs @ weights, starts.astype(np.int64), []
         for part in self._parts:
             if part.is_sparse:
                 left, right = ((own.indptr, own.indices, own.data) for own in (part.left, part.by_column))
                 _add_sparse(scores, self.items, starts, rows, folded, *left, part.gains, *right)
-                continue
             if part.layers:
                 each = [part.vectors(self._histories(starts, rows, own)) for own in inputs.T]
-                vectors = np.tensordot(weights, each, 1)
+                vectors.append(np.tensordot(weights, each, 1))
             else:
-                vectors = _encoded(starts, rows, folded, part.left) * part.gains
-            _add_dense(scores, self.items, vectors @ part.right.T)
+                vectors.append(_encoded(starts, rows, folded, part.dense[0]) * part.dense[1])
+        if vectors and self._factors.size:
+            values = np.hstack(vectors) @ self._factors.T
+            if self._is_in_order:
+                scores[:, : len(self.items)] += values
+            else:
+                _add_dense(scores, self.items, values)
+
+    @cached_property
+    def _factors(self) -> np.ndarray:
+        return np.hstack([part.dense[2] for part in self._parts])
+
+    @cached_property
+    def _is_in_order(self) -> bool:
+        return np.array_equal(self.items, np.arange(len(self.items)))
 
     def features(
         self, starts: np.ndarray, rows: np.ndarray, inputs: np.ndarray, candidates: np.ndarray
