@@ -63,6 +63,20 @@ def test_sampling_every_negative_is_full_ranking(split):
             assert each[f"sampled_{name}"] == pytest.approx(each[name], nan_ok=True)
 
 
+@pytest.mark.parametrize("kind", ["random", "last"])
+def test_a_model_sees_the_order_only_if_the_test_rows_come_later(kind):
+    data, seen = generate(users=20, items=30, rows=200), []
+
+    class Watching(Popularity):
+        def personal_scores(self, users):
+            seen.append(users.times is not None)
+            return super().personal_scores(users)
+
+    split = hold_out(replace(data, times=np.arange(float(data.matrix.nnz))), DataOptions(split=kind), 0)
+    scores_of(Watching.of(np.ones(len(split.train.catalogue))), split, MetricOptions(negatives=5))
+    assert seen == [kind == "last"] * 2
+
+
 def test_one_seed_gives_the_usual_paired_t_test():
     first, second = np.random.default_rng(0).random((2, 50))
     first[0] = np.nan

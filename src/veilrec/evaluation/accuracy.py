@@ -87,7 +87,7 @@ class Scores:
 def scores_of(model: Model, split: Split, options: MetricOptions, named: np.ndarray | None = None) -> Scores:
     """Of a model of the `named` items. The split must have test rows."""
     part, items = split.on_items(named), len(split.train.catalogue)
-    lists = model.top(Users.from_dataset(part.train), options.cutoffs[-1])[0]
+    lists = model.top(Users.from_dataset(part.scored), options.cutoffs[-1])[0]
     metrics: dict[str, Any] = {}
     by_user: dict[str, np.ndarray] = {}
     for cutoff in options.cutoffs:
@@ -107,7 +107,7 @@ def _sampled_ranks(model: Model, split: Split, negatives: int, named: np.ndarray
 
     The draws depend on the split alone, so every model meets the same negatives.
     """
-    whole, users = Users.from_dataset(split.train).seen, Users.from_dataset(split.on_items(named).train)
+    whole, users = Users.from_dataset(split.train).seen, Users.from_dataset(split.on_items(named).scored)
     test, items = csr_array(split.test), len(split.train.catalogue)
     known = np.arange(items) if named is None else np.flatnonzero(named)
     rng, ranks, step = np.random.default_rng(0), np.empty(test.nnz), max(1, _BATCH_SCORES // items)
