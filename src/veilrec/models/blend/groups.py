@@ -68,8 +68,8 @@ class GroupPlan:
         else:
             groups = min(EXACT_GROUPS, sums.users // USERS_PER_GROUP + 2)
         groups = max(2, options.rank or groups)
-        rounds = min(ROUNDS if groups > FEW_GROUPS else MOST_ROUNDS, (sums.visits or math.inf) + 1)
-        parts = [1] * (int(options.rounds or rounds) - 1) + [2]
+        rounds = min(ROUNDS if groups > FEW_GROUPS else MOST_ROUNDS, (sums.visits or MOST_ROUNDS) + 1)
+        parts = [1] * ((options.rounds or rounds) - 1) + [2]
         if sums.is_private:
             widths = [ENTRIES * part // sum(parts) // groups for part in parts]
         else:
