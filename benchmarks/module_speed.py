@@ -25,7 +25,7 @@ from veilrec.privacy.users import Users
 USERS, PEER_USERS = 2048, 200
 
 
-@torch_model("bag", rank=64, negatives=1)
+@torch_model("bag", rank=64, train_negatives=1)
 class Bag(nn.Module):
     """A user is the mean of their items' vectors, and the loss is BPR's."""
 

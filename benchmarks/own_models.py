@@ -55,7 +55,9 @@ def central(kind, split, settings, epochs=EPOCHS, rate=RATE):
     network = Central(kind.build(items, settings, 0), kind.local, len(users))
     optimizer, found = torch.optim.Adam(network.parameters(), rate), []
     for epoch in range(1, epochs + 1):
-        groups = batches(users.reseeded(epoch), np.arange(items), settings["longest"], settings["negatives"])
+        groups = batches(
+            users.reseeded(epoch), np.arange(items), settings["longest"], settings["train_negatives"]
+        )
         steps = [
             (who[part], Batch(*(field[part] for field in batch)))
             for who, batch in groups

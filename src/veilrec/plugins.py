@@ -4,7 +4,6 @@ A file runs only when the user names it. Nothing in a run folder, a federation f
 one. A federation pins a digest, and its parties refuse to work with any other file.
 """
 
-import copy
 import hashlib
 import sys
 import traceback
@@ -122,22 +121,10 @@ def torch_model(
         options: A pydantic class of the module's own settings, which it also finds in `options`.
         defaults: Its own defaults for the settings of every module, such as `local_epochs`.
     """
-    from pydantic import create_model
-
-    from veilrec.models.module.model import ModuleModel, ModuleOptions
+    from veilrec.models.module.model import ModuleModel, settings_class
     from veilrec.models.module.trainer import declared
 
-    fields: dict[str, Any] = {}
-    for name, default in defaults.items():
-        if name not in ModuleOptions.model_fields:
-            raise SettingsError(
-                f"torch_model takes no {name}; it takes {', '.join(ModuleOptions.model_fields)}"
-            )
-        own = copy.copy(ModuleOptions.model_fields[name])
-        own.default, own.validate_default = default, True
-        fields[name] = own.annotation, own
-    bases = (options, ModuleOptions) if options else (ModuleOptions,)
-    settings = create_model(kind, __base__=bases, __doc__=ModuleOptions.__doc__, **fields)
+    settings = settings_class(options, defaults)
 
     def add(module: Module) -> Module:
         names = (local,) if isinstance(local, str) else tuple(local)

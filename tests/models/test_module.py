@@ -9,7 +9,7 @@ import pytest
 import torch
 from opacus import GradSampleModule
 from scipy.sparse import csr_array
-from support import random_users
+from support import command, random_users
 from torch import nn
 
 import veilrec
@@ -143,7 +143,7 @@ class Overreaching(Bag):
 
 def model_of(module, **settings):
     """Unchecked. The head is the catalogue in its own order."""
-    plugins.torch_model("mine", rank=4, **{"negatives": 1} | settings)(module)
+    plugins.torch_model("mine", rank=4, **{"train_negatives": 1} | settings)(module)
     model, built = first_model(model_class("mine"), ModelOptions(model="mine"), ITEMS, 0)
     return replace(model, popularity=np.ones(ITEMS)), built
 
@@ -322,9 +322,20 @@ def test_a_plan_an_attack_and_an_audit_take_a_module(tmp_path):
     assert attacked.result["attack"]["runs"]["defended"]["rejected_reports"] > 0
 
 
+def test_a_modules_options_are_on_the_command_line_with_its_own_defaults(tmp_path):
+    own = "--model", "sasrec", "--rounds", 0, "--blocks", 2, "--longest", 5, "--sums", "direct"
+    assert command("--plugin", EXAMPLES / "sasrec.py", "train", TINY, *own, "--out", tmp_path / "run") is None
+    model = veilrec.load(tmp_path / "run").model
+    assert model.settings.items() >= {"blocks": 2, "longest": 5, "train_negatives": 1, "rank": 32}.items()
+    assert model.weights["places.weight"].shape == (5, 32) and "blocks.1.norm1.bias" in model.weights
+
+
 def test_settings_that_cannot_apply_are_refused():
     with pytest.raises(SettingsError, match="takes no epochs"):
         plugins.torch_model("mine", epochs=2)
+    with pytest.raises(SettingsError, match="longest cannot be 0"):
+        plugins.torch_model("mine", longest=0)(Bag)
+        veilrec.train(TINY, model="mine")
     with pytest.raises(SettingsError, match="no trained parameter 'user'"):
         tried(*model_of(Bag, local=["user"]))
     with pytest.raises(SettingsError, match="--apr needs"):

@@ -67,7 +67,7 @@ class GradientOptions(BaseModel):
         ]
 
     def check_used(self, trainer: str, model: str, own: type[BaseModel] | None) -> None:
-        """Refuse options that this trainer or this model would ignore. `own` are the trainer's settings."""
+        """Refuse options that the trainer or the model would ignore. `own` may list some in `also_takes`."""
         others = [name for name in GradientOptions.model_fields if name not in getattr(own, "also_takes", ())]
         if own is not GradientOptions and (unused := self.changed(others)):
             raise SettingsError(

@@ -26,7 +26,7 @@ class Batch(NamedTuple):
     ratings: Tensor
     """float32, and 0 where unknown."""
     negatives: Tensor
-    """int64, users x length x `--negatives`: for each like, random items that the user has not liked."""
+    """int64, users x length x `--train-negatives`: for each like, random items not liked."""
 
     def take(self, users: slice | np.ndarray) -> "Batch":
         return Batch(*(field[users] for field in self))

@@ -94,7 +94,8 @@ def _made_up(model: ModuleModel, lengths: tuple[int, ...], seed: int, width: int
     rng, width = np.random.default_rng(seed), min(width, model.settings["longest"])
     mask = np.arange(width, 0, -1) <= np.array(lengths)[:, None]
     items = (
-        rng.integers(1, len(model.head) + 1, (*mask.shape, 1 + model.settings["negatives"])) * mask[..., None]
+        rng.integers(1, len(model.head) + 1, (*mask.shape, 1 + model.settings["train_negatives"]))
+        * mask[..., None]
     )
     times = (1e9 + rng.uniform(0, 1e5, mask.shape).cumsum(1)) * mask
     ratings = (rng.integers(1, 6, mask.shape) * mask).astype(np.float32)

@@ -1,5 +1,6 @@
 """A module's settings, and the published model that holds its weights."""
 
+import copy
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -9,10 +10,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, create_model
 from scipy.sparse import csr_array
 from torch import nn
 
+from veilrec.errors import SettingsError
 from veilrec.models.base import HeadModel
 from veilrec.models.module.batches import batches
 from veilrec.models.module.isolation import Isolated, seeded
@@ -23,11 +25,9 @@ from veilrec.privacy.users import Users
 class ModuleOptions(BaseModel):
     """A torch module"""
 
-    also_takes: ClassVar[tuple[str, ...]] = ("clip",)
-
     learning_rate: float = Field(default=0.02, gt=0, le=10, description="Step size of the server's Adam.")
     longest: int = Field(default=200, ge=1, le=10_000, description="Latest likes that the module is given.")
-    negatives: int = Field(default=4, ge=0, le=1000, description="Random other items for each like.")
+    train_negatives: int = Field(default=4, ge=0, le=1000, description="Random other items for each like.")
     local_epochs: int = Field(
         default=1, ge=1, le=1000, description="Steps of SGD over its history that a device takes in a round."
     )
@@ -38,12 +38,27 @@ class ModuleOptions(BaseModel):
     )
 
 
+def settings_class(own: type[BaseModel] | None, defaults: Mapping[str, Any]) -> type[BaseModel]:
+    """A module's `own` settings, and those of every module with these `defaults`."""
+    fields = {name: copy.copy(field) for name, field in ModuleOptions.model_fields.items()}
+    for name, default in defaults.items():
+        if name not in fields:
+            raise SettingsError(f"torch_model takes no {name}; it takes {', '.join(fields)}")
+        fields[name].default, fields[name].validate_default = default, True
+    if own and (clash := fields.keys() & own.model_fields.keys()):
+        raise SettingsError(f"every module has the option {min(clash)}; give torch_model its default instead")
+    typed: dict[str, Any] = {name: (field.annotation, field) for name, field in fields.items()}
+    settings = create_model("Settings", __base__=own, __doc__=ModuleOptions.__doc__, **typed)
+    settings.also_takes = ("clip",)  # type: ignore[attr-defined]
+    return settings
+
+
 @dataclass(frozen=True, eq=False)
 class ModuleModel(HeadModel):
     """`plugins.torch_model` makes a subclass for each module. Row `k` of an item table is `head[k - 1]`."""
 
     module: ClassVar[type[nn.Module]]
-    options: ClassVar[type[ModuleOptions]]
+    options: ClassVar[type[BaseModel]]
     local: ClassVar[tuple[str, ...]]
     """Names of parameters or layers."""
     usual_rank: ClassVar[int]
@@ -107,7 +122,9 @@ class ModuleModel(HeadModel):
         scores = np.tile(-np.arange(len(self.head), dtype=np.float32), (len(users), 1))
         # With one seed for all, a history has one list.
         users = replace(users, seeds=np.zeros_like(users.seeds))
-        for who, batch in batches(users, self.head, self.settings["longest"], self.settings["negatives"]):
+        for who, batch in batches(
+            users, self.head, self.settings["longest"], self.settings["train_negatives"]
+        ):
             for places, found in self.isolated.scores(batch):
                 own = found["scores"][:, 1:].float().numpy()
                 sound = np.isfinite(own).all(1)

@@ -79,7 +79,7 @@ class ModuleUpdate(Query):
         }
         scales, used, pieces = np.zeros(count), np.zeros(count, np.int64), []
         for group, batch in batches(
-            users, model.head, model.settings["longest"], model.settings["negatives"]
+            users, model.head, model.settings["longest"], model.settings["train_negatives"]
         ):
             for places, found in model.isolated.updates(batch, self.seed):
                 who, rows = group[places], found.pop("").numpy()
