@@ -2,8 +2,8 @@
 
     python benchmarks/own_models.py [DATA [MODEL ...]]
 
-The central run has every advantage: it keeps a vector for each user, and reports its best epoch on the test
-rows. The last comparison is of DP-SGD from the default's start with the default alone, at epsilon 4.
+The central run keeps a vector for each user, and reports its best epoch on the test rows. Last, or with the
+MODEL `start`, DP-SGD from the default's start is compared with the default alone, at epsilon 4.
 """
 
 import sys
@@ -27,7 +27,9 @@ from veilrec.simulations.training import split_of, split_seed
 EXAMPLES = Path(__file__).parents[1] / "examples" / "plugins"
 SPLITS = {"fedmf": "random", "fedncf": "random", "sasrec": "time"}
 COMMON = {"sums": "direct", "workers": 1, "public_catalogue": True, "quiet": True}
-EPOCHS, USERS_A_STEP, RATE = 40, 64, 0.01
+# The federated rounds, and the central epochs.
+LENGTHS = {"fedmf": (60, 24), "fedncf": (60, 24), "sasrec": (100, 30)}
+USERS_A_STEP, RATE = 64, 0.01
 
 
 class Central(torch.nn.Module):
@@ -48,12 +50,12 @@ class Central(torch.nn.Module):
         return getattr(self.module, method)(batch)
 
 
-def central(kind, split, settings, epochs=EPOCHS, rate=RATE):
+def central(kind, split, settings, epochs):
     """NDCG@10 after every second epoch of Adam."""
     users, items, rng = Users.from_dataset(split.train), len(split.train.catalogue), np.random.default_rng(0)
     torch.manual_seed(0)
     network = Central(kind.build(items, settings, 0), kind.local, len(users))
-    optimizer, found = torch.optim.Adam(network.parameters(), rate), []
+    optimizer, found = torch.optim.Adam(network.parameters(), RATE), []
     for epoch in range(1, epochs + 1):
         groups = batches(
             users.reseeded(epoch), np.arange(items), settings["longest"], settings["train_negatives"]
@@ -82,14 +84,15 @@ def main(name="ml-100k", *models):
     data = load(data_folder() / name)
     for model in (own for own in models or SPLITS if own in SPLITS):
         plugins.load(EXAMPLES / f"{model}.py")
-        own, start = {"model": model, "split": SPLITS[model], "seed": 0}, time.process_time()
-        run = veilrec.train(data, epsilon=np.inf, defense="none", **own, **COMMON)
+        own, start = {"model": model, "split": SPLITS[model], "seed": 1}, time.process_time()
+        rounds, epochs = LENGTHS[model]
+        run = veilrec.train(data, epsilon=np.inf, defense="none", rounds=rounds, **own, **COMMON)
         ours, seconds, settings = run.result["metrics"], time.process_time() - start, Settings(**own)
         split = split_of(data, settings, split_seed(settings))
-        curve = central(model_class(model), split, run.model.settings)
+        curve = central(model_class(model), split, run.model.settings, epochs)
         print(
             f"{model:8} federated {ours['ndcg@10']:.4f} in {seconds:.0f} s of CPU, "
-            f"central {max(curve):.4f} at epoch {2 + 2 * np.argmax(curve)} of {EPOCHS}: "
+            f"central {max(curve):.4f} at epoch {2 + 2 * np.argmax(curve)} of {epochs}: "
             f"{ours['ndcg@10'] / max(curve):.0%}; popularity {ours['popularity']['ndcg@10']:.4f}"
         )
     if not models or "start" in models:

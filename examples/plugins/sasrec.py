@@ -1,6 +1,6 @@
 """SASRec: self-attention over a history, which predicts each next item (Kang and McAuley 2018).
 
-veilrec --plugin examples/plugins/sasrec.py train synthetic --model sasrec --split last --out run
+veilrec --plugin examples/plugins/sasrec.py train ml-100k --model sasrec --split last --out run
 """
 
 import torch
