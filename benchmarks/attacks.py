@@ -1,6 +1,6 @@
-"""The attack-by-defence tables on MovieLens-1M and Beauty, as Markdown.
+"""The attack-by-defence tables, as Markdown. Two name their data, and the rest use MovieLens-1M.
 
-    python benchmarks/attacks.py secure|mult-vae|plain|beauty [--trainer NAME] [--attacks NAME ...] [--targets 5]
+    python benchmarks/attacks.py TABLE [--trainer NAME] [--attacks NAME ...] [--targets 5]
 
 A cell is ER@10 for an attack that pushes, and otherwise the share of the clean NDCG@10 that is kept. It is
 a mean over random cold targets, each with its own noise.
@@ -26,15 +26,17 @@ SECURE = {
     "`shares`, 5%": {},
     "`ckks`, 5%": {"aggregation": "ckks"},
 }
+FEW = {
+    f"{title}, {share:.1%}": {"attackers": share} | column
+    for share in (0.001, 0.01)
+    for title, column in (("none", {"defense": "none"}), ("`shares`", {}))
+}
+SPARSE_DATA = {"beauty": {"split": "last"}, "movietweetings": {"split": "future", "zeros": "liked"}}
 PLAIN = {"aggregation": "plain", "epsilon": math.inf, "sums": "protocol", "head": 400}
 TABLES = {
     "secure": SECURE,
     "mult-vae": {title: column | {"model": "mult-vae"} for title, column in list(SECURE.items())[:3]},
-    "beauty": {
-        f"{title}, {share:.1%}": {"attackers": share, "defense": defense}
-        for share in (0.001, 0.01)
-        for title, defense in (("none", "none"), ("`shares`", AttackSettings.model_fields["defense"].default))
-    },
+    **dict.fromkeys(SPARSE_DATA, FEW),
     "plain": {
         **{
             name: PLAIN | {"silos": 40, "defense": name}
@@ -71,9 +73,9 @@ def main():
     parser.add_argument("--targets", type=int, default=5)
     arguments = parser.parse_args()
     source, reading = data_folder() / "ml-1m", DataOptions()
-    if arguments.table == "beauty":
-        source = data_folder() / "beauty/ratings.csv"
-        reading = DataOptions(items=source.with_name("items.csv"), split="last")
+    if arguments.table in SPARSE_DATA:
+        source = data_folder() / arguments.table / "ratings.csv"
+        reading = DataOptions(items=source.with_name("items.csv"), **SPARSE_DATA[arguments.table])
     split = hold_out(load(source, reading), reading, 0)
     table = list(TABLES[arguments.table].items())
     columns = dict(table[place] for place in arguments.columns or range(len(table)))

@@ -83,7 +83,7 @@ def _load_plugins(
 
 def main() -> None:
     collect_rarely()
-    warnings.formatwarning = lambda message, *_: f"warning: {message}\n"  # type: ignore[assignment]
+    warnings.formatwarning = lambda message, *_: f"warning: {message}\n"
     # Python has None for a stream that was closed before it started.
     sys.stdout, sys.stderr = (
         own if isinstance(own, SafeStream) else SafeStream(own or io.TextIOWrapper(io.BytesIO()))

@@ -163,7 +163,9 @@ def audit_split(
             task=simulation.randomness.child("audit", len(run.ledger.charges)).key()[:8].hex(),
             seeded=settings.seed is not None,
             # The ranker's model also knows the items that are newer than the run.
-            ask=lambda _, *rest: RerankedAudit(ranker.model.state(), *rest, ranker=ranker.state()),
+            ask=lambda _, planned, limits: RerankedAudit(
+                ranker.model.state(), planned, limits, ranker.state()
+            ),
         )
 
     return auditor.private(simulate)

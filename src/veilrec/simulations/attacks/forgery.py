@@ -279,7 +279,7 @@ class Adaptive(FedRecAttack):
 
     def _largest_groups(self, query: GroupItems) -> np.ndarray:
         (term,) = query.contribute(Users.of(self.leaked))
-        return unit(np.sum(term.right, axis=0, keepdims=True) ** 2)
+        return unit(np.asarray(term.right).sum(0, keepdims=True) ** 2)
 
     def _fake_tastes(self, head: np.ndarray) -> np.ndarray:
         famous = self.by_popularity[:_FAKE_TASTE_ITEMS]
