@@ -191,7 +191,7 @@ def _dot(weights: np.ndarray, words: np.ndarray) -> int:
         some, others, run = weights[first : first + _RUN], words[first:], np.uint64(0)
         for j in range(len(some)):
             run += np.uint64(some[j] & _WEIGHT_MASK) * np.uint64(others[j])
-        total += np.int64(run % np.uint64(PRIME))
+        total += int(np.int64(run % np.uint64(PRIME)))
     return total % PRIME
 
 

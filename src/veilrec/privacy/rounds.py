@@ -92,7 +92,7 @@ class Round(BaseModel):
     """The most reports that the sum may hold."""
     reach: Annotated[float, Field(ge=1, le=1e15)] = 1.0
     """The largest norm of an honest report, over `limit`: a silo's users and a client's noise raise it."""
-    compact: bool = Field(False, exclude_if=operator.not_)
+    compact: bool = Field(default=False, exclude_if=operator.not_)
     """Whether reports are shared modulo a 32-bit prime. Older rounds keep their text and digest."""
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -117,7 +117,9 @@ class Round(BaseModel):
         if fitting < min(self.limit, _LEAST_SQUARE_LIMIT if self.shape.square else _LEAST_OUTER_LIMIT):
             return self
         try:
-            return Round(**self.model_dump() | {"compact": True, "limit": min(self.limit, fitting)})
+            return Round.model_validate(
+                self.model_dump() | {"compact": True, "limit": min(self.limit, fitting)}
+            )
         except ValidationError:  # a block's bound is never below one step, however tiny the cap
             return self
 

@@ -164,7 +164,7 @@ def audit_split(
             seeded=settings.seed is not None,
             # The ranker's model also knows the items that are newer than the run.
             ask=lambda _, planned, limits: RerankedAudit(
-                ranker.model.state(), planned, limits, ranker.state()
+                model=ranker.model.state(), plan=planned, thresholds=limits, ranker=ranker.state()
             ),
         )
 

@@ -85,7 +85,9 @@ def learnable(task: Task, budget: float, counts: np.ndarray) -> int:
 
 def pair_head(task: Task, counts: Counts) -> int:
     size = (
-        PAIR_HEAD if task.sums.is_private else min(LARGEST_HEAD, max(2, np.count_nonzero(counts.values > 0)))
+        PAIR_HEAD
+        if task.sums.is_private
+        else min(LARGEST_HEAD, max(2, int(np.count_nonzero(counts.values > 0))))
     )
     return int(min(size, task.options.head or size, len(counts.values)))
 

@@ -142,7 +142,7 @@ def _union(items: Sequence[np.ndarray]) -> np.ndarray:
     return np.unique(np.concatenate([np.arange(0), *items]))
 
 
-def in_order(items: Sequence[np.ndarray], catalogue: int) -> Users:
+def in_order(items: Sequence[np.ndarray] | np.ndarray, catalogue: int) -> Users:
     """Made-up users, each with their items oldest first."""
     starts, order = np.cumsum([0, *map(len, items)]), [np.argsort(own) for own in items]
     columns, shape = np.concatenate([np.sort(own) for own in items]), (len(items), catalogue)
