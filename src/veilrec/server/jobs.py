@@ -305,10 +305,13 @@ def train_regularly(
             try:
                 if items and not unfinished(folder):
                     change_catalogue(folder, items)
+            except (DataError, RefusedError, SettingsError) as error:
+                folder.log("failed", reason=f"the catalogue stays as it is: {error}")
+            try:
                 _finished(server, _next_run(folder, out, last), epsilon)
                 complaint = ""
-            except (DataError, RefusedError, UnreachableError) as error:
-                # Devices that join later may make the job possible, and the table may be mended.
+            except (RefusedError, UnreachableError) as error:
+                # Devices that join later may make the job possible.
                 if str(error) != complaint:
                     folder.log("waiting", reason=(complaint := str(error)))
                 time.sleep(min(seconds, _RETRY_SECONDS))
