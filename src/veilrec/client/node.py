@@ -4,7 +4,7 @@ import contextlib
 import random
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -262,7 +262,7 @@ class Participant:
         """Fill the outbox, or say why not."""
         step = max(1, _BATCH_BYTES // report_bytes(round_))
         for start in range(0, len(request.clients), step):
-            part = Request(**vars(request) | {"clients": request.clients[start : start + step]})
+            part = replace(request, clients=request.clients[start : start + step])
             if reason := reason_of(self.reply_to(Message(part.record(), _NODE, SUM))):
                 return reason
         return None

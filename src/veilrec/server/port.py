@@ -155,7 +155,8 @@ class Port:
 
     def _announce(self) -> None:
         if self._loop:
-            self._loop.call_soon_threadsafe(lambda: (self._news.set(), self._news.clear()))
+            self._loop.call_soon_threadsafe(self._news.set)
+            self._loop.call_soon_threadsafe(self._news.clear)
 
     async def _app(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:

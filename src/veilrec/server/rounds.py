@@ -152,7 +152,7 @@ class DurableCollector:
         shared_from = time.monotonic() + self._options.wait
 
         def may_report(client: int) -> bool:
-            return able.get(client, able[NOBODY]) and (
+            return bool(able.get(client, able[NOBODY])) and (
                 client not in undrawn or time.monotonic() >= shared_from
             )
 

@@ -78,7 +78,7 @@ class OpenRound:
     def offer(self, clients: Iterable[int]) -> Offer | None:
         with self.changed:
             self.next_expiry()
-            held = {}
+            held: dict[int, int] = {}
             for client in clients:
                 if len(held) == MOST_OFFERED or not self.is_open:
                     break
