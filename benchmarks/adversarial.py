@@ -44,7 +44,7 @@ def trained(split, epsilon, rows=slice(None), **options):
     # A mitigation's default, so that the model without it trains for as long.
     recipe = RECIPES["spectral"]
     settings = ModelOptions(
-        rounds=recipe.private_rounds if sums.is_private else recipe.open_rounds, **options
+        trainer="dp-sgd", rounds=recipe.private_rounds if sums.is_private else recipe.open_rounds, **options
     )
     return train(Task(split.train.catalogue, sums, np.random.default_rng(0), settings)).model
 
@@ -114,7 +114,7 @@ def gender(split, epsilon):
 
 def apr(split, epsilon):
     for size in (0, 0.1):
-        model = trained(split, epsilon, trainer="dp-sgd", apr=size)
+        model = trained(split, epsilon, apr=size)
         moved = {by: measures(perturbed(model, split.train.matrix, by), split) for by in (0, *PERTURBATIONS)}
         print(f"--apr {size}:", ", ".join(f"{each['ndcg@10']:.4f} at {by}" for by, each in moved.items()))
 

@@ -1,4 +1,4 @@
-"""The figures of docs/results/audit.md, on MovieLens-1M at epsilon 4.
+"""The figures of docs/results/audit.md: the spectral trainer on MovieLens-1M at epsilon 4.
 
 VEILREC_DATA=FOLDER python benchmarks/audit.py [lists] [private] [training] [explain] [speed] [feedback]
 
@@ -46,6 +46,7 @@ from veilrec.training.options import TrainingSettings
 DATA = Path(os.environ["VEILREC_DATA"])
 MOVIES, RISK = DATA / "ml-1m", str(DATA / "ml-1m-violence.csv")
 SEEDS, TRIALS = (0, 1, 2), 200
+PLAIN = {"trainer": "spectral", "aggregation": "plain", "workers": 1, "quiet": True}
 GENDER = {"group": "gender", "group_names": "F,M"}
 
 
@@ -55,11 +56,13 @@ def split():
 
 
 @cache
-def trained(seed, **settings):
+def trained(seed, trainer="spectral", **settings):
     data = split().train
     users = Users.of(data.matrix, data.user_attributes, split().test if "max_recgap" in settings else None)
     protocol, ledger = direct_sums(users, 4).protocol, Ledger(Budget(4, 1e-5))
-    job = Training(data.catalogue, TrainingSettings(**settings), protocol, ledger, f"{seed:x}")
+    job = Training(
+        data.catalogue, TrainingSettings(trainer=trainer, **settings), protocol, ledger, f"{seed:x}"
+    )
     return job.run(MemoryCollector(users, Randomness.seeded(seed))).trained
 
 
@@ -141,8 +144,8 @@ def private():
 
 
 def explain():
-    for kind in ("mf", "mult-vae"):
-        named, random = score_falls(trained(0, model=kind).model, split().train.matrix[:500])
+    for kind, trainer in (("mf", "spectral"), ("mult-vae", "dp-sgd")):
+        named, random = score_falls(trained(0, trainer, model=kind).model, split().train.matrix[:500])
         print(
             f"{kind}: the score falls {named.mean() / random.mean():.1f} times as much without the named "
             f"items as without random learned ones, and more in {(named > random).mean():.1%} of cases"
@@ -171,7 +174,7 @@ def speed():
             rows, columns = matrix.nonzero()
             frame = {"user": np.array(data.users)[rows], "item": np.array(data.catalogue.ids)[columns]}
             pl.DataFrame(frame).write_csv(f"{folder}/{name}.csv")
-        run = veilrec.train(data, f"{folder}/run", test="none", aggregation="plain", workers=1, quiet=True)
+        run = veilrec.train(data, f"{folder}/run", test="none", **PLAIN)
         tables = ["--users", MOVIES / "users.dat", "--risk", RISK]
         command = [
             sys.executable,
@@ -196,7 +199,7 @@ def speed():
 
 
 def feedback():
-    settings = {"risk": RISK, "aggregation": "plain", "workers": 1, "seed": 0, "quiet": True}
+    settings = PLAIN | {"risk": RISK, "seed": 0}
     for options in ({}, {"risk_cap": 0.6, "discover": 0.07}):
         print(options, feedback_text(feedback_loop(MOVIES, **settings, **options)), sep="\n")
 

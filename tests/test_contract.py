@@ -79,7 +79,11 @@ def test_trains_or_is_refused(model, trainer, client, aggregation, noise_at, tmp
     assert (privacy["unit"], privacy["noise_source"]) == ("user", "secure")
     assert privacy["trust"].startswith(TRUSTED[aggregation if noise_at == "aggregators" else noise_at])
     assert 0.99 * EPSILON < privacy["epsilon"] <= EPSILON
-    assert recomputed_epsilon(privacy) == pytest.approx(privacy["epsilon"], rel=0.01)
+    if in_silos:
+        # Sampled steps are priced as if their noise were chosen as the run goes, which costs a little more.
+        assert 0.97 * privacy["epsilon"] < recomputed_epsilon(privacy) <= privacy["epsilon"]
+    else:
+        assert recomputed_epsilon(privacy) == pytest.approx(privacy["epsilon"], rel=0.01)
     sampled = sum(release["steps"] for release in privacy["releases"] if release["sampling_rate"] < 1)
     assert sampled == in_silos * ROUNDS * LOCAL_STEPS
     assert stored.result["defence"]["rejected_reports"] == 0
