@@ -36,9 +36,9 @@ REFUSALS = {"RefusedError", "BudgetError", "ReportError"}
 
 
 def files(folder):
-    """What a party has stored, apart from its log."""
-    paths = (path for path in folder.rglob("*.*") if path.suffix not in (".jsonl", ".lock"))
-    return {path: path.read_bytes() for path in paths}
+    """What a party has stored, apart from its log and what SQLite makes on opening a database."""
+    paths = (path for path in folder.rglob("*.*") if path.suffix not in (".jsonl", ".lock", ".sqlite-shm"))
+    return {path: path.read_bytes() for path in paths if path.suffix != ".sqlite-wal" or path.stat().st_size}
 
 
 @contextlib.contextmanager
@@ -133,8 +133,14 @@ def test_a_spoilt_notice_does_not_stop_a_device(parties, data):
     client = httpx.Client(base_url="https://127.0.0.1", transport=httpx.MockTransport(answer))
     with restored(parties.folder / "device-1"), pytest.MonkeyPatch.context() as patch:
         patch.setattr("veilrec.client.node.https_client", lambda *_: client)
-        with contextlib.suppress(UnreachableError):
+        try:
             assert Participant(parties.home("device-1")).sync().declined != "failed"
+        except UnreachableError:
+            pass
+        except RefusedError as error:
+            # The notice announced new terms, and this server has none. A running device calls again.
+            if "terms" not in str(error):
+                raise
 
 
 @pytest.fixture(scope="module", params=["shares", "ckks"])

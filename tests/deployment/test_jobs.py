@@ -23,11 +23,13 @@ from veilrec.report.audit import audit_page
 from veilrec.server.audit import audit
 from veilrec.server.jobs import Server, train
 from veilrec.server.options import AuditJob
+from veilrec.server.sizing import run_rounds
 from veilrec.server.status import status, status_text
 from veilrec.simulations.options import Settings
 from veilrec.simulations.simulation import Simulation
 from veilrec.storage import read_arrays
 from veilrec.training.job import Training
+from veilrec.training.options import TrainingSettings
 
 DATA = load("synthetic:users=30,items=40,rows=360")
 ADVERSARY = {"adversary_column": "group", "adversary_groups": ["a", "b"]}
@@ -61,7 +63,8 @@ def test_without_noise_a_deployment_has_the_simulators_sums(tmp_path, monkeypatc
         hosted = dataclasses.replace(simulation.nodes[0], ids=ids, sizes=sizes, users=users[rows])
         simulation.nodes[node : node + 1] = [hosted]
     task = run.result["federation"]["task"]
-    training = Training(DATA.catalogue, simulated, simulation.protocol, Ledger(budget), task, journal)
+    catalogue = parties.federation.catalogue
+    training = Training(catalogue, simulated, simulation.protocol, Ledger(budget), task, journal)
     model = simulation.run(training.run).trained.model
 
     released = parties.home("server").log.read("released")
@@ -197,9 +200,15 @@ def test_every_job_that_fits_the_epsilon_fits_the_leak_too(tmp_path):
 
 
 def test_a_job_that_could_run_out_of_rounds_is_refused_before_it_starts(tmp_path):
-    parties = Parties(tmp_path / "federation", nodes=1, total_epsilon=20, max_rounds=20)
+    rounds = run_rounds(TrainingSettings())
+    parties = Parties(
+        tmp_path / "federation",
+        nodes=1,
+        total_epsilon=20,
+        max_rounds=rounds,
+    )
     parties.home("server").ledger.charge("a-0", parties.round().charge)
-    with pytest.raises(BudgetError, match="19 of the federation's --max-rounds"):
+    with pytest.raises(BudgetError, match=f"{rounds - 1} of the federation's --max-rounds"):
         train(parties.home("server"), tmp_path / "run", PATIENT)
 
 

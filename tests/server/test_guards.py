@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from scipy.sparse import csr_array
 from support import Pairs, Sketch, random_users, simulation, sketch
 
-from veilrec.aggregators.helper import Helper
 from veilrec.client.clients import Sealer
 from veilrec.crypto import sealing, signing
 from veilrec.crypto.randomness import Randomness
@@ -208,11 +207,11 @@ def test_a_reply_cannot_speak_for_another_node_in_its_batch():
     assert (tally.accepted, tally.rejected) == ({2}, 1)
 
 
-def test_a_helper_takes_reports_from_enrolled_clients_only(monkeypatch):
+def test_a_helper_takes_reports_from_enrolled_clients_only():
     bench = Bench()
     (secret, public), (_, strangers) = signing.new_key_pair(), signing.new_key_pair()
     bench.clients.signing_key = secret
-    monkeypatch.setattr(Helper, "enrolment", {0: public, 1: strangers})
+    bench.leader.peers[0].enrolment = {0: public, 1: strangers}
     assert bench.tally(bench.reports()).accepted == {0}
 
 

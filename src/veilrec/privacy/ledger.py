@@ -119,9 +119,9 @@ class Ledger:
             self._check(charge, _in_period(charges.values(), charge.period))
             self._write(self.budget, charges)
 
-    def able(self, clients: Collection[int] | np.ndarray, charge: Charge) -> np.ndarray:
-        """A mask of the `clients` who could pay `charge` too."""
-        charges = _in_period(self.charges.values(), charge.period)
+    def able(self, clients: Collection[int] | np.ndarray, charge: Charge, key: str = "") -> np.ndarray:
+        """A mask of the `clients` who could pay `charge` too. It counts once if it is open under `key`."""
+        charges = _in_period([own for name, own in self.charges.items() if name != key], charge.period)
         ids = np.fromiter(clients, np.int64, len(clients))
         paid = np.column_stack([_paid(charges, measure, ids) for measure in (_price, _own_leak)])
         _, examples, kinds = np.unique(paid, axis=0, return_index=True, return_inverse=True)

@@ -144,9 +144,9 @@ class DurableCollector:
     def _admission(self, round_: Round, cohort: np.ndarray) -> tuple[list[int], Callable[[int], bool]]:
         """The enrolled clients who can pay for the round, and whether a client may report right now."""
         clients = np.array([NOBODY, *self._members], np.int64)
-        can_pay = self._folder.ledger.able(clients, round_.charge)
+        can_pay = self._folder.ledger.able(clients, round_.charge, round_.key)
         if self._job_ledger:
-            can_pay &= self._job_ledger.able(clients, round_.charge)
+            can_pay &= self._job_ledger.able(clients, round_.charge, round_.key)
         able = dict(zip(clients.tolist(), can_pay.tolist(), strict=True))
         undrawn = set(self._clients.tolist()) - set(self._clients[cohort].tolist())
         shared_from = time.monotonic() + self._options.wait
