@@ -19,6 +19,7 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
+import psutil
 from cluster import found_federation
 from common import cpu_seconds, run_command
 from deployment import VEILREC, running
@@ -182,6 +183,10 @@ def deploy_jobs(users):
         yield Job("deploy server shares/server --out shares-{n}", note="with `helper` and `client`")
         yield Job("deploy audit shares/server shares-0 --epsilon 1")
         yield Job("deploy health shares/helper")
+        yield Job("deploy invite shares/server --out invitation-{n}.json")
+        with serving("shares"):
+            yield Job("deploy join joined-{n} invitation-0.json")
+            yield Job("deploy sync joined-0", note="with no open round")
     yield Job("deploy status shares/server")
     for command in (
         "add {} node.csv",
@@ -202,6 +207,19 @@ def parties(aggregation, aggregator):
     )
     clients = ([*VEILREC, "client", node] for node in folder.glob("device-*"))
     return running([[*VEILREC, aggregator, folder / aggregator], *clients], folder / "log")
+
+
+@contextlib.contextmanager
+def serving(aggregation):
+    """The server, once it listens again with the model of its first run."""
+    folder = Path(aggregation)
+    server = [*VEILREC, "server", folder / "server", "--out", f"{aggregation}-0", "--stay"]
+    with running([server], folder / "log") as (process,):
+        while not any(own.status == psutil.CONN_LISTEN for own in process.net_connections()):
+            if process.poll() is not None:
+                sys.exit("the server stopped")
+            time.sleep(0.1)
+        yield
 
 
 def chosen_jobs(size, names):

@@ -144,7 +144,8 @@ def test_exact_figures_are_for_their_owner_alone(folder, tmp_path, words):
 
 
 def test_the_timing_table_has_every_command_and_call(monkeypatch):
-    monkeypatch.setattr(interfaces, "parties", lambda *_: contextlib.nullcontext())
+    for name in ("parties", "serving"):
+        monkeypatch.setattr(interfaces, name, lambda *_: contextlib.nullcontext())
     jobs = list(interfaces.chosen_jobs((0, 0, 0), []))
     titles, commands = " ".join(job.title for job in jobs), typer.main.get_command(app).commands
     assert all(

@@ -96,8 +96,9 @@ def test_lists_are_read_in_order(write, header, form, mark):
 def test_a_frames_lists():
     columns = {"user": [*LISTS, 99], "item": [*LISTS.values(), None]}
     arrays = pd.DataFrame({"user": list(LISTS), "item": list(map(np.array, LISTS.values()))})
-    for frame in (pl.DataFrame(columns), pd.DataFrame(columns), arrays):
-        assert sequences(load(frame)) == LISTS
+    for frame in (pl.DataFrame(columns), pd.DataFrame(columns)):
+        assert sequences(load(frame)) == LISTS | {99: []}
+    assert sequences(load(arrays)) == LISTS
 
 
 def test_lists_of_ratings_and_times_go_with_their_items():

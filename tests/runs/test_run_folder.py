@@ -64,7 +64,8 @@ def test_a_run_holds_nothing_per_user(finished):
     }
     arrays = [value for value in read_arrays(finished.path / "model.safetensors").values() if np.ndim(value)]
     assert arrays and all(300 not in np.shape(array) for array in arrays)
-    assert all(json.loads(path.read_text())["format"] == 1 for path in finished.path.glob("*.json"))
+    formats = {path.stem: json.loads(path.read_text())["format"] for path in finished.path.glob("*.json")}
+    assert formats == {"catalogue": 1, "ledger": 2, "result": 1, "settings": 1}
 
 
 @pytest.mark.parametrize("overwriting", [False, True])

@@ -135,8 +135,9 @@ def test_the_detector_finds_fake_profiles_and_spares_real_ones(split, attack):
     assert barred[-100:].all() and barred[:-100].mean() < 0.05
 
 
-def test_the_detector_bars_what_it_finds_from_later_rounds(split):
-    assert run(split, "popular", defense="detector", **UNSEEN)["rejected"] >= 100
+@pytest.mark.parametrize("trainer", [{}, {"trainer": "spectral"}], ids=str)
+def test_the_detector_bars_what_it_finds_from_later_rounds(split, trainer):
+    assert run(split, "popular", defense="detector", **UNSEEN, **trainer)["rejected"] >= 100
 
 
 @pytest.mark.parametrize(

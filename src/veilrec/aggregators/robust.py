@@ -148,12 +148,15 @@ class ScreenedTally(PlainTally):
 
 @dataclass
 class Detector(Leader[PlainTally]):
-    """Reads each profile off the first round, the item counts, and bars those that look like shilling."""
+    """Reads each profile off the first round named `counts`, and bars those that look like shilling."""
 
-    barred: frozenset[int] = frozenset()
+    counts: str
+    barred: frozenset[int] | None = None
 
     def _tally(self, round_: Round, verifiers: Sequence[Any]) -> PlainTally:
-        return ScreenedTally(round_, self.barred) if round_.index else KeepingTally(round_)
+        if self.barred is None and round_.release.name == self.counts:
+            return KeepingTally(round_)
+        return ScreenedTally(round_, self.barred or frozenset())
 
     def close(self, tally: PlainTally) -> Closed:
         if not isinstance(tally, KeepingTally):

@@ -15,6 +15,7 @@ from veilrec.crypto import sealing, signing
 from veilrec.crypto.randomness import Randomness
 from veilrec.errors import require_extra
 from veilrec.flower import Grid
+from veilrec.models.spectral.counts import ItemCounts
 from veilrec.privacy.accounting import Budget
 from veilrec.privacy.guarantee import guarantee
 from veilrec.privacy.ledger import Ledger
@@ -49,7 +50,7 @@ class Simulation:
         self.nodes = populate(users, settings, self.protocol, self.randomness.child("clients"))
         require_cohort(self.protocol, len(self.sizes))
         if settings.defense == "detector":
-            self.leader = Detector()
+            self.leader = Detector(ItemCounts.name)
         elif settings.sees_updates:
             self.leader = Robust(settings.defense, settings.tolerated, self.sizes)
 
