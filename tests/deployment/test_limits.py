@@ -59,7 +59,7 @@ def test_the_default_message_size_holds_the_largest_report(tmp_path, aggregation
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"head": 6000}, "a report could have"),
+        ({"trainer": "spectral", "head": 6000}, "a report could have"),
         ({"trainer": "dp-sgd", "start": "random", "head": 20_000, "rank": 512}, "a report could have"),
         ({"head": 5000, "rank": 512, "rounds": 16}, "a message could take"),
     ],
@@ -114,7 +114,7 @@ def test_a_helper_unpacks_no_compressed_call(parties):
 
 def test_a_hosts_reports_may_together_pass_the_largest_message(tmp_path):
     data = load("synthetic:users=20,items=500,rows=400")
-    parties = Parties(tmp_path / "federation", data, nodes=1, head=500, rounds=1)
+    parties = Parties(tmp_path / "federation", data, nodes=1, trainer="spectral", head=500, rounds=1)
     with parties.aggregators(), parties.devices():
         cost = train(parties.home("server"), tmp_path / "run", PATIENT).result["cost"]
     assert 20 * cost["bytes_up_per_client"] > parties.federation.max_message_bytes

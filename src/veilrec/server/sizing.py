@@ -33,6 +33,16 @@ def run_rounds(settings: TrainingSettings) -> int:
 
 def message_mb(settings: TrainingSettings, items: int) -> int:
     """Enough for any query, report or model of a run or an audit. Settings past the limits are refused."""
+    # The room for attributes is for the most labels that items can have, so it alone refuses no catalogue.
+    if (needed := _needed_mb(settings.model_copy(update={"item_prior": False}), items)) > MAX_MESSAGE_MB:
+        raise SettingsError(
+            f"a message could take {needed:,} MiB, over the limit of {MAX_MESSAGE_MB:,}; "
+            "lower --head, --rank or --rounds"
+        )
+    return min(max(_needed_mb(settings, items), LEAST_MESSAGE_MB), MAX_MESSAGE_MB)
+
+
+def _needed_mb(settings: TrainingSettings, items: int) -> int:
     most = trainer_for(settings).limits(settings, items)
     if (entries := max(items + BLOCKS, most.entries)) > MAX_ENTRIES:
         raise SettingsError(
@@ -45,12 +55,7 @@ def message_mb(settings: TrainingSettings, items: int) -> int:
         (most.fits + 1) * model,
         model + items * _AUDIT_ITEM_BYTES,
     )
-    if (needed := math.ceil((largest + 2 * FRAMING_BYTES) / 2**20)) > MAX_MESSAGE_MB:
-        raise SettingsError(
-            f"a message could take {needed:,} MiB, over the limit of {MAX_MESSAGE_MB:,}; "
-            "lower --head, --rank or --rounds"
-        )
-    return max(needed, LEAST_MESSAGE_MB)
+    return math.ceil((largest + 2 * FRAMING_BYTES) / 2**20)
 
 
 def try_settings(catalogue: Catalogue, settings: FoundingSettings) -> None:

@@ -327,7 +327,7 @@ def _limits(inner: Callable[[ModelOptions, int], Limits], options: ModelOptions,
     links = 2 * groups.MOST_NEIGHBOURS * min(items, LARGEST_HEAD)
     attributes = items * (3 * content.LABELS_PER_ITEM // 2 + content.LABELS_PER_ITEM + 8)
     damped = min(content.DAMPED * items, content.MOST_DAMPED_NUMBERS + items)
-    weights = most.weights + 4 * table + links + attributes + damped
+    weights = most.weights + 4 * table + links + (attributes + damped if options.item_prior else 0)
     return replace(most, rank=rank, entries=max(most.entries, table, pairs, 2048), weights=weights)
 
 
