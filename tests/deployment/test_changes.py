@@ -24,7 +24,7 @@ from veilrec.privacy.guarantee import guarantee, sentence
 from veilrec.protocol import joining
 from veilrec.protocol.folder import PartyFolder
 from veilrec.protocol.keys import Card
-from veilrec.protocol.updates import Terms
+from veilrec.protocol.updates import Chain, KeyChange, Terms, Update
 from veilrec.server.changes import Proposal
 from veilrec.storage import pack_arrays
 
@@ -171,6 +171,24 @@ def test_the_server_alone_cannot_swap_a_helper(parties):
     )
     parties.accept("device-1")
     assert parties.home("device-1").federation.version == 0
+
+
+def test_a_folder_from_the_operator_cannot_vouch_for_a_later_update(parties):
+    parties.propose(card=parties.newcomer())
+    (swap,) = Proposal.read(parties.path("proposal.json")).updates
+    Chain(vouched=(swap.digest,)).write(parties.path("device-1") / "updates.json")
+    with pytest.raises(RefusedError, match="lacks the signature"):
+        parties.home("device-1").update(Terms(updates=(swap,)).model_dump_json().encode())
+
+
+def test_a_helper_takes_no_second_place_for_which_its_signature_would_count(parties):
+    old = parties.federation
+    change = KeyChange(server=old.aggregators[0], aggregators=old.aggregators, verify_keys=old.verify_keys)
+    update = Update.of(old, change)
+    signed = update.signed(0, parties.home("server").sign(update.message))
+    Proposal(updates=(signed,)).write(parties.path("proposal.json"))
+    with pytest.raises(RefusedError, match="two places"):
+        parties.accept("helper")
 
 
 def test_no_update_can_touch_the_budget(parties):
@@ -330,6 +348,8 @@ def test_a_restored_helper_cannot_release_a_round_again(parties, tmp_path, copy)
 
 def test_a_restored_server_gets_back_its_updates_and_charges_and_no_report_twice(parties, tmp_path):
     server = parties.path("server")
+    # The round is open, so the backup does not know who will pay for it.
+    parties.home("server").ledger.charge("a-0", parties.round(share=0.6).charge.by([]))
     deploy.backup(server, tmp_path / "backup.zip")
     parties.list_items(parties.federation.items[1:])
     parties.spread("helper", *parties.names)
@@ -355,7 +375,8 @@ def test_a_restored_server_gets_back_its_updates_and_charges_and_no_report_twice
 def test_a_restored_device_counts_its_budget_as_spent(parties, tmp_path, kept):
     phone = parties.join("phone")
     deploy.add(phone.path, items=["1"])
-    identity = joining.identity(phone)
+    identity, last = joining.identity(phone), parties.round(share=0.05, task="c")
+    assert parties.refusal(last, "phone") is None
     deploy.backup(phone.path, tmp_path / "backup.zip")
     assert parties.refusal(parties.round(share=0.9), "phone") is None
     shutil.rmtree(phone.path)
@@ -366,7 +387,9 @@ def test_a_restored_device_counts_its_budget_as_spent(parties, tmp_path, kept):
         parties.join("phone", identity=identity)
     for task in "ab":
         assert parties.refusal(parties.round(task=task), "phone") == "over budget"
+    assert parties.refusal(last, "phone") in ("refused", "over budget")
     again = parties.home("phone")
+    assert "each installation" in deploy.status(again.path)["privacy"]["adjacency"]
     assert again.keys == phone.keys and again.ledger.spent == 4 and "restored" in again.unit
 
 

@@ -105,6 +105,15 @@ def test_a_stranger_can_neither_send_endless_headers_nor_stay(parties, port, mon
         assert connection.recv(1) == b""
 
 
+def test_a_stranger_cannot_make_the_server_build_the_whole_terms_again(parties, port, monkeypatch):
+    with parties.client() as client:
+        whole = Connection(client).terms(None)
+        for since in range(10):
+            Connection(client).terms(since)
+        monkeypatch.setattr("veilrec.protocol.folder.PartyFolder.terms", lambda *_: b"built again")
+        assert Connection(client).terms(None) == whole
+
+
 def test_a_device_trusts_the_pinned_certificate_only(parties, port):
     with (
         https_client(parties.federation.server.address, parties.federation.aggregators[0].certificate) as own,

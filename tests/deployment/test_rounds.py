@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from parties import PATIENT, Parties, until
 
+from veilrec.aggregators.tallies import PlainTally
 from veilrec.client.connection import RoundClosed
 from veilrec.client.node import Participant
 from veilrec.data.load import load
@@ -16,7 +17,7 @@ from veilrec.privacy.journal import Journal
 from veilrec.privacy.users import Users
 from veilrec.server.founding import revoke
 from veilrec.server.jobs import Server, train, unfinished
-from veilrec.server.uploads import OpenRound
+from veilrec.server.uploads import OpenRound, senders
 
 HURRIED = {"round_timeout": 0.01, "patience": 0}
 
@@ -98,6 +99,32 @@ def test_a_device_pays_only_for_a_round_that_has_a_place_for_it(tmp_path):
             connection.upload(round_.key, parties.reports(round_)[2])
         assert sync(parties, "device-1", defer=True).reports == 1
         assert result.result()[1].accepted == 2
+
+
+def test_uploads_that_were_given_up_hold_no_more_than_a_rounds_disk(tmp_path, monkeypatch):
+    round_ = Parties(tmp_path / "federation", aggregation="plain").round(cohort=3)
+    monkeypatch.setattr("veilrec.server.uploads.PIECE_BYTES", 8)
+    open_ = OpenRound(tmp_path / "round.sqlite", PlainTally(round_), None, lambda _: True, 600, 600)
+    assert open_.put(0, 16, 0, bytes(8)) and open_.put(1, 8, 0, bytes(8))
+    for client in range(2, 20):
+        assert open_.put(client, 16, 0, bytes(8))
+        open_.decline([client], "failed")
+    held = senders(tmp_path / "round.sqlite")
+    assert {0, 1} <= set(held) and len(held) <= 4
+    assert open_.put(0, 16, 8, bytes(8)) and list(open_.unverified) == [1, 0]
+    open_.close()
+
+
+def test_those_who_reported_to_an_abandoned_round_have_paid(tmp_path):
+    parties = Parties(tmp_path / "federation", aggregation="plain")
+    round_ = parties.round(share=1)
+    with opened(parties, round_) as (port, result), pytest.raises(RefusedError, match="needs 3 reports"):
+        sync(parties, "device-1")
+        port.round.decline([1, 2], "failed")
+        result.result()
+    Server(parties.home("server"), PATIENT).begin("b", "another job")
+    assert parties.home("server").ledger.able(range(3), round_.charge).tolist() == [False, True, True]
+    assert not list(parties.folder.glob("server/rounds/*.sqlite*"))
 
 
 def test_a_host_pays_as_a_whole_however_few_of_its_ids_report(tmp_path):

@@ -26,7 +26,7 @@ def spent(*folders):
     return [deploy.status(folder)["privacy"]["epsilon"] for folder in folders]
 
 
-def test_a_helper_is_replaced_and_then_lost_and_the_budget_goes_on(tmp_path):
+def test_a_helper_is_replaced_and_then_lost_and_the_budget_goes_on(tmp_path, monkeypatch):
     shop, proposal = Shop(tmp_path), tmp_path / "proposal.json"
     devices = joined(shop, "ab")
     shop.train("first", devices, epsilon=2)
@@ -37,6 +37,10 @@ def test_a_helper_is_replaced_and_then_lost_and_the_budget_goes_on(tmp_path):
     shop.helper = card.parent
     for party in (shop.server, shop.helper):
         deploy.accept(party, proposal)
+    # It is cut short after its last round, when its ledger has become the federation's.
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("veilrec.training.draft.UnfinishedRun.finish", lambda *_, **__: 1 / 0)
+        shop.train("second", devices, epsilon=2)
     shop.train("second", devices, epsilon=2)
 
     card = deploy.keys(tmp_path / "third-helper", free_address())

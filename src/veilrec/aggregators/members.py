@@ -74,6 +74,7 @@ class Members(Mapping[int, bytes]):
     def payers(self, clients: Collection[int]) -> set[int]:
         """With every other client of their nodes, since any user of a host can be behind any of its ids."""
         with self._lock:
+            self._refresh()
             nodes = {self._clients[client] for client in clients if client in self._clients}
         return {*clients, *(client for node in nodes for client in self.clients_of(node))}
 

@@ -34,11 +34,12 @@ def catalogue_terms(source: str) -> dict[str, str]:
 
 def unit(protocol: ProtocolTerms) -> dict[str, str]:
     """What epsilon is for."""
+    devices = "; each installation that holds the user has a budget of its own" if protocol.federation else ""
     if protocol.period_days is None:
-        return {"unit": "user", "adjacency": "a user's whole history, against contributing nothing"}
+        return {"unit": "user", "adjacency": f"a user's whole history, against contributing nothing{devices}"}
     return {
         "unit": f"user and period of {protocol.period_days:g} days",
-        "adjacency": "a user's likes in one period, against none in it; their periods add up",
+        "adjacency": f"a user's likes in one period, against none in it; their periods add up{devices}",
     }
 
 

@@ -161,15 +161,17 @@ class Ledger:
         """Take on what another party has recorded. Under keys of their own, these pay for no round here."""
         with self._lock:
             self._reload()
-            own = {key.removeprefix(_CARRIED) for key in self.charges}
-            given = {key.removeprefix(_CARRIED): charge for key, charge in charges.items()}
-            try:
-                for charge in given.values():
+            whole = dict(self.charges)
+            for given, charge in charges.items():
+                try:
                     unpack(charge.clients or pack([]))
-            except (ValueError, zlib.error) as error:
-                raise RefusedError("a charge to carry over cannot be read") from error
-            new = {_CARRIED + key: charge for key, charge in given.items() if key not in own}
-            self._write(self.budget, self.charges | new)
+                except (ValueError, zlib.error) as error:
+                    raise RefusedError("a charge to carry over cannot be read") from error
+                name = given.removeprefix(_CARRIED)
+                # A round that was open at a backup does not yet name those who paid.
+                own = whole.setdefault(key := name if name in whole else _CARRIED + name, charge)
+                whole[key] = own.joined(charge) or own
+            self._write(self.budget, whole)
 
     def _by_period(self) -> list[list[Charge]]:
         periods = dict.fromkeys(charge.period for charge in self.charges.values())

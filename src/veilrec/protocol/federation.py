@@ -156,6 +156,9 @@ class Federation(Document):
         protocol, cards = self.protocol, len(self.aggregators)
         if cards != {"shares": max(1, cards), "ckks": 1, "plain": 0}[protocol.aggregation]:
             raise ValueError(f"{protocol.aggregation} cannot have {cards} aggregators beside the server")
+        # It would check a proposal for one place, and its signature would count for both.
+        if len(set(self.parties)) <= cards:
+            raise ValueError("one party has two places")
         if protocol != protocol.model_copy(update=protocol_keys(protocol.aggregation, self.aggregators)):
             raise ValueError("the protocol's keys are not those on the aggregators' cards")
         if protocol.noise_at == ("device" if protocol.silos else "silo") or (

@@ -101,9 +101,9 @@ class Chain(Document):
                     "takes them from any party's updates.json, with `veilrec deploy accept`"
                 )
         new = terms.updates[len(known) :]
-        return Chain(
-            updates=self.updates + new, vouched=self.vouched + ((vouched,) if new and vouched else ())
-        )
+        # A folder can come from the server's operator, and must not vouch for an update that is yet to come.
+        kept = tuple(own.digest for own in self.updates if own.digest in self.vouched)
+        return Chain(updates=self.updates + new, vouched=kept + ((vouched,) if new and vouched else ()))
 
     def applied_to(self, first: Federation) -> Federation:
         """The terms after every update. `first` is the federation file."""

@@ -13,6 +13,7 @@ import zlib
 from contextlib import closing
 from pathlib import Path
 
+from veilrec.client.store import Outbox
 from veilrec.crypto.randomness import Randomness
 from veilrec.errors import StorageError
 from veilrec.protocol.folder import NEXT_KEYS, RESTORED, PartyFolder
@@ -75,6 +76,8 @@ def _mark_as_old(path: Path) -> None:
     for name in _OF_OPEN_ROUNDS:
         if (path / name).exists():
             shutil.rmtree(path / name)
+    if keys.role == "client":
+        Outbox(path).close()
 
 
 def _copy(source: str, target: str) -> None:

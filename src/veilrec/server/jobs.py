@@ -42,6 +42,7 @@ from veilrec.server.changes import change_catalogue
 from veilrec.server.port import Port
 from veilrec.server.rounds import NOBODY, DurableCollector, round_seconds
 from veilrec.server.sizing import run_rounds
+from veilrec.server.uploads import remove_database, senders
 from veilrec.storage import pack_arrays, write_atomically
 from veilrec.training.continuing import Earlier, able_clients, is_worth_a_job
 from veilrec.training.draft import Identity, draft
@@ -194,9 +195,12 @@ class Server:
         return able_clients(self.folder.ledger, self.members, budget, protocol.mechanism, protocol.period)
 
     def begin(self, task: str, job: str) -> None:
-        for path in self.folder.path.glob("rounds/*.sqlite*"):
+        """Devices have paid for another job's open round, and a report with its own noise is a release."""
+        ledger = self.folder.ledger
+        for path in self.folder.path.glob("rounds/*.sqlite"):
             if not path.name.startswith(f"{task}-"):
-                path.unlink()
+                ledger.charge(path.stem, ledger.charges[path.stem].by(self.members.payers(senders(path))))
+                remove_database(path)
         _note(self.folder, task=task, job=job, protocol=self.protocol)
 
     def end(self, task: str) -> None:

@@ -56,7 +56,9 @@ class Port:
         self.counts = Counter(dict.fromkeys(["joins", "syncs", "received_bytes", "sent_bytes"], 0))
         self.round: OpenRound | None = None
         self._files: dict[str, dict[str, bytes]] = {}
-        self._terms = functools.lru_cache(4)(lambda _head, since: folder.terms(since))
+        self._updates = functools.lru_cache(4)(lambda _head, since: folder.terms(since))
+        # Apart, so that no stranger can push the dearest answer out of the cache.
+        self._terms = functools.lru_cache(1)(lambda _head: folder.terms())
         self._model: File | None = None
         self._served: set[bytes] = set()
         self._fetching = threading.Event()
@@ -181,8 +183,9 @@ class Port:
             return self._file(wanted[1], int(wanted[2]))
         if wanted := _TERMS.fullmatch(path):
             prolong()
-            since, start = None if wanted[1] == "all" else int(wanted[1]), int(wanted[2])
-            return self._terms(self._folder.federation.head, since)[start : start + PIECE_BYTES]
+            head, start = self._folder.federation.head, int(wanted[2])
+            terms = self._terms(head) if wanted[1] == "all" else self._updates(head, int(wanted[1]))
+            return terms[start : start + PIECE_BYTES]
         if path == calls.JOIN:
             record = await _read(request, _SMALL_BYTES)
             return 413 if record is None else await asyncio.to_thread(self._join, record)

@@ -104,10 +104,10 @@ class DurableCollector:
             entry = {"query": query, **self._gather(round_, query.tobytes(), cohort)}
             self._journal.put(round_.key, entry)
             self._folder.log("closed", round=round_.key, accepted=entry["turnout"]["accepted"])
-        remove_database(self._port.database(round_.key))
         self._folder.ledger.charge(
             round_.key, round_.charge.by(participation.unpack(entry["turnout"]["reporters"]))
         )
+        remove_database(self._port.database(round_.key))
         return self._leader.finish(round_, entry["closed"]), entry
 
     def _gather(self, round_: Round, query: bytes, cohort: np.ndarray) -> dict[str, Any]:

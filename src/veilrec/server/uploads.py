@@ -4,6 +4,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from pathlib import Path
 
 from veilrec.aggregators.members import database
@@ -23,6 +24,12 @@ _BATCH_BYTES, _BATCH_REPORTS = 64 << 20, 4096
 def remove_database(path: Path) -> None:
     for suffix in ("-wal", "-shm", ""):
         path.with_name(path.name + suffix).unlink(missing_ok=True)
+
+
+def senders(path: Path) -> list[int]:
+    """The clients of whose reports a round's file holds anything."""
+    with closing(database(path, _SCHEMA)) as store:
+        return [own for (own,) in store.execute("SELECT client FROM reports UNION SELECT client FROM pieces")]
 
 
 class OpenRound:
@@ -112,6 +119,8 @@ class OpenRound:
             kept = len(self._leases) - (client in self._leases)
             if not (self.is_open and start == self._held[client] and self._has_room(client, kept)):
                 return False
+            if not start and len(self._held) >= self.round.cohort:
+                self._drop_lapsed()
             with self._store:
                 self._store.execute("INSERT INTO pieces VALUES (?, ?, ?)", [client, start, piece])
                 if is_whole := start + len(piece) == size:
@@ -153,6 +162,14 @@ class OpenRound:
     def _has_room(self, client: int, kept: int) -> bool:
         is_full = len(self.reported) - self.rejected + kept >= self.round.cohort
         return not is_full and not self.has_answered(client) and self._may_report(client)
+
+    def _drop_lapsed(self) -> None:
+        """Else devices could fill the disk with uploads that they never finish."""
+        lapsed = self._held.keys() - self._leases.keys() - self.reported
+        with self._store:
+            self._store.executemany("DELETE FROM pieces WHERE client = ?", [[own] for own in lapsed])
+        for client in lapsed:
+            del self._held[client]
 
     def _keep_place(self, client: int) -> None:
         self._leases.pop(client, None)

@@ -104,11 +104,16 @@ class Training:
             self.earlier.check(self.catalogue)
 
     def run(self, collector: Collector) -> Outcome:
+        budget = self.ledger.budget
+        if self.earlier:
+            # A job that was cut short at its very end has already adopted the federation's budget.
+            budget = replace(budget, epsilon=min(budget.epsilon, self.settings.epsilon))
         sums = whole = PrivateSum(
             collector,
             self.protocol,
             self.ledger,
             task=self.task,
+            budget=budget,
             journal=self.journal,
             participation=self.settings.participation,
             total_budget=self.total_budget,
