@@ -39,7 +39,8 @@ def anchors(page):
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     folder, data = tmp_path_factory.mktemp("files"), generate(400, 120, 12000)
-    ids, (users, items) = np.array(["260", "1196", *data.catalogue.ids[2:]]), data.matrix.nonzero()
+    ids = np.array(["260", "1196", "1", "1210", "2628", *data.catalogue.ids[5:]])
+    users, items = data.matrix.nonzero()
     rows = pl.DataFrame({"user": users, "item": ids[items], "rating": 4})
     genres = ["Horror", *data.catalogue.attributes["genres"][1:]]
     tables = {
@@ -49,6 +50,8 @@ def files(tmp_path_factory):
         "test.csv": rows.gather_every(5),
         "users.csv": pl.DataFrame({"user": range(400), "gender": ["F", "M"] * 200}),
         "items.csv": pl.DataFrame({"item": ids, "genres": genres}),
+        "in-stock.csv": pl.DataFrame({"item": ids[:20]}),
+        "new-items.csv": pl.DataFrame({"item": ["new-1", "new-2"], "genres": genres[:2]}),
         "risk.csv": pl.DataFrame({"item": ids, "risk": np.linspace(0, 0.8, 120).round(2)}),
     }
     for name, table in tables.items():
@@ -57,7 +60,8 @@ def files(tmp_path_factory):
     (folder / "ml-1m").mkdir()
     for name in ("ratings.csv", "items.csv", "users.csv"):
         shutil.copy(folder / name, folder / "ml-1m")
-    veilrec.train(folder / "train.csv", folder / "RUN", items=folder / "items.csv", test="none", rounds=2)
+    quick = {"test": "none", "rounds": 2, "sums": "direct", "workers": 1}
+    veilrec.train(folder / "train.csv", folder / "RUN", items=folder / "items.csv", **quick)
     shutil.copytree(ROOT / "examples", folder / "examples")
     for study in (folder / "examples").rglob("*.toml"):
         study.write_text(re.sub(r'data = "synthetic[^"]*"', f'data = "{SMALL}"', study.read_text()))
@@ -67,10 +71,15 @@ def files(tmp_path_factory):
 @pytest.mark.parametrize("page", RUNNABLE, ids=name_of)
 def test_the_pages_examples_run(page, files, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "here"))
+    # Starting workers takes longer than these small runs do.
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
+    names = {"__name__": "example"}
     for language, code in BLOCK.findall(page.read_text("utf-8")):
         code = re.sub(r'(?<=[ "])synthetic(?=[ "])(?! data)', SMALL, code)
         if language == "python":
-            exec(code, {"__name__": "example"})
+            # Each of that page's readers is for its own kinds of model. tests/runs/test_export.py runs them.
+            if page.name != "formats.md":
+                exec(code, names)
             continue
         for words in filter(
             None, (shlex.split(line, comments=True) for line in code.replace("\\\n", " ").splitlines())
