@@ -43,6 +43,8 @@ def trained(tmp_path_factory):
         quiet=True,
         workers=1,
         aggregation="plain",
+        # Noise could otherwise drop a rare item, and its score from the mean that unscored items get.
+        public_catalogue=True,
     )
     return folder
 
