@@ -113,9 +113,9 @@ def test_a_helper_unpacks_no_compressed_call(parties):
 
 
 def test_a_hosts_reports_may_together_pass_the_largest_message(tmp_path):
-    data = load("synthetic:users=20,items=500,rows=400")
+    data = load("synthetic:users=30,items=500,rows=600")
     parties = Parties(tmp_path / "federation", data, nodes=1, trainer="spectral", head=500, rounds=1)
     with parties.aggregators(), parties.devices():
         cost = train(parties.home("server"), tmp_path / "run", PATIENT).result["cost"]
-    assert 20 * cost["bytes_up_per_client"] > parties.federation.max_message_bytes
-    assert cost["reports"] == 20 * cost["rounds"]
+    assert 30 * cost["bytes_up_per_client"] > parties.federation.max_message_bytes
+    assert cost["reports"] == 30 * cost["rounds"]

@@ -188,3 +188,15 @@ def test_a_url_is_reached_through_a_reverse_proxy_with_an_ordinary_certificate(
         monkeypatch.setenv("SSL_CERT_FILE", str(identity))
         device.sync(f"https://{proxy.address}")
     assert port.counts["syncs"] == before + 1
+
+
+def test_a_server_that_stops_hangs_up_on_a_handshake(tmp_path):
+    parties = Parties(tmp_path / "federation", nodes=1)
+    host, _, port = parties.federation.server.address.rpartition(":")
+    with Server(parties.home("server"), PATIENT).listening():
+        silent = socket.create_connection((host, int(port)), 10)
+        # Once a later call is answered, the server has accepted the first.
+        with parties.client() as client:
+            assert client.get("/nothing").status_code == 404
+    with silent, contextlib.suppress(ConnectionResetError):
+        assert silent.recv(1) == b""

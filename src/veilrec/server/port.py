@@ -91,6 +91,11 @@ class Port:
             await server.startup([listener])
             await stop.wait()
             await server.shutdown([listener])
+            # A handshake under way is no connection yet, and its device would wait for its own timeout.
+            handshakes = [task for task in asyncio.all_tasks() if task is not asyncio.current_task()]
+            for task in handshakes:
+                task.cancel()
+            await asyncio.gather(*handshakes, return_exceptions=True)
             for connection in list(server.server_state.connections):
                 connection.transport.abort()
             await loop.shutdown_default_executor()
