@@ -90,6 +90,10 @@ class Port:
             # Uvicorn's own loop would wake ten times a second.
             await server.startup([listener])
             await stop.wait()
+            # Asyncio leaves a socket open that it accepts just before it closes. Windows has no such reader.
+            with contextlib.suppress(NotImplementedError):
+                loop.remove_reader(listener)
+            await asyncio.sleep(0)
             await server.shutdown([listener])
             # A handshake under way is no connection yet, and its device would wait for its own timeout.
             handshakes = [task for task in asyncio.all_tasks() if task is not asyncio.current_task()]
