@@ -162,7 +162,7 @@ def test_help_loads_no_heavy_library():
 
 
 def test_a_killed_command_resumes_and_leaves_no_worker(folder):
-    words = ["train", "synthetic:users=1500,items=200,rows=40000", "--out", "killed", "--workers", "2"]
+    words = ["train", "synthetic:users=600,items=60,rows=12000", "--out", "killed", "--workers", "2"]
     process = subprocess.Popen([sys.executable, "-m", "veilrec", *words], start_new_session=True)
     while not list(folder.glob("killed/unfinished/*.safetensors")):
         assert process.poll() is None

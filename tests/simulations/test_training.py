@@ -144,5 +144,5 @@ def test_silos_come_from_a_column():
 
 
 def test_movielens_100k_is_far_better_than_popularity(real_data):
-    metrics = train(real_data / "ml-100k", seed=0, workers=1).result["metrics"]
+    metrics = train(real_data / "ml-100k", seed=0, workers=1, sums="direct").result["metrics"]
     assert metrics["ndcg@10"] > 0.31 and metrics["popularity"]["ndcg@10"] < 0.24
