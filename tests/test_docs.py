@@ -24,7 +24,10 @@ RUNNABLE = [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))]
 FENCED = re.compile(r"^```.*?^```", re.DOTALL | re.MULTILINE)
 SMALL = "synthetic:users=500,items=120,rows=15000"
 # Shortens what takes minutes at its defaults.
-SHORTER = {"frontier": ["--updates", 4, "--average-lambda", 1, "--cvar-lambda", 1, "--genres", 3]}
+SHORTER = {
+    "frontier": ["--updates", 4, "--average-lambda", 1, "--cvar-lambda", 1, "--genres", 3],
+    "feedback": ["--cycles", 2, "--sums", "direct"],
+}
 
 
 def name_of(page):
@@ -64,7 +67,9 @@ def files(tmp_path_factory):
     veilrec.train(folder / "train.csv", folder / "RUN", items=folder / "items.csv", **quick)
     shutil.copytree(ROOT / "examples", folder / "examples")
     for study in (folder / "examples").rglob("*.toml"):
-        study.write_text(re.sub(r'data = "synthetic[^"]*"', f'data = "{SMALL}"', study.read_text()))
+        study.write_text(
+            re.sub(r'data = "synthetic[^"]*"', f'data = "{SMALL}"\\nseeds = 1', study.read_text())
+        )
     return folder
 
 
@@ -85,6 +90,7 @@ def test_the_pages_examples_run(page, files, tmp_path, monkeypatch):
             None, (shlex.split(line, comments=True) for line in code.replace("\\\n", " ").splitlines())
         ):
             assert words[0] == "veilrec"
+            words += ["--rounds", "2"] * (page.name == "gradient-training.md")
             limited = any(word.startswith("--max-") for word in words)
             assert command(*words[1:], *SHORTER.get(words[1], [])) in ((None, 3) if limited else (None,)), (
                 words
