@@ -256,4 +256,6 @@ def run_service(folder: PartyFolder, listen: str | None = None, metrics: str | N
     address = listen or folder.card.address
     with folder.running(), serving(folder, address, metrics):
         folder.log("listening", address=address, federation=folder.fingerprint)
-        threading.Event().wait()
+        # A signal that reaches another thread is handled only once this one wakes.
+        while True:
+            time.sleep(1)

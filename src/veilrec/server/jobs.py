@@ -5,7 +5,6 @@ import itertools
 import math
 import shutil
 import sqlite3
-import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
@@ -278,7 +277,9 @@ def train(
     with folder.running(), server.listening():
         server.serve(run := _finished(server, out, epsilon))
         if stay:
-            threading.Event().wait()
+            # A signal that reaches another thread is handled only once this one wakes.
+            while True:
+                time.sleep(1)
         server.await_delivery()
     return run
 
