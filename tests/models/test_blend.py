@@ -20,7 +20,8 @@ from veilrec.errors import RefusedError
 from veilrec.evaluation.accuracy import accuracy
 from veilrec.models.base import Popularity, Task
 from veilrec.models.blend import queries, weights
-from veilrec.models.blend.model import in_order
+from veilrec.models.blend.model import Blend, in_order
+from veilrec.models.blend.signals import Part, Signal
 from veilrec.models.blend.trainer import PRIORS, _factors
 from veilrec.models.mult_vae import MultVae
 from veilrec.models.registry import restore, trainer_for
@@ -74,11 +75,12 @@ class Sums:
         return total, Turnout(len(cohort), users=len(cohort))
 
 
-def train(users, catalogue=PLAIN, forge=None, **options):
+def train(users, catalogue=PLAIN, forge=None, evidence=None, **options):
     settings, sums = TrainingSettings(aggregation="plain", **options), Sums(users, forge)
     ledger = Ledger(Budget(settings.epsilon, 1e-5))
     private = PrivateSum(sums, protocol_for(settings, silos=False), ledger)
-    trained = trainer_for(settings).train(Task(catalogue, private, np.random.default_rng(0), settings))
+    task = Task(catalogue, private, np.random.default_rng(0), settings, evidence=evidence)
+    trained = trainer_for(settings).train(task)
     assert ledger.spent == pytest.approx(settings.epsilon, rel=2e-3)
     return trained, sums.asked
 
@@ -166,6 +168,42 @@ def test_a_device_refuses_a_model_that_would_read_outside_its_arrays(timed, name
     holder[name] = holder[name][:-1] if name in ("gains", "weights") else damage(holder[name])
     with pytest.raises(RefusedError):
         Screen(TrainingSettings(), ITEMS).check_model(state)
+
+
+def blend_of(factors):
+    signal = Signal.of("one", np.arange(factors.shape[0]), 0.5, Part.of(factors)).state()
+    return Blend(np.ones(ITEMS), np.zeros(ITEMS), [signal], [1.0], np.ones(2))
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_a_device_refuses_rows_whose_starts_only_seem_to_ascend(dtype):
+    state, screen = blend_of(csr_array(np.eye(4, 1))).state(), Screen(TrainingSettings(), ITEMS)
+    screen.check_model(state)
+    state["signals"][0]["parts"][0]["factors"]["starts"] = np.array([0, 0, np.iinfo(dtype).max, -2, 1], dtype)
+    with pytest.raises(RefusedError):
+        screen.check_model(state)
+
+
+def test_a_device_refuses_factors_wider_than_any_network():
+    screen = Screen(TrainingSettings(), ITEMS)
+    screen.check_model(blend_of(np.ones((1, 4096))).state())
+    with pytest.raises(RefusedError):
+        screen.check_model(blend_of(np.ones((1, 4097))).state())
+
+
+@pytest.mark.parametrize("form", [np.array, csr_array])
+def test_likes_and_candidates_outside_a_signal_read_none_of_its_rows(form):
+    users, candidates = in_order([np.array([1, 50, 60])], ITEMS), np.array([[1, 2, 70]])
+    clean, marked = (blend_of(form([[first], [1.0], [2.0]])) for first in (0.0, np.nan))
+    np.testing.assert_array_equal(marked.scores(users)[:, 1:], clean.scores(users)[:, 1:])
+    if form is csr_array:
+        np.testing.assert_array_equal(marked.features(users, candidates), clean.features(users, candidates))
+
+
+def test_a_later_jobs_trend_takes_no_more_than_the_first_rounds_leave(timed, monkeypatch):
+    monkeypatch.setattr("veilrec.models.blend.trainer.count_share", lambda *_: 0.45)
+    evidence = timed[0].evidence | {"precision": 1000 * timed[0].evidence["precision"]}
+    assert train(townspeople("clock")[0], BY_TOWN, evidence=evidence)[0].choices["trend"]
 
 
 def test_scores_are_the_features_times_the_weights(timed):

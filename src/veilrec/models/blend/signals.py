@@ -14,6 +14,8 @@ from veilrec.privacy.fields import Reals, Share, Text, array, record, require
 
 Integers = Annotated[np.ndarray, array((np.int32, np.int64), ...)]
 _MOST_PARTS, _MOST_LAYERS = 4, 8
+# A vote copies a row of dense factors for each candidate. No hidden layer is wider than this.
+_WIDEST = 4096
 _MOST_COMMON, _COMMON_SHARE = 32, 0.04
 
 
@@ -90,6 +92,7 @@ class Part:
             width = matrix.shape[1]
         require(type(self.left) is type(self.right) and self.left.ndim == 2 and self.left.shape[0] == items)
         require(self.right.shape == (items, width) and self.gains.shape == (width,))
+        require(self.is_sparse or width <= _WIDEST)
 
     def vectors(self, histories: csr_array) -> np.ndarray:
         vectors = histories @ self.left
@@ -104,7 +107,9 @@ class Part:
         if not isinstance(stored, dict):
             return np.ascontiguousarray(stored, np.float32)
         values, columns, starts = stored["values"].astype(np.float32), stored["columns"], stored["starts"]
-        require(starts.ndim == self.gains.ndim == 1 and len(starts) > 1 and (np.diff(starts) >= 0).all())
+        require(starts.ndim == self.gains.ndim == 1 and len(starts) > 1)
+        # scipy checks the differences, which can wrap.
+        require((starts[:-1] <= starts[1:]).all())
         matrix = csr_array((values, columns, starts), (len(starts) - 1, len(self.gains)))
         matrix.check_format()
         return matrix
@@ -115,6 +120,8 @@ class Signal:
     """The sum of its parts, whose matrices have a row for each of `items`.
 
     They take the history on those items, divided by its sum plus a half, to the `power`.
+    Other likes have an input of zero. They and other candidates are skipped: if each read a row, a long row
+    would let a server time a history's length.
     """
 
     name: Text
@@ -184,7 +191,7 @@ class Signal:
         for part in self._parts:
             vectors = np.stack([part.vectors(own) for own in histories], axis=2)
             if part.is_sparse:
-                _gather(found, places, vectors, part.right.indptr, part.right.indices, part.right.data)
+                _gather(found, candidates, vectors, part.right.indptr, part.right.indices, part.right.data)
             else:
                 found += part.right[places] @ vectors
         return found * (candidates >= 0)[..., None]
@@ -205,7 +212,9 @@ class Signal:
         return found * (candidates >= 0)
 
     def _histories(self, starts: np.ndarray, rows: np.ndarray, values: np.ndarray) -> csr_array:
-        return csr_array((np.ascontiguousarray(values), rows, starts), (len(starts) - 1, len(self.items)))
+        histories = csr_array((values, rows, starts), (len(starts) - 1, len(self.items)), copy=True)
+        histories.eliminate_zeros()
+        return histories
 
 
 def _fields(instance: Any) -> dict[str, Any]:
@@ -225,7 +234,7 @@ def _encoded(starts: np.ndarray, rows: np.ndarray, inputs: np.ndarray, encoder: 
     for user in range(len(vectors)):
         for at in range(starts[user], starts[user + 1]):
             vector, row, weight = vectors[user], encoder[rows[at]], inputs[at]
-            for column in range(len(row)):
+            for column in range(len(row) if weight else 0):
                 vector[column] += weight * row[column]
     return vectors
 
@@ -257,8 +266,9 @@ def _add_sparse(
     for user in range(len(scores)):
         row = scores[user]
         for at in range(starts[user], starts[user + 1]):
-            for entry in range(row_starts[rows[at]], row_starts[rows[at] + 1]):
-                vector[columns[entry]] += inputs[at] * encoder[entry]
+            if inputs[at]:
+                for entry in range(row_starts[rows[at]], row_starts[rows[at] + 1]):
+                    vector[columns[entry]] += inputs[at] * encoder[entry]
         for column in range(len(vector)):
             if vector[column]:
                 weight, vector[column] = vector[column] * gains[column], 0
@@ -277,7 +287,7 @@ def _gather(
 ) -> None:
     for user in range(len(places)):
         for candidate, place in enumerate(places[user]):
-            for decay in range(found.shape[2]):
+            for decay in range(found.shape[2] if place >= 0 else 0):
                 total = np.float32(0)
                 for entry in range(np.uint32(starts[place]), np.uint32(starts[place + 1])):
                     total += vectors[user, np.uint32(columns[entry]), decay] * factors[entry]

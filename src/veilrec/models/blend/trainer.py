@@ -53,6 +53,8 @@ WIDE_FROM, NARROW_HEAD = 5000, 560
 LEAST_LEARNABLE = 3
 # On sparse data, gradient steps get this part of the budget for tastes.
 SPARSE_STEPS_SHARE = 0.2
+# A trend leaves at least this share of the budget for the rounds after it.
+LEAST_LEFT = 0.005
 # Each signal's weight before any vote, over all its decays.
 PRIORS = {"attributes": 4.0, "factors": 4.5, "neighbours": 0.5, "group lift": 1.0, "group favourites": 1.5}
 EXACT_NEIGHBOURS_PRIOR = 2.0
@@ -82,6 +84,7 @@ class _Start:
     reserve: float
     """For the last vote."""
     pairs: Plan | None
+    for_trend: float
     for_factors: float
     for_groups: float
     spare: float
@@ -112,10 +115,12 @@ def _begin(task: Task, *, by_steps: bool) -> _Start:
     if had_trend and sums.noise_std(sums.small(CLOCK_SHARE)) > CLOCK_NOISE * answered:
         # Too few to read a clock from. All their likes count as recent, as those of new installs are.
         clock = Clock(0, 0, -1) if answered > TREND_USERS_PER_NOISE * sums.noise_std(1.0) else None
-        budget -= _trend_share(task) if clock else 0
     elif habits.last_times is not None:
         clock = Clock.ask(sums, habits.last_times, had_trend=had_trend)
-        budget -= (ZOOMS + (not had_trend)) * sums.small(CLOCK_SHARE) + (_trend_share(task) if clock else 0)
+        budget -= (ZOOMS + (not had_trend)) * sums.small(CLOCK_SHARE)
+    wanted = TREND_SHARE + LATER_TREND_SHARE * (1 - recalled(task, "part"))
+    for_trend = min(wanted, budget - LEAST_LEFT) if clock else 0.0
+    budget -= for_trend
 
     def pairs(part: float, own: ModelOptions) -> Plan | None:
         if (own.head or 0) > LARGEST_HEAD:
@@ -137,7 +142,9 @@ def _begin(task: Task, *, by_steps: bool) -> _Start:
     elif by_steps:
         for_factors = budget
     spare = 0.0 if for_factors or for_groups else budget
-    return _Start(task, habits, clock, counts, weights, reserve, plan, for_factors, for_groups, spare)
+    return _Start(
+        task, habits, clock, counts, weights, reserve, plan, for_trend, for_factors, for_groups, spare
+    )
 
 
 def train(task: Task, *, by_steps: bool = False) -> Trained:
@@ -204,14 +211,10 @@ def train(task: Task, *, by_steps: bool = False) -> Trained:
     return Trained(model, choices, tuple(notes), suspects, tuple(rollbacks), None if by_steps else evidence)
 
 
-def _trend_share(task: Task) -> float:
-    return TREND_SHARE + LATER_TREND_SHARE * (1 - recalled(task, "part"))
-
-
 def _lift(task: Task, start: _Start, expected: np.ndarray) -> np.ndarray | None:
     """The trend, if there is one. A job that too few answered to find it keeps the last one."""
     if start.clock:
-        return start.clock.trend(task, expected, min(1.0, 2 * start.habits.ceiling), _trend_share(task))
+        return start.clock.trend(task, expected, min(1.0, 2 * start.habits.ceiling), start.for_trend)
     earlier = recalled(task, "lift") if is_minor(task) else None
     return None if earlier is None else np.pad(earlier, (0, len(expected) - len(earlier)))
 
