@@ -53,6 +53,23 @@ def test_unreadable_times_matter_only_when_needed(write):
         load(path, DataOptions(split="time"))
 
 
+@pytest.mark.parametrize("cell", ["unknown", "0000-00-00", "2024-02-31", "inf"])
+@pytest.mark.parametrize(
+    ("column", "others"),
+    [
+        ("date", ("2024-01-05", "2024-01-20")),
+        ("date", ("1700000000", "1700000900")),
+        ("rating", ("4.5", "3")),
+    ],
+)
+def test_one_users_unreadable_cell_changes_nobody_elses_row(write, column, others, cell):
+    text = f"user,item,{column}\na,1,{others[0]}\na,2,{others[1]}\n"
+    without, beside = load(write(text)), load(write(f"{text}b,1,{cell}\n"))
+    name = "times" if column == "date" else "ratings"
+    np.testing.assert_array_equal(getattr(beside, name), [*getattr(without, name), np.nan])
+    assert f"{column} is unreadable in some rows" in str(beside.description)
+
+
 @given(rows, st.randoms(use_true_random=False))
 def test_row_order_changes_nothing(rows, random):
     assert load(frame(rows)).fingerprint() == load(frame(random.sample(rows, len(rows)))).fingerprint()

@@ -39,9 +39,13 @@ def from_table(table: Table, roles: Roles, options: DataOptions, kept: np.ndarra
             if needed or (role != "time" and table.text(roles[role]).str.contains(NO_LIKE).any()):
                 raise
             option = "--time-column" if role == "time" else "--rating-column"
-            description = description.noting(
-                f"{columns.pop(role)} is unreadable and not needed ({option} shows why)"
-            )
+            # Leaving out the whole column would let one user's cell change what every other user adds.
+            part = values.readable_part(read, table, roles[role], options)
+            if np.isnan(part).all():
+                note = f"{columns.pop(role)} is unreadable and not needed"
+            else:
+                measures[role], note = part, f"{columns[role]} is unreadable in some rows, and unknown there"
+            description = description.noting(f"{note} ({option} shows why)")
 
     users: tuple[str, ...] = (SOLE_USER,)
     rows = np.zeros(len(table), np.int64)

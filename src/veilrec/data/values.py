@@ -1,5 +1,7 @@
 """Numbers and times, however they are spelt. A column that reads in two ways is refused."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -7,6 +9,7 @@ import polars as pl
 
 from veilrec.data.options import DataOptions
 from veilrec.data.table import Table, is_missing
+from veilrec.errors import DataError
 
 # For each decimal mark: the mark, and the characters that may group thousands.
 MARKS = {"point": (".", ",' \u00a0\u202f"), "comma": (",", ".' \u00a0\u202f")}
@@ -23,15 +26,15 @@ DATE_LIKE = (
 CLOCKS = ("", " %H:%M:%S%.f", " %H:%M", " %H:%M:%S%.f%#z", " %H:%M%#z", " %I:%M:%S %p", " %I:%M %p")
 
 
-def numbers(table: Table, column: int, options: DataOptions) -> np.ndarray:
-    """Floats, NaN where missing."""
+def numbers(table: Table, column: int, options: DataOptions, strict: bool = True) -> np.ndarray:
+    """Floats, NaN where missing or, unless `strict`, unreadable."""
     values = table.columns[column]
     if values.dtype.is_numeric() or values.dtype == pl.Boolean:
-        return _finite(table, column, values.cast(pl.Float64))
+        return _finite(table, column, values.cast(pl.Float64), strict)
     text = table.text(column)
     plain = text.cast(pl.Float64, strict=False)
     if options.decimal != "comma" and not plain.has_nulls():
-        return _finite(table, column, plain)
+        return _finite(table, column, plain, strict)
     text = _without_missing(text).str.to_lowercase().replace(ANSWERS)
     text = text.str.replace(OTHER_NEGATIVES, "-${1}${2}${3}")
     marks = [options.decimal] if options.decimal else list(MARKS)
@@ -40,7 +43,8 @@ def numbers(table: Table, column: int, options: DataOptions) -> np.ndarray:
     if not text.str.contains(",", literal=True).any() and readings[0].null_count() == text.null_count():
         readings = readings[:1]
     ambiguous = "can be read in two ways; give --decimal point or --decimal comma"
-    return _finite(table, column, _only_reading(table, column, text, readings, "is not a number", ambiguous))
+    found = _only_reading(table, column, text, readings, "is not a number", ambiguous, strict)
+    return _finite(table, column, found, strict)
 
 
 def shares(table: Table, column: int, options: DataOptions) -> np.ndarray:
@@ -57,13 +61,13 @@ def shares(table: Table, column: int, options: DataOptions) -> np.ndarray:
     return found
 
 
-def times(table: Table, column: int, options: DataOptions) -> np.ndarray:
+def times(table: Table, column: int, options: DataOptions, strict: bool = True) -> np.ndarray:
     """Dates as seconds since 1970 and plain numbers as they are, NaN where missing."""
     values = table.columns[column]
     if values.dtype in (pl.Date, pl.Datetime):
         return _seconds(values).to_numpy()
     if not options.date_format and not looks_like_dates(table, column):
-        return numbers(table, column, options)
+        return numbers(table, column, options, strict)
     text = _without_missing(table.text(column))
     if options.date_format:
         readings, problem = [_parse(text, [options.date_format])], f"does not fit {options.date_format!r}"
@@ -78,7 +82,18 @@ def times(table: Table, column: int, options: DataOptions) -> np.ndarray:
         ]
         problem = "is not a date like the others; give its form with --date-format"
     ambiguous = "can be read in two ways; give its form, such as --date-format %d/%m/%Y"
-    return _only_reading(table, column, text, readings, problem, ambiguous).to_numpy()
+    return _only_reading(table, column, text, readings, problem, ambiguous, strict).to_numpy()
+
+
+def readable_part(
+    read: Callable[..., np.ndarray], table: Table, column: int, options: DataOptions
+) -> np.ndarray:
+    """As much of a column as `read` or `numbers` can read, and NaN for the rest."""
+    found = [np.full(len(table), np.nan)]
+    for own in dict.fromkeys((read, numbers)):
+        with suppress(DataError):
+            found.append(own(table, column, options, strict=False))
+    return min(found, key=lambda values: np.isnan(values).sum())
 
 
 def looks_like_dates(table: Table, column: int) -> bool:
@@ -91,18 +106,26 @@ def _without_missing(text: pl.Series) -> pl.Series:
     return pl.select(pl.when(~is_missing(text)).then(text)).to_series()
 
 
-def _finite(table: Table, column: int, values: pl.Series) -> np.ndarray:
+def _finite(table: Table, column: int, values: pl.Series, strict: bool) -> np.ndarray:
     if len(infinite := values.is_infinite().arg_true()):
-        raise table.error(column, infinite[0], "is not a finite number")
+        if strict:
+            raise table.error(column, infinite[0], "is not a finite number")
+        values = values.clone().scatter(infinite, None)
     return values.to_numpy()
 
 
 def _only_reading(
-    table: Table, column: int, text: pl.Series, readings: list[pl.Series], unread: str, ambiguous: str
+    table: Table,
+    column: int,
+    text: pl.Series,
+    readings: list[pl.Series],
+    unread: str,
+    ambiguous: str,
+    strict: bool,
 ) -> pl.Series:
     """The values on which all readings that cover the whole column agree."""
     best = min(readings, key=pl.Series.null_count)
-    if len(failed := (best.is_null() & text.is_not_null()).arg_true()):
+    if strict and len(failed := (best.is_null() & text.is_not_null()).arg_true()):
         raise table.error(column, failed[0], unread)
     for other in readings:
         if other.null_count() == best.null_count() and len(differ := (other != best).arg_true()):
