@@ -92,9 +92,10 @@ def trainer_of(
     """
     # Imported here because every worker imports this module before it can take its setup.
     from veilrec.models.trainer import Trainer
+    from veilrec.models.validation import Vote
 
     def add(train: Train) -> Train:
-        trainer = Trainer(train, lambda *_: [query.wire_name for query in queries], **declared)
+        trainer = Trainer(train, lambda *_: [query.wire_name for query in (*queries, Vote)], **declared)
         _register(model, trainer, options, train.__module__)
         return train
 

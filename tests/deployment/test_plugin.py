@@ -15,6 +15,7 @@ from veilrec.client.store import Store
 from veilrec.data.load import load
 from veilrec.errors import RefusedError, SettingsError
 from veilrec.models.registry import MODELS, TRAINERS
+from veilrec.models.validation import Vote
 from veilrec.server.jobs import train
 from veilrec.storage import pack_arrays
 
@@ -76,6 +77,8 @@ def test_a_federation_trains_it_with_the_pinned_file_alone(tmp_path, install):
         Store(device).keep_model(pack_arrays(run.model.state() | {"similarity": np.ones((2, 2))}))
     with pytest.raises(RefusedError, match="not of a kind"):
         Screen.of(parties.federation).decode(parties.query.encode())
+    later = Vote([run.model.state()], run.model.state())
+    assert type(Screen.of(parties.federation).decode(later.encode())) is Vote
 
     install(SOURCE + "# changed\n")
     for start in (

@@ -7,6 +7,7 @@ from veilrec.data.synthetic import generate
 from veilrec.errors import RefusedError, SettingsError
 from veilrec.models.dpals.model import AlsModel
 from veilrec.models.dpals.queries import AlsStep
+from veilrec.models.validation import Vote
 from veilrec.options import parse
 from veilrec.privacy.clipping import Bounds
 from veilrec.privacy.users import Users
@@ -66,6 +67,11 @@ def test_a_device_refuses_what_it_could_not_solve():
     for change in ({"factors": FACTORS * 1e6}, {"penalty": 0.0}, {"factors": np.tile(FACTORS, 2)}):
         with pytest.raises(RefusedError):
             screen.decode(AlsStep(MODEL.state() | change, 0.1, 0.1, 0.1).encode())
+
+
+def test_a_device_takes_the_vote_that_ends_a_later_job():
+    screen = Screen(parse(TrainingSettings, {"trainer": "dpals", "rank": 3}), 20)
+    assert type(screen.decode(Vote([MODEL.state()], MODEL.state()).encode())) is Vote
 
 
 def test_a_report_too_large_to_send_is_refused():

@@ -48,7 +48,10 @@ def usual_limits(options: ModelOptions, items: int) -> Limits:
 class Trainer:
     train: Callable[[Task], Trained]
     queries: Callable[[ModelOptions, bool], Collection[str]]
-    """The wire names of what it sends, given its options and whether silos add the noise."""
+    """The wire names of what it sends, given its options and whether silos add the noise.
+
+    They include `Vote`, with which every job after a federation's first ends.
+    """
     limits: Callable[[ModelOptions, int], Limits] = usual_limits
     """Given its options and the number of items."""
     rounds: Callable[[ModelOptions, bool], int] = lambda options, _: options.rounds or USUAL_ROUNDS

@@ -13,6 +13,7 @@ from veilrec.models.dpals.queries import AlsStep, step_shape
 from veilrec.models.options import ModelOptions
 from veilrec.models.spectral.counts import Counts, ItemCounts
 from veilrec.models.trainer import Limits, Outline, Sizes, Trainer
+from veilrec.models.validation import Vote
 from veilrec.privacy.contribution import BLOCKS, MAX_ENTRIES
 
 # Settings tuned for so many users, at these numbers of users for each unit of a whole budget's noise.
@@ -126,7 +127,7 @@ def limits(options: ModelOptions, items: int) -> Limits:
 
 TRAINER = Trainer(
     train,
-    queries=lambda *_: [ItemCounts.wire_name, AlsStep.wire_name],
+    queries=lambda *_: [query.wire_name for query in (ItemCounts, AlsStep, Vote)],
     limits=limits,
     rounds=lambda options, _: _most(options, 1)[2],
     schedule=schedule,
