@@ -262,6 +262,15 @@ def test_a_batch_has_the_latest_likes_in_order_with_times_and_ratings():
     assert next(batches(users, head, 2, 0))[1].items.tolist() == [[1, 4]]
 
 
+def test_a_device_with_no_item_of_the_head_does_the_work_and_adds_nothing():
+    model = replace(model_of(Bag)[0], popularity=np.ones(ITEMS + 1))
+    user, query = Users.of(csr_array(np.eye(1, ITEMS + 1, ITEMS))), ModuleUpdate(model.state(), None, None, 0)
+    with mock.patch.object(Bag, "user", autospec=True, side_effect=Bag.user) as work:
+        assert not query.clipped(user, Bounds(query.shape, PRECISION)).total().any()
+        assert model.top(user, 3)[0].tolist() == [[0, 1, 2]]
+    assert work.call_count == 2
+
+
 def test_the_cap_bounds_an_item_and_an_attacker_aims_at_all_of_its_vector():
     model = tried(*model_of(Bag))
     query, found = reports(model, USERS, cap=0.02)

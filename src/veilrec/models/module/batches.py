@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from veilrec.data.dataset import binary_matrix
 from veilrec.jit import kernel
 from veilrec.privacy.users import Users
 
@@ -32,6 +33,10 @@ class Batch(NamedTuple):
         return Batch(*(field[users] for field in self))
 
 
+def likes_any(users: Users, head: np.ndarray) -> np.ndarray:
+    return np.diff(users.histories[:, head].indptr) > 0
+
+
 def batches(
     users: Users, head: np.ndarray, longest: int, negatives: int
 ) -> Iterator[tuple[np.ndarray, Batch]]:
@@ -39,7 +44,12 @@ def batches(
 
     A user's length follows from their own history. Padding to a batch's longest would let one user change
     what a module computes for the others.
+
+    A device's time must not show whether it `likes_any`. If it does not, it gets a made-up user's batch,
+    whose result the caller drops.
     """
+    if len(users) == 1 and len(head) and not likes_any(users, head)[0]:
+        users = Users.of(binary_matrix(head[:1], np.ones(1, int), users.histories.shape[1]))
     histories = users.histories
     numbers = np.zeros(histories.shape[1], np.int64)
     numbers[head] = np.arange(1, len(head) + 1)

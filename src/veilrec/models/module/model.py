@@ -16,7 +16,7 @@ from torch import nn
 
 from veilrec.errors import SettingsError
 from veilrec.models.base import HeadModel
-from veilrec.models.module.batches import batches
+from veilrec.models.module.batches import batches, likes_any
 from veilrec.models.module.isolation import Isolated, seeded
 from veilrec.privacy.fields import Allowed, Reals, Text, require
 from veilrec.privacy.users import Users
@@ -122,12 +122,13 @@ class ModuleModel(HeadModel):
         scores = np.tile(-np.arange(len(self.head), dtype=np.float32), (len(users), 1))
         # With one seed for all, a history has one list.
         users = replace(users, seeds=np.zeros_like(users.seeds))
+        is_real = likes_any(users, self.head)
         for who, batch in batches(
             users, self.head, self.settings["longest"], self.settings["train_negatives"]
         ):
             for places, found in self.isolated.scores(batch):
                 own = found["scores"][:, 1:].float().numpy()
-                sound = np.isfinite(own).all(1)
+                sound = np.isfinite(own).all(1) & is_real[who[places]]
                 scores[who[places[sound]]] = own[sound]
         return scores
 

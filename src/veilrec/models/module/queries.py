@@ -11,7 +11,7 @@ from pydantic import Field
 from scipy.sparse import csr_array
 
 from veilrec.jit import kernel
-from veilrec.models.module.batches import batches
+from veilrec.models.module.batches import batches, likes_any
 from veilrec.models.module.model import ModuleModel
 from veilrec.models.registry import restore
 from veilrec.privacy.contribution import BLOCKS, Contribution, Shape, Term
@@ -78,6 +78,7 @@ class ModuleUpdate(Query):
             if name not in model.tables
         }
         scales, used, pieces = np.zeros(count), np.zeros(count, np.int64), []
+        is_real = likes_any(users, model.head)
         for group, batch in batches(
             users, model.head, model.settings["longest"], model.settings["train_negatives"]
         ):
@@ -86,7 +87,7 @@ class ModuleUpdate(Query):
                 norms = torch.stack([own.reshape(len(who), -1).norm(dim=1) for own in found.values()]).norm(
                     dim=0
                 )
-                scales[who] = 1 / norms.numpy().clip(min=self.clip or _LEAST_NORM)
+                scales[who] = is_real[who] / norms.numpy().clip(min=self.clip or _LEAST_NORM)
                 used[who] = (rows < self._items).sum(1)
                 pieces.append((who, rows, {name: found[name].contiguous().numpy() for name in model.tables}))
                 for name, term in dense.items():
