@@ -95,7 +95,7 @@ def trainer_of(
     from veilrec.models.validation import Vote
 
     def add(train: Train) -> Train:
-        trainer = Trainer(train, lambda *_: [query.wire_name for query in (*queries, Vote)], **declared)
+        trainer = Trainer(train, lambda *_: [Vote.wire_name, *(own.wire_name for own in queries)], **declared)
         _register(model, trainer, options, train.__module__)
         return train
 
