@@ -60,6 +60,12 @@ class Catalogue:
     def positions(self) -> dict[str, int]:
         return {item: position for position, item in enumerate(self.ids)}
 
+    def keep(self, mask: np.ndarray | None) -> "Catalogue":
+        """Only the items that a mask keeps, or all of them."""
+        if mask is None:
+            return self
+        return Catalogue(tuple(compress(self.ids, mask)), _subset(self.attributes, mask))
+
     def write(self, path: Path) -> None:
         write_json(path, {"ids": self.ids, "attributes": self.attributes})
 
@@ -236,11 +242,11 @@ class Dataset:
             return self
         kept = self.keep_interactions(keep[self.matrix.indices])
         position = np.cumsum(keep, dtype=np.int32) - 1
-        ids = tuple(compress(self.catalogue.ids, keep))
+        catalogue = self.catalogue.keep(keep)
         return replace(
             kept,
-            catalogue=Catalogue(ids, _subset(self.catalogue.attributes, keep)),
-            matrix=binary_matrix(position[kept.matrix.indices], np.diff(kept.matrix.indptr), len(ids)),
+            catalogue=catalogue,
+            matrix=binary_matrix(position[kept.matrix.indices], np.diff(kept.matrix.indptr), len(catalogue)),
             listed=None if self.listed is None else self.listed[keep],
             unliked=None if self.unliked is None else self.unliked[:, np.flatnonzero(keep)],
         )

@@ -47,7 +47,7 @@ class Experiment(SimulatedTraining):
     ) -> Run:
         """Evaluate and store the run. `void` says why it is not private, and `more` goes into its result."""
         data = self.split.train
-        catalogue = self.split.on_items(outcome.named).train.catalogue
+        catalogue = self.split.train.catalogue.keep(outcome.named)
         unnamed = {"unnamed_items": len(data.catalogue) - len(catalogue)}
         parts = {
             "settings": self.simulation.settings.stored(),

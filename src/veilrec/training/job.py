@@ -1,7 +1,6 @@
 """One training job, as the server sees it: a catalogue, settings, a ledger and no user's data."""
 
 from dataclasses import dataclass, replace
-from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -126,7 +125,7 @@ class Training:
         if selection := self.selection:
             # The noise of a robust mean is not known, and no threshold can rest on it.
             named, left = (selection.listed, 1.0) if self.settings.sees_updates else selection.run(sums)
-            catalogue, sums = _part(catalogue, named), sums.portion(left)
+            catalogue, sums = catalogue.keep(named), sums.portion(left)
             sums = sums if named.all() else sums.on_items(np.flatnonzero(named))
         vote = sums.small(VOTE_SHARE) if self.earlier else 0.0
         trained = self._mitigated(catalogue, sums.portion(1 - vote))
@@ -153,11 +152,6 @@ class Training:
         if settings.rebalance:
             trained = replace(trained, choices=trained.choices | {"group_weights": weights})
         return gate.judge(trained, sums.portion(settings.gate_share)) if gate else trained
-
-
-def _part(catalogue: Catalogue, keep: np.ndarray) -> Catalogue:
-    columns = {name: tuple(compress(values, keep)) for name, values in catalogue.attributes.items()}
-    return Catalogue(tuple(compress(catalogue.ids, keep)), columns)
 
 
 # The noise does not shrink with the weights, so matching a tiny group would leave little but noise.
