@@ -97,7 +97,7 @@ def call_kernel(tmp_path):
         KERNEL.format("from package import constants", "inner", "constants.VALUE")
     )
     (package / "outer.py").write_text(KERNEL.format("from package.inner import inner", "outer", "inner()"))
-    program = "from package.outer import outer; print(outer(), len(outer.stats.cache_hits))"
+    program = "from package.outer import outer; print(outer(), len(outer.compiled.stats.cache_hits))"
     environment = os.environ | {"HOME": os.devnull, "XDG_CACHE_HOME": os.devnull, "NUMBA_CACHE_DIR": ""}
     words = [sys.executable, "-B", "-c", program]
     return lambda: subprocess.check_output(words, cwd=tmp_path, env=environment, text=True).split()

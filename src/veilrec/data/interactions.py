@@ -1,5 +1,6 @@
 """From a table of rows, or a sparse matrix, to a Dataset: which rows are kept, and which are likes."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -20,8 +21,17 @@ SOLE_USER = "me"
 NO_LIKE = r"(?i)^([-\u2212(]\d|0([.,]0*)?$|false$|no$|dislike|down$)"
 
 
-def from_table(table: Table, roles: Roles, options: DataOptions, kept: np.ndarray | None) -> Dataset:
-    """Repeats of a pair merge into one with their highest rating, latest time and net quantity."""
+def from_table(
+    table: Table,
+    roles: Roles,
+    options: DataOptions,
+    kept: np.ndarray | None,
+    periods: Callable[[np.ndarray], np.ndarray] | None = None,
+) -> Dataset:
+    """Repeats of a pair merge into one with their highest rating, latest time and net quantity.
+
+    `periods` gives the period of each time. A pair then has an entry in the matrix for each of its periods.
+    """
     columns = {role: table.label(column) for role, column in roles.items()}
     description = Description(table.source, len(table), columns=columns, notes=table.notes)
     measures = {}
@@ -63,9 +73,11 @@ def from_table(table: Table, roles: Roles, options: DataOptions, kept: np.ndarra
     description = description.noting(*_twins(users, "users"), *_twins(items, "items"))
 
     pairs = rows[complete] * len(items) + cols[complete]
-    order = np.argsort(pairs)
+    spans = periods(measures["time"][complete]) if periods and "time" in measures else None
+    order = np.argsort(pairs) if spans is None else np.lexsort((spans, pairs))
     pairs = pairs[order]
-    starts = np.flatnonzero(np.diff(pairs, prepend=-1))
+    steps = np.diff(pairs, prepend=-1)
+    starts = np.flatnonzero(steps if spans is None else steps | np.diff(spans[order], prepend=0))
     merged = {
         role: (np.add if role == "quantity" else np.fmax).reduceat(own[complete[order]], starts)
         for role, own in measures.items()
