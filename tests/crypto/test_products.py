@@ -76,7 +76,9 @@ def test_valid_reports_pass_and_add_up(report, helpers, seed):
     leader, helper_seeds = sharing.split(None, Randomness.seeded(seed), root)
     shares = read(sharing, leader, helper_seeds)
     assert len(leader) == sharing.leader_bytes and passes(sharing, shares[::-1])
-    assert np.array_equal(sharing.reduce(sum(share.payload for share in shares)), payload)
+    assert np.array_equal(
+        sharing.reduce(sharing.flat(sum(share.payload.astype(int) for share in shares))), payload
+    )
     assert sharing.split(payload, Randomness.seeded(seed), root) == (leader, helper_seeds)
 
 
@@ -120,7 +122,7 @@ def test_an_edited_or_malformed_report_never_passes(report, helpers, bit, seed):
     sharing = ProductSharing(statement, helpers)
     leader, helper_seeds = sharing.split(None, Randomness.seeded(seed), root)
     shares = read(sharing, leader, helper_seeds)
-    lines, claims = len(shares[0].lines), len(shares[0].claims)
+    lines, claims = len(shares[0].payload), len(shares[0].claims)
     for word in (0, -1 - seed % claims, -1 - claims - seed % lines):
         edited = np.frombuffer(leader, np.uint32).copy()
         edited[word] ^= np.uint32(1 << bit)
@@ -154,7 +156,7 @@ def test_shares_and_opened_values_are_uniform_and_the_checks_have_their_own_blin
         opened.append(sum(np.frombuffer(sharing.answer(s, KEY)[-24:], "<u4").astype(int) for s in shares))
     blinded = (np.array(opened) % PRIME).T[[0, 3] if isinstance(statement, Square) else [0, 1, 3, 4]]
     differences = (blinded - np.roll(blinded, 1, 0)) % PRIME
-    for values in (*blinded, *differences, shares[0].lines, shares[0].claims):
+    for values in (*blinded, *differences, shares[0].payload, shares[0].claims):
         assert stats.kstest(values / PRIME, "uniform").pvalue > 1e-3
 
 
@@ -208,7 +210,7 @@ def test_clipped_factors_meet_their_own_bounds_and_keep_their_length(cap, cohort
     left, right = 1.0 * (rng.random((1, 520)) < 0.1), rng.random((1, 14)) ** 4
     clipped, sharing = clip([Term(left, right * scale)], round_.bounds), round_.sharing
     shares = read(sharing, *sharing.split(None, Randomness.seeded(seed), clipped.root(0)))
-    total = sharing.reduce(sum(share.payload for share in shares))
+    total = sharing.reduce(sharing.flat(sum(share.payload.astype(int) for share in shares)))
     assert passes(sharing, shares) and np.array_equal(total, clipped.total())
     assert (0.96 * (scale == 1 and cap != 1e-9)) <= np.linalg.norm(total) / round_.limit <= 1
     traded = Clipped(round_.bounds, [clipped.lefts[0] // 4], [2 * clipped.rights[0]])

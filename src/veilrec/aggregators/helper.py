@@ -14,7 +14,7 @@ import numpy as np
 from veilrec.aggregators.base import MAC_BYTES, Aggregator, ByClient, Verdicts, voucher_for
 from veilrec.crypto import sealing
 from veilrec.crypto.randomness import Randomness
-from veilrec.crypto.shares import Share
+from veilrec.crypto.shares import Share, plus
 from veilrec.errors import ReportError
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.rounds import ProtocolTerms, Round
@@ -76,17 +76,18 @@ class ShareVerifier:
 
     def total(self, seeds: ByClient) -> np.ndarray:
         """The sum of exactly these clients' shares, whichever have been opened."""
-        total = np.zeros(self.round.shape.size, np.int64) + self._total
+        change: np.ndarray | int = 0
         for client, sealed in self._summed.items() - seeds.items():
-            total -= self._keys.share(self.round, client, sealed).payload
+            change = plus(change, self._keys.share(self.round, client, sealed).payload)
+        change = -change
         for client, sealed in seeds.items() - self._summed.items():
-            total += self._keys.share(self.round, client, sealed).payload
-        return total
+            change = plus(change, self._keys.share(self.round, client, sealed).payload)
+        return self.round.sharing.flat(self._total + change)
 
     def _answer(self, client: int, sealed: bytes) -> bytes:
         share = self._keys.share(self.round, client, sealed)
         if client not in self._summed:
-            self._total += share.payload
+            self._total = plus(self._total, share.payload)
             self._summed[client] = sealed
         return self.round.sharing.answer(share, challenge_key(self._keys.verify_key, self.round, client))
 

@@ -79,7 +79,7 @@ class SharesLeader(Leader[SharesTally]):
             helper.verifier(tally.round).merge(delegate)
 
     def close(self, tally: SharesTally) -> Closed:
-        share = tally.total + tally.round.aggregator_noise(self.randomness)
+        share = tally.round.sharing.flat(tally.total) + tally.round.aggregator_noise(self.randomness)
         return {"share": share, "vouchers": list(map(pack, tally.vouchers))}
 
     def finish(self, round_: Round, closed: Closed) -> np.ndarray:

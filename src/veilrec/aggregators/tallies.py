@@ -10,6 +10,7 @@ import numpy as np
 
 from veilrec.aggregators.base import Verifier
 from veilrec.aggregators.helper import challenge_key
+from veilrec.crypto.shares import plus
 from veilrec.errors import RefusedError, ReportError
 from veilrec.privacy.clipping import Clipped
 from veilrec.privacy.rounds import Round
@@ -169,7 +170,7 @@ class SharesTally(VouchedTally):
             with suppress(ReportError):
                 is_vouched = all(client in given for given in vouchers)
                 if is_vouched and sharing.accepts([given.get(client, b"") for given in answers]):
-                    self.total += share.payload
+                    self.total = plus(self.total, share.payload)
                     self._accept(client, vouchers)
 
 

@@ -31,19 +31,12 @@ _OPENED_BYTES = 3 * 4 * _CHECKS
 
 
 class ProductShare(NamedTuple):
-    """What one aggregator holds of one report."""
+    """What one aggregator holds of one report. Payloads add up to the client's lines, modulo the prime."""
 
     factors: Share
-    lines: np.ndarray
+    payload: np.ndarray
     claims: np.ndarray
     statement: Square | Outer
-
-    @property
-    def payload(self) -> np.ndarray:
-        """Payloads add up to the client's, modulo the prime."""
-        if isinstance(self.statement, Square):
-            return self.lines.astype(np.int64)
-        return _transposed(self.lines, self.statement.columns, self.statement.size)
 
 
 class ProductSharing:
@@ -109,7 +102,7 @@ class ProductSharing:
         weights = Stream(key, b"weights").fill(np.empty((_CHECKS, self._weights), np.uint32))
         factors = share.factors.payload
         opened = _open(
-            factors[self._left], factors[self._right], self._is_square, share.lines, share.claims, weights
+            factors[self._left], factors[self._right], self._is_square, share.payload, share.claims, weights
         )
         return self._factors.answer(share.factors, key) + opened.tobytes()
 
@@ -119,6 +112,14 @@ class ProductSharing:
         parts = [np.frombuffer(answer[-_OPENED_BYTES:], "<u4").tolist() for answer in answers]
         opened = [sum(values) for values in zip(*parts, strict=True)]
         return not any((opened[k] * opened[k + 1] - opened[k + 2]) % PRIME for k in range(0, 3 * _CHECKS, 3))
+
+    def flat(self, total: np.ndarray) -> np.ndarray:
+        """A sum of lines, in the order of the statement's payload."""
+        total = np.broadcast_to(total, self._line_words)
+        if isinstance(self._statement, Square):
+            return total
+        table = total.reshape(self._statement.columns, -1).T
+        return np.pad(table.ravel(), (0, self._statement.size - len(total)))
 
     def reduce(self, total: np.ndarray) -> np.ndarray:
         """The residues nearest to zero. A helper sends nothing else: its carries depend on the payloads."""
@@ -225,15 +226,3 @@ def _open(
         opened[k, 1] = (np.int64(own[1]) + _dot(s, right_words)) % PRIME
         opened[k, 2] = (np.int64(own[2]) + blinded + _dot(r, folded[k])) % PRIME
     return opened
-
-
-@kernel
-def _transposed(lines: np.ndarray, columns: int, size: int) -> np.ndarray:
-    flat, rows = np.empty(size, np.int64), len(lines) // columns
-    flat[len(lines) :] = 0
-    for first in range(0, rows, 128):
-        for j in range(columns):
-            line, target = lines[j * rows + first : (j + 1) * rows][:128], flat[first * columns + j :]
-            for i in range(len(line)):
-                target[np.uint64(i * columns)] = line[i]
-    return flat

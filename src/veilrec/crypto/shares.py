@@ -14,7 +14,7 @@ from veilrec.crypto.statements import Bounded, Factors, Square, Statement, Unche
 from veilrec.errors import ReportError, SettingsError
 from veilrec.jit import kernel
 
-__all__ = ["Bounded", "Share", "Sharing", "Square", "Statement", "Unchecked"]
+__all__ = ["Bounded", "Share", "Sharing", "Square", "Statement", "Unchecked", "plus"]
 
 _TILE_WORDS = 1 << 15  # small enough to stay in cache between AES and the arithmetic on it
 _PROOFS: dict[type, Callable[..., GramProof]] = {
@@ -105,6 +105,10 @@ class Sharing:
         vectors = [_read_words(answer, self._answer_bytes, "proof's answer") for answer in answers]
         return self._gram is None or self._gram.accepts(vectors)
 
+    def flat(self, total: np.ndarray) -> np.ndarray:
+        """A sum of payloads, in the order of the flat vector. Here they have that order already."""
+        return total
+
     def reduce(self, total: np.ndarray) -> np.ndarray:
         """A sum of shares and noise, as it may be sent or read. 64-bit words have wrapped by themselves."""
         return total
@@ -125,6 +129,16 @@ class Sharing:
             )
 
 
+def plus(total: np.ndarray | int, payload: np.ndarray) -> np.ndarray:
+    """A running sum, which starts at 0 and is then added to in place."""
+    if isinstance(total, int):
+        return payload.astype(np.int64) + total
+    if len(total) != len(payload):
+        raise ValueError("the share was read for another statement")
+    _add(total, payload)
+    return total
+
+
 def _expand(seed: bytes) -> Stream:
     """An aggregator's blind, followed by a helper's share."""
     return Stream(seed, b"share")
@@ -134,6 +148,12 @@ def _read_words(content: bytes, expected: int, name: str) -> np.ndarray:
     if len(content) != expected:
         raise ReportError(f"a {name} has {len(content):,} bytes, not {expected:,}")
     return np.frombuffer(content, np.int64)
+
+
+@kernel
+def _add(total: np.ndarray, payload: np.ndarray) -> None:
+    for i in range(len(total)):
+        total[i] += np.int64(payload[i])
 
 
 @kernel

@@ -198,7 +198,11 @@ def _dense(rows: Rows) -> np.ndarray:
 
 
 def _row(rows: Rows, user: int) -> np.ndarray:
-    return _dense(rows[user : user + 1])[0]
+    if isinstance(rows, np.ndarray):
+        return rows[user]
+    row, own = np.zeros(rows.shape[1]), slice(*rows.indptr[user : user + 2])
+    row[rows.indices[own]] = rows.data[own]
+    return row
 
 
 def _product(left: Rows, right: np.ndarray) -> np.ndarray:
@@ -293,10 +297,11 @@ def _write_outer(
     left: np.ndarray, right: np.ndarray, blocks: int, stride: int, start: int, out: np.ndarray
 ) -> None:
     columns = right.astype(np.int32)
-    if blocks == len(columns) == 1:
-        target = out[start : start + len(left)]
-        for row in range(len(left)):
-            target[row] = np.int64(np.int32(left[row])) * columns[0]
+    if len(columns) == 1:
+        for block in range(blocks):
+            own, target = left[block::blocks], out[block * stride + start :]
+            for row in range(len(own)):
+                target[row] = np.int64(np.int32(own[row])) * columns[0]
         return
     for row in range(len(left)):
         at = (row & (blocks - 1)) * stride + start + row // blocks * len(columns)
