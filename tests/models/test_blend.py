@@ -295,3 +295,13 @@ def test_thin_data_gets_popularity_and_any_attributes(catalogue, users):
     trained = train(townspeople()[0][:users], catalogue, epsilon=0.5)[0]
     assert [own["name"] for own in trained.model.signals] == ["attributes"] * (catalogue is BY_TOWN)
     assert "too thin" in trained.notes[0] and (trained.model.top(townspeople()[0][:3])[0] >= 0).all()
+
+
+@pytest.mark.parametrize("seen", [0, 30, 400])
+@pytest.mark.parametrize("levels", [3, 10**6])
+def test_a_long_list_is_the_best_unseen_items_in_order(seen, levels):
+    bias = np.random.default_rng(0).integers(levels, size=3000).astype(np.float32)
+    model = Blend(popularity=bias, bias=bias, signals=[], decays=[1.0], weights=np.ones(1, np.float32))
+    order = np.argsort(-bias, kind="stable")
+    listed = model.top(in_order([order[:seen]], len(bias)), 200)[0]
+    assert listed[0].tolist() == order[seen : seen + 200].tolist()

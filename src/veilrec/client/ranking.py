@@ -18,7 +18,7 @@ from veilrec.evaluation.exposure import floored
 from veilrec.evaluation.health import risk_for
 from veilrec.evaluation.plan import Top
 from veilrec.evaluation.query import AuditQuery
-from veilrec.models.base import Model, Popularity
+from veilrec.models.base import Model, Popularity, floor_of
 from veilrec.models.registry import restore
 from veilrec.privacy.users import Users
 
@@ -244,7 +244,7 @@ class _ListMaker:
     def _discoveries(self, features: csr_array, histories: csr_array) -> csr_array:
         """For each user, a draw for each of the unlearned items whose features best match their history."""
         match = self._undiscovered @ (histories @ features).T.toarray("C")
-        floor = np.maximum(reranking.floor_of(match, _DISCOVERY_POOL + 2 * self.count), np.float32(1e-30))
+        floor = np.maximum(floor_of(match, _DISCOVERY_POOL + 2 * self.count), np.float32(1e-30))
         items, users = np.divmod(np.flatnonzero(match >= floor), match.shape[1])
         pool = csr_array((match[items, users], (users, items)), histories.shape)
         draws = Users(pool, _seeds(histories)).uniform_per_item()

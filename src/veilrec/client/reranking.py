@@ -2,19 +2,12 @@
 
 import numpy as np
 
+from veilrec.models.base import floor_of
+
 CANDIDATES = 200
 """Re-ranking weighs this many items below a list's end, and those that each step most needs."""
 _BISECTIONS = 20
 _ROUNDING = 1e-12
-
-
-def floor_of(values: np.ndarray, count: int) -> np.ndarray:
-    """A value that the `count` largest along the first axis reach, and few others. One pass finds it."""
-    stripes = 4 * count + 256
-    if layers := len(values) // stripes:
-        values = values[: layers * stripes].reshape(layers, stripes, *values.shape[1:]).max(0)
-    floor = np.partition(values, -count, axis=0)[-count] if len(values) >= count else -np.inf
-    return np.maximum(floor, np.finfo(np.float32).min)
 
 
 def best_of(scores: np.ndarray, count: int, ties: np.ndarray | None = None) -> np.ndarray:

@@ -19,7 +19,7 @@ from veilrec.privacy.users import Users
 if TYPE_CHECKING:
     from veilrec.privacy.private_sum import PrivateSum
 
-_BATCH_SCORES, _LEAST_BATCH = 1 << 20, 64
+_BATCH_SCORES, _LEAST_BATCH, _LONG_LIST = 1 << 20, 64, 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,8 +130,13 @@ class Model(ABC):
             # The compiled loop trusts these sizes.
             if len(scored) + len(rest) != catalogue:
                 raise ValueError(f"this model does not fit a catalogue of {catalogue}")
+            found = np.ascontiguousarray(found, np.float32).reshape(len(batch), len(scored))
+            floors = np.full(len(batch), -np.inf, np.float32)
+            if count >= _LONG_LIST:
+                floors[:] = floor_of(found.T, count + _LONG_LIST)
             _select(
-                np.ascontiguousarray(found, np.float32).reshape(len(batch), len(scored)),
+                found,
+                floors,
                 seen.indptr.astype(np.int64),
                 seen.indices.astype(np.int32, copy=False),
                 scored.astype(np.int64, copy=False),
@@ -227,9 +232,19 @@ class Trained:
     """What the sums so far have shown, as arrays and JSON values, for a later job to add to."""
 
 
+def floor_of(values: np.ndarray, count: int) -> np.ndarray:
+    """A value that the `count` largest along the first axis reach, and few others. One pass finds it."""
+    stripes = 4 * count + 256
+    if layers := len(values) // stripes:
+        values = values[: layers * stripes].reshape(layers, stripes, *values.shape[1:]).max(0)
+    floor = np.partition(values, -count, axis=0)[-count] if len(values) >= count else -np.inf
+    return np.maximum(floor, np.finfo(np.float32).min)
+
+
 @kernel
 def _select(
     head_scores: np.ndarray,
+    floors: np.ndarray,
     starts: np.ndarray,
     history: np.ndarray,
     head: np.ndarray,
@@ -247,16 +262,21 @@ def _select(
             scores[user],
         )
         seen[own] = True
-        found, floor = 0, -np.inf
-        for place in range(len(head)):
-            if row[place] > floor and not seen[head[place]]:
-                found = min(found + 1, count)
-                at = found - 1
-                while at and best_scores[at - 1] < row[place]:
-                    best[at], best_scores[at] = best[at - 1], best_scores[at - 1]
-                    at -= 1
-                best[at], best_scores[at] = head[place], row[place]
-                floor = best_scores[count - 1]
+        # A long list is quicker to fill from above a floor, unless too many of those items are seen.
+        found = 0
+        for floor in (floors[user], np.float32(-np.inf)):
+            found = 0
+            for place in range(len(head)):
+                if row[place] > floor and not seen[head[place]]:
+                    found = min(found + 1, count)
+                    at = found - 1
+                    while at and best_scores[at - 1] < row[place]:
+                        best[at], best_scores[at] = best[at - 1], best_scores[at - 1]
+                        at -= 1
+                    best[at], best_scores[at] = head[place], row[place]
+                    floor = best_scores[count - 1] if found == count else floor
+            if found == count:
+                break
         if found < count:
             lowest = best_scores[found - 1] if found else 0.0
             for place in range(len(tail)):
