@@ -32,20 +32,20 @@ MOST_NEIGHBOURS = 100
 # Groups start from the pairs among this many items.
 STARTING_ITEMS = 600
 # So many groups for each clear eigenvalue, within the limits. Few mean a faint signal.
-GROUPS_PER_TASTE, GROUP_LIMITS, FEW_GROUPS = 8, (16, 96), 24
+GROUPS_PER_TASTE, GROUP_LIMITS, FEW_GROUPS = 8, (16, 64), 24
 # That takes more rounds to draw out, in which users join groups less sharply. See `GroupItems`.
 ROUNDS, MOST_ROUNDS, SHARPNESS, FAINT_SHARPNESS = 3, 5, 3.0, 1.5
-# The entries of all rounds of groups, and the most in a last round that widens to every learnable item.
-ENTRIES, LARGEST_TABLE, WIDEST = 320_000, 330_000, 12_000
-# With no noise: the groups, the users for each, and the widths.
-EXACT_GROUPS, USERS_PER_GROUP, EXACT_WIDTHS = 128, 40, (6000, 24_000)
+# The entries of a round of groups. The last has twice as many, or up to `ENTRIES` for all learnable items.
+ROUND_ENTRIES, ENTRIES, WIDEST = 54_000, 330_000, 12_000
+# With no noise: the tastes to start from, the groups, the users for each, and the widths.
+EXACT_TASTES, EXACT_GROUPS, USERS_PER_GROUP, EXACT_WIDTHS = 12, 128, 40, (6000, 24_000)
 # An item can be learned if its count is this many times the noise.
 LEARNABLE = 5
 # What a round keeps of those before it.
 MEMORY = 0.4
 # An item is never less likely in a group than this share of what its popularity says.
 LEAST_LIFT = 0.03
-_RIDGE, _LEAST_NOISE, _MEASURE = 0.3, 1e-3, 500
+_RIDGE, _LEAST_NOISE, _MEASURE = 0.1, 1e-3, 500
 # An item's row of the table, over what its count explains: the most that it keeps, and what is suspect.
 ALLOWED_RATIO, SUSPECT_RATIO = 1.3, 3.0
 
@@ -62,16 +62,14 @@ class GroupPlan:
         sums, options = task.sums, task.options
         wanted = min(options.head or max(1, min(learnable(task, budget, counts), WIDEST)), len(counts))
         if sums.is_private:
-            groups = max(
-                2, min(int(np.clip(GROUPS_PER_TASTE * tastes, *GROUP_LIMITS)), LARGEST_TABLE // wanted)
-            )
+            groups = max(2, min(int(np.clip(GROUPS_PER_TASTE * tastes, *GROUP_LIMITS)), ENTRIES // wanted))
         else:
             groups = min(EXACT_GROUPS, sums.users // USERS_PER_GROUP + 2)
         groups = max(2, options.rank or groups)
         rounds = min(ROUNDS if groups > FEW_GROUPS else MOST_ROUNDS, (sums.visits or MOST_ROUNDS) + 1)
         parts = [1] * ((options.rounds or rounds) - 1) + [2]
         if sums.is_private:
-            widths = [ENTRIES * part // sum(parts) // groups for part in parts]
+            widths = [ROUND_ENTRIES * part // groups for part in parts]
         else:
             widths = [EXACT_WIDTHS[part - 1] for part in parts]
         last = min(options.head or max(widths[-1], wanted), len(counts))
@@ -120,9 +118,7 @@ class Groups:
             self.rollbacks.append(len(task.sums.rounds) - 1)
             return budget * (1 - PAIR_SHARE)
         edge = CLEAR_EIGENVALUE * noise * math.sqrt(len(head))
-        tastes = (
-            int(np.sum(np.linalg.eigvalsh(noisy) > edge)) if noise else GROUP_LIMITS[1] // GROUPS_PER_TASTE
-        )
+        tastes = int(np.sum(np.linalg.eigvalsh(noisy) > edge)) if noise else EXACT_TASTES
         if not tastes and not is_forced(task.options):
             return budget * (1 - PAIR_SHARE)
         pairs = denoised(noisy, noise, np.outer(self.expected[head], self.expected[head]))
@@ -141,7 +137,7 @@ class Groups:
         known, groups = earlier["head"], earlier["values"].shape[1]
         scale = self.expected[known[:_MEASURE]].sum() / earlier["measure"]
         values, noise = scale * earlier["values"], scale * earlier["noise"]
-        reach = min(learnable(self.task, budget, self.expected), WIDEST, LARGEST_TABLE // groups)
+        reach = min(learnable(self.task, budget, self.expected), WIDEST, ENTRIES // groups)
         width = min(self.task.options.head or max(len(known), reach), len(order))
         _, places, rows = np.intersect1d(order[:width], known, return_indices=True)
         total, weight = np.zeros((width, groups), np.float32), np.zeros((width, 1), np.float32)
