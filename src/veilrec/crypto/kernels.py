@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from veilrec.crypto.ring import WORDS, lift, load, store
-from veilrec.jit import kernel
+from veilrec.jit import kernel, lanes
 
 CHALLENGE_BITS = 42
 SLACK = 9  # greedy square roots exhaust any integer below 4 x 10^26 in this many steps
@@ -57,21 +57,33 @@ def _join(low_low: int, low_high: int, high_low: int, high_high: int) -> Any:
 
 
 @kernel
+def used_columns(payload: np.ndarray, edges: np.ndarray, columns: int) -> np.ndarray:
+    """The columns of X that are not all zeros."""
+    bits = np.zeros(columns, np.int64)
+    for i in range(len(edges) - 1):
+        row = payload[edges[i] : edges[i + 1]]
+        for j in lanes(len(row)):
+            bits[j] |= row[j]
+    return np.flatnonzero(bits)
+
+
+@kernel
 def stack_tile(
-    payload: np.ndarray, edges: np.ndarray, blind: np.ndarray, first: int, tile: np.ndarray
+    payload: np.ndarray, edges: np.ndarray, blind: np.ndarray, columns: np.ndarray, tile: np.ndarray
 ) -> None:
-    """Write the columns of X from `first` on as floats, and below them the limbs of their blinds."""
-    rows, width = len(edges) - 1, tile.shape[1]
+    """Write those columns of X as floats, and below them the limbs of their blinds."""
+    rows = len(edges) - 1
     for i in range(rows):
-        row, target = payload[edges[i] + first : edges[i + 1]][:width], tile[i]
-        for j in range(len(row)):
-            target[j] = row[j]
-        target[len(row) :] = 0
-    limbs = blind[WORDS * first :].view(np.uint16)
+        row, target = payload[edges[i] : edges[i + 1]], tile[i]
+        within = np.searchsorted(columns, len(row))
+        for j in lanes(within):
+            target[j] = row[np.uint64(columns[j])]
+        target[within:] = 0
+    limbs = blind.view(np.uint16)
     for k in range(BLIND_LIMBS):
         target = tile[rows + k]
-        for j in range(width):
-            target[j] = limbs[BLIND_LIMBS * j + k]
+        for j in lanes(len(columns)):
+            target[j] = limbs[np.uint64(BLIND_LIMBS * columns[j] + k)]
 
 
 @kernel

@@ -19,7 +19,7 @@ from veilrec.crypto.randomness import Randomness, Stream
 from veilrec.crypto.shares import Sharing
 from veilrec.crypto.statements import Factors, Outer, Square
 from veilrec.errors import ReportError
-from veilrec.jit import kernel
+from veilrec.jit import kernel, lanes
 
 PRIME = 2**32 - 5
 LARGEST_SUM = PRIME // 2
@@ -133,7 +133,7 @@ def _residues(seed: bytes, count: int) -> np.ndarray:
     """Exactly uniform below the prime. Over a whole report, even the bias of 5 in 2^32 would be a leak."""
     stream = Stream(seed, b"residues")
     words = stream.fill(np.empty(count, np.uint32))
-    while _largest(words) >= PRIME:
+    while words.max(initial=0) >= PRIME:
         spoiled = words >= PRIME
         words[spoiled] = stream.fill(words[spoiled])
     words.flags.writeable = False  # like the leader's, which spares numba a second copy of each kernel
@@ -141,16 +141,8 @@ def _residues(seed: bytes, count: int) -> np.ndarray:
 
 
 @kernel
-def _largest(words: np.ndarray) -> np.uint32:
-    largest = np.uint32(0)
-    for i in range(len(words)):
-        largest = max(largest, words[i])
-    return largest
-
-
-@kernel
 def _subtract(words: np.ndarray, mask: np.ndarray) -> None:
-    for i in range(len(mask)):
+    for i in lanes(len(mask)):
         words[i] = words[i] - mask[i] + np.uint32(PRIME) * np.uint32(words[i] < mask[i])
 
 
@@ -161,9 +153,9 @@ def _multiply(left: np.ndarray, right: np.ndarray, is_square: bool, lines: np.nd
     for i in range(len(left)):
         values, factor = narrow[(i + 1) * is_square :], np.int32(left[i])
         line = lines[at : at + len(values)]
-        for j in range(len(values)):
+        for j in lanes(len(values)):
             product = np.int32(factor * values[j])
-            line[j] = product + (PRIME & product >> 31)
+            line[j] = product + (np.int64(PRIME) & product >> 31)
         at += len(values)
 
 
@@ -176,9 +168,9 @@ def _claim(
         a, b = np.int64(blinds[2 * k]), np.int64(blinds[2 * k + 1 - is_square])
         own = claims[k * width : (k + 1) * width]
         own[0], own[1], own[2] = a, b, np.uint64(a) * np.uint64(b) % np.uint64(PRIME)
-        for i in range(len(left)):
+        for i in lanes(len(left)):
             own[3 + i] = b * left[i] % PRIME
-        for j in range(width - 3 - len(left)):
+        for j in lanes(width - 3 - len(left)):
             own[3 + len(left) + j] = a * right[j] % PRIME
     for i in range(len(claims) - _CHECKS * width):
         claims[_CHECKS * width + i] = left[i] * left[i] % PRIME

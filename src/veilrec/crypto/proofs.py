@@ -181,12 +181,12 @@ def _pieces(statement: Bounded | Factors) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _products(payload: np.ndarray, edges: np.ndarray, blind: np.ndarray) -> np.ndarray:
-    """The Gram matrix of the rows of X and the limbs of the blind."""
-    height, columns = len(edges) - 1 + BLIND_LIMBS, len(blind) // WORDS
+    """The Gram matrix of the rows of X and the limbs of the blind, right in the rows of X alone."""
+    height, used = len(edges) - 1 + BLIND_LIMBS, kernels.used_columns(payload, edges, len(blind) // WORDS)
     products = np.zeros((height, height))
-    space = np.empty(height * min(columns, _TILE_COLUMNS))
-    for first in range(0, columns, _TILE_COLUMNS):
-        tile = space[: height * (columns - first)].reshape(height, -1)
-        kernels.stack_tile(payload, edges, blind, first, tile)
+    for first in range(0, len(used), _TILE_COLUMNS):
+        columns = used[first : first + _TILE_COLUMNS]
+        tile = np.empty((height, len(columns)))
+        kernels.stack_tile(payload, edges, blind, columns, tile)
         products += tile @ tile.T
     return products

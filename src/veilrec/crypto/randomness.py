@@ -7,14 +7,13 @@ import os
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
-from llvmlite.binding import get_host_cpu_features
 
 SEED_BYTES = 32
 
 _ZEROS = memoryview(bytes(1 << 16))
 # Both modes give the same keystream, and GCM's tag is never used. OpenSSL's GCM is the faster with 512-bit
 # AES instructions, and otherwise half as fast. A fixed nonce is safe: each (seed, label) has its own key.
-_HAS_WIDE_AES = all(map(get_host_cpu_features().get, ("avx512f", "vaes")))
+_HAS_WIDE_AES = "AVX512_ICL" in np.show_config("dicts")["SIMD Extensions"].get("found", ())
 _COUNTER_MODE = modes.GCM(bytes(12)) if _HAS_WIDE_AES else modes.CTR((2).to_bytes(16, "big"))
 
 

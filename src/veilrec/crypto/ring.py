@@ -1,82 +1,96 @@
-"""Integers modulo 2^256 as a value type for numba kernels, with +, - and *. LLVM does the carries.
+"""Integers modulo 2^256 for kernels, with +, - and *. Compiled, they are a type whose carries LLVM does.
 
 In memory an element is four little-endian int64 words, and a vector is a flat, contiguous int64 array.
 """
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
-from numba import extending, types
-from numba.extending import models, overload, register_model
+import numpy as np
+
+from veilrec.jit import compiled_as
 
 WORDS = 4
 
-_BITS = ir.IntType(64 * WORDS)
-_intrinsic: Any = extending.intrinsic  # untyped, because kernels call these without the first argument
-
-
-class _ElementType(types.Type):
-    def __init__(self) -> None:
-        super().__init__(name="RingElement")
-
-
-@register_model(_ElementType)
-class _ElementModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, element_type: _ElementType) -> None:
-        super().__init__(manager, element_type, _BITS)
-
-
-_ELEMENT = _ElementType()
-
-
-def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-    vector = context.make_array(signature.args[0])(context, builder, arguments[0])
-    return builder.gep(builder.bitcast(vector.data, _BITS.as_pointer()), [arguments[1]])
+_intrinsic = compiled_as(lambda function: _intrinsics()[function.__name__])
 
 
 @_intrinsic
-def lift(_: Any, value: Any) -> Any:
+def lift(value: int) -> int:
     """The element equal to a signed 64-bit integer."""
-    return _ELEMENT(types.int64), lambda context, builder, signature, args: builder.sext(args[0], _BITS)
+    return int(value)
 
 
 @_intrinsic
-def load(_: Any, vector: Any, index: Any) -> Any:
-    """Element `index` of a vector. Bounds are not checked."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(_address(context, builder, signature, arguments), align=1)
-
-    return _ELEMENT(vector, types.intp), generate
+def load(vector: np.ndarray, index: int) -> int:
+    """Element `index` of a vector. Compiled code checks no bounds."""
+    return int.from_bytes(vector[WORDS * index : WORDS * (index + 1)].tobytes(), "little")
 
 
 @_intrinsic
-def store(_: Any, vector: Any, index: Any, element: Any) -> Any:
-    """Set element `index` of a vector. Bounds are not checked."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        builder.store(arguments[2], _address(context, builder, signature, arguments), align=1)
-
-    return types.void(vector, types.intp, _ELEMENT), generate
+def store(vector: np.ndarray, index: int, element: int) -> None:
+    """Set element `index` of a vector. Compiled code checks no bounds."""
+    words = (element % (1 << 64 * WORDS)).to_bytes(8 * WORDS, "little")
+    vector[WORDS * index : WORDS * (index + 1)] = np.frombuffer(words, np.int64)
 
 
-def _define(instruction: str, *operators: Callable) -> None:
-    @_intrinsic
-    def apply(_: Any, left: Any, right: Any) -> Any:
+@functools.cache
+def _intrinsics() -> dict[str, Any]:
+    from llvmlite import ir
+    from numba import extending, types
+
+    bits = ir.IntType(64 * WORDS)
+    intrinsic: Any = extending.intrinsic  # untyped, because kernels call these without the first argument
+
+    # Cached code finds it by its name in this module.
+    global _ElementType
+
+    class _ElementType(types.Type):
+        pass
+
+    @extending.register_model(_ElementType)
+    class ElementModel(extending.models.PrimitiveModel):
+        def __init__(self, manager: Any, element_type: Any) -> None:
+            super().__init__(manager, element_type, bits)
+
+    ring = _ElementType("RingElement")
+
+    def address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vector = context.make_array(signature.args[0])(context, builder, arguments[0])
+        return builder.gep(builder.bitcast(vector.data, bits.as_pointer()), [arguments[1]])
+
+    def lift(_: Any, value: Any) -> Any:
+        return ring(types.int64), lambda context, builder, signature, args: builder.sext(args[0], bits)
+
+    def load(_: Any, vector: Any, index: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            return getattr(builder, instruction)(*arguments)
+            return builder.load(address(context, builder, signature, arguments), align=1)
 
-        return _ELEMENT(_ELEMENT, _ELEMENT), generate
+        return ring(vector, types.intp), generate
 
-    def choose(left, right):  # type: ignore[no-untyped-def]  # numba wants the lambda's exact signature
-        return (lambda left, right: apply(left, right)) if left == right == _ELEMENT else None
+    def store(_: Any, vector: Any, index: Any, element: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+            builder.store(arguments[2], address(context, builder, signature, arguments), align=1)
 
-    for function in operators:
-        overload(function)(choose)
+        return types.void(vector, types.intp, ring), generate
 
+    def define(instruction: str, *operators: Callable) -> None:
+        @intrinsic
+        def apply(_: Any, left: Any, right: Any) -> Any:
+            def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+                return getattr(builder, instruction)(*arguments)
 
-_define("add", operator.add, operator.iadd)
-_define("sub", operator.sub, operator.isub)
-_define("mul", operator.mul)
+            return ring(ring, ring), generate
+
+        def choose(left, right):  # type: ignore[no-untyped-def]  # numba wants the lambda's exact signature
+            return (lambda left, right: apply(left, right)) if left == right == ring else None
+
+        for function in operators:
+            extending.overload(function)(choose)
+
+    define("add", operator.add, operator.iadd)
+    define("sub", operator.sub, operator.isub)
+    define("mul", operator.mul)
+    return {function.__name__: intrinsic(function) for function in (lift, load, store)}

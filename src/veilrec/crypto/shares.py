@@ -12,7 +12,7 @@ from veilrec.crypto.proofs import BoundedProof, FactorsProof, GramProof, Share, 
 from veilrec.crypto.randomness import SEED_BYTES, Randomness, Stream
 from veilrec.crypto.statements import Bounded, Factors, Square, Statement, Unchecked
 from veilrec.errors import ReportError, SettingsError
-from veilrec.jit import kernel
+from veilrec.jit import kernel, lanes
 
 __all__ = ["Bounded", "Share", "Sharing", "Square", "Statement", "Unchecked", "plus"]
 
@@ -164,5 +164,5 @@ def _shift_right(words: np.ndarray, shift: int) -> None:
 
 @kernel
 def _subtract_shifted(values: np.ndarray, mask: np.ndarray, shift: int, masked: np.ndarray) -> None:
-    for i in range(len(mask)):
+    for i in lanes(len(mask)):
         masked[i] = values[i] - (mask[i] >> shift)

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from veilrec.crypto.statements import LARGEST_ROOT_LIMIT
-from veilrec.jit import kernel
+from veilrec.jit import kernel, lanes, summed
 from veilrec.privacy.contribution import Contribution, Rows, Shape
 
 # Entries are truncated towards zero, so only floating-point error could cross a bound.
@@ -261,8 +261,8 @@ def _block_energy(
         own = values[starts[user] : starts[user + 1]]
         if blocks == 1:
             total = 0.0
-            for k in range(len(own)):
-                total += np.float64(own[k]) ** 2
+            for k in lanes(len(own)):
+                total += summed(np.float64(own[k]) ** 2)
             energy[user, 0] = total
         else:
             for k in range(len(own)):
@@ -283,10 +283,10 @@ def _scale_and_truncate(
             out[:] = 0
         elif blocks == 1:
             factor = scale[user, 0]
-            for k in range(len(own)):
+            for k in lanes(len(own)):
                 out[k] = np.trunc(own[k] * factor)
         else:
-            for k in range(len(own)):
+            for k in lanes(len(own)):
                 column = k if columns is None else columns[starts[user] + k]
                 out[k] = np.trunc(own[k] * scale[user, column & (blocks - 1)])
     return whole
@@ -300,13 +300,13 @@ def _write_outer(
     if len(columns) == 1:
         for block in range(blocks):
             own, target = left[block::blocks], out[block * stride + start :]
-            for row in range(len(own)):
+            for row in lanes(len(own)):
                 target[row] = np.int64(np.int32(own[row])) * columns[0]
         return
     for row in range(len(left)):
         at = (row & (blocks - 1)) * stride + start + row // blocks * len(columns)
         target, factor = out[at : at + len(columns)], np.int64(np.int32(left[row]))
-        for column in range(len(columns)):
+        for column in lanes(len(columns)):
             target[column] = factor * columns[column]
 
 
@@ -316,7 +316,7 @@ def _write_triangle(root: np.ndarray, out: np.ndarray) -> None:
     for row in range(len(root) - 1):
         later, factor = root[row + 1 :], root[row]
         target = out[at : at + len(later)]
-        for column in range(len(later)):
+        for column in lanes(len(later)):
             target[column] = factor * later[column]
         at += len(later)
 
