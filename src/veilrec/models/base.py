@@ -131,12 +131,9 @@ class Model(ABC):
             if len(scored) + len(rest) != catalogue:
                 raise ValueError(f"this model does not fit a catalogue of {catalogue}")
             found = np.ascontiguousarray(found, np.float32).reshape(len(batch), len(scored))
-            floors = np.full(len(batch), -np.inf, np.float32)
-            if count >= _LONG_LIST:
-                floors[:] = floor_of(found.T, count + _LONG_LIST)
             _select(
                 found,
-                floors,
+                _floors(found, scored, seen, count),
                 seen.indptr.astype(np.int64),
                 seen.indices.astype(np.int32, copy=False),
                 scored.astype(np.int64, copy=False),
@@ -241,6 +238,16 @@ def floor_of(values: np.ndarray, count: int) -> np.ndarray:
     return np.maximum(floor, np.finfo(np.float32).min)
 
 
+def _floors(scores: np.ndarray, scored: np.ndarray, seen: csr_array, count: int) -> np.ndarray:
+    """For each user, a value below their `count` best unseen scores. A long list fills quicker from there."""
+    if count < _LONG_LIST:
+        return np.full(len(scores), -np.inf, np.float32)
+    unseen = scores.copy()
+    unseen[seen[:, scored].nonzero()] = -np.inf
+    with np.errstate(over="ignore"):
+        return np.nextafter(np.full(len(scores), floor_of(unseen.T, count), np.float32), np.float32(-np.inf))
+
+
 @kernel
 def _select(
     head_scores: np.ndarray,
@@ -262,21 +269,16 @@ def _select(
             scores[user],
         )
         seen[own] = True
-        # A long list is quicker to fill from above a floor, unless too many of those items are seen.
-        found = 0
-        for floor in (floors[user], np.float32(-np.inf)):
-            found = 0
-            for place in range(len(head)):
-                if row[place] > floor and not seen[head[place]]:
-                    found = min(found + 1, count)
-                    at = found - 1
-                    while at and best_scores[at - 1] < row[place]:
-                        best[at], best_scores[at] = best[at - 1], best_scores[at - 1]
-                        at -= 1
-                    best[at], best_scores[at] = head[place], row[place]
-                    floor = best_scores[count - 1] if found == count else floor
-            if found == count:
-                break
+        found, floor = 0, floors[user]
+        for place in range(len(head)):
+            if row[place] > floor and not seen[head[place]]:
+                found = min(found + 1, count)
+                at = found - 1
+                while at and best_scores[at - 1] < row[place]:
+                    best[at], best_scores[at] = best[at - 1], best_scores[at - 1]
+                    at -= 1
+                best[at], best_scores[at] = head[place], row[place]
+                floor = max(floor, best_scores[count - 1])
         if found < count:
             lowest = best_scores[found - 1] if found else 0.0
             for place in range(len(tail)):
