@@ -7,7 +7,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from veilrec.models.base import Task
-from veilrec.models.blend.content import among_peers
+from veilrec.models.blend.content import among_peers, shared_labels
 from veilrec.models.blend.queries import (
     ACTIVE_SCALE,
     CLOCK_SCALE,
@@ -34,9 +34,14 @@ LEAST_SAMPLE, SAMPLE_PER_NOISE = 3000, 400
 _ZOOM_FROM, _ZOOM_TO, _NOW, _RECENT, _AWAY = 0.2, 0.06, 0.1, 0.11, 0.13
 # There is a trend to follow if so many users came back for each who stayed.
 LEAST_RETURNS = 0.2
-TREND_SHARE, TREND_HEAD = 0.2, 1000
+# The cap is about what a recent user adds to an item, so that a fake one counts no more.
+TREND_SHARE, TREND_HEAD, TREND_CAP = 0.3, 1000, 0.5
+# Of so many most popular items, a label is typical if this share has it, at so many times its usual rate.
+HITS, TYPICAL_SHARE, TYPICAL_RATIO = 20, 0.25, 10
+# Attributes tell what can be a hit if this share of the hits have a typical label.
+LEAST_TYPICAL = 0.75
 # A trend is asked anew by each job. It gets up to this much more as tastes come to rest on earlier jobs.
-LATER_TREND_SHARE = 0.4
+LATER_TREND_SHARE = 0.3
 # A later job reads the clock if its noise for each user is below this, and needs so many users for a trend.
 CLOCK_NOISE, TREND_USERS_PER_NOISE = 0.007, 200
 
@@ -131,9 +136,12 @@ class Clock:
         edges, share, fraction = FIRST_EDGES, sums.small(CLOCK_SHARE), sample(sums, CLOCK_SHARE)
         for _ in range(ZOOMS):
             first, last = np.searchsorted(edges, _times(edges, tally, _ZOOM_FROM, _ZOOM_TO))
-            edges = np.linspace(edges[max(first - 1, 0)], edges[last], BUCKETS + 1)
-            released = sums(LastTimes(edges), share, fraction=fraction)
-            tally = released.parts[0] / max(1, released.users)
+            finer = np.linspace(edges[max(first - 1, 0)], edges[last], BUCKETS + 1)
+            released = sums(LastTimes(finer), share, fraction=fraction)
+            found = released.parts[0] / max(1, released.users)
+            # Noise can make a zoom miss. Its times would fall together, and any like look like a return.
+            if found[-1] < _NOW and found[1:].sum() > _AWAY:
+                edges, tally = finer, found
         clock = cls(*_times(edges, tally, _NOW, _RECENT, _AWAY))
         if had_trend:
             return clock
@@ -144,13 +152,30 @@ class Clock:
     def trend(self, task: Task, counts: np.ndarray, cap: float, share: float) -> np.ndarray:
         """For each item, the log of its recent count over what its count of all time predicts."""
         head = np.argsort(-counts, kind="stable")[:TREND_HEAD]
-        query = RecentCounts(head, self.now, max(self.now - self.away, 1e-9), cap if task.defend else None)
+        span = max(self.now - self.away, 1e-9)
+        query = RecentCounts(head, self.now, span, min(cap, TREND_CAP) if task.defend else None)
         released = task.sums(query, share)
         found = denoised(released.parts[0], released.noise_std, counts[head])
         expected, floor = counts[head] * found.sum() / counts[head].sum(), 0.1 * (released.noise_std + 1)
         lift = np.zeros(len(counts), np.float32)
         lift[head] = np.log((found + floor) / (expected + floor))
+        if task.defend and task.options.item_prior:
+            lift[(lift > 0) & unlike_hits(counts, shared_labels(task.catalogue))] = 0
         return lift
+
+
+def unlike_hits(counts: np.ndarray, labels: csr_array | None) -> np.ndarray:
+    """A mask of the items that lack the labels of most hits. The top half of the hits are never in it.
+
+    A few clients can forge a whole trend, but neither the hits of all time nor an item's attributes.
+    """
+    hits, unlike = np.argsort(-counts, kind="stable")[:HITS], np.zeros(len(counts), bool)
+    if labels is not None:
+        is_typical = labels[hits].mean(0) >= np.maximum(TYPICAL_SHARE, TYPICAL_RATIO * labels.mean(0))
+        unlike = labels @ is_typical == 0
+        unlike &= 1 - unlike[hits].mean() >= LEAST_TYPICAL
+        unlike[hits[: HITS // 2]] = False
+    return unlike
 
 
 def _times(edges: np.ndarray, tally: np.ndarray, *shares: float) -> list[float]:
