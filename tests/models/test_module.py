@@ -278,10 +278,11 @@ def test_the_cap_bounds_an_item_and_an_attacker_aims_at_all_of_its_vector():
     assert 0.019 < np.linalg.norm(tables, axis=2).max() <= 0.02 and len(query.head) % BLOCKS == 0
     attack = Promote("push", 9, 0.1, 5, np.ones(ITEMS), USERS.histories)
     round_ = mock.Mock(shape=query.shape, bounds=Bounds(query.shape, PRECISION))
-    forged = query.by_parameter(
-        [term.left[0] for term in attack.terms(round_, query, attack.target_row(query))]
+    forged = (
+        attack.forge(round_, query, query.clipped(USERS[:1], round_.bounds), None)[0] / round_.bounds.unit
     )
-    assert np.argwhere(forged["items.weight"]).tolist() == [[10, column] for column in range(4)]
+    rows = np.linalg.norm(query.by_parameter(query.shape.unflatten(forged))["items.weight"], axis=1)
+    assert 0.019 < rows[10] <= 0.02 and np.linalg.norm(forged) > 0.1
 
 
 @pytest.mark.parametrize("name", ["fedmf", "fedncf", "sasrec"])

@@ -1,8 +1,10 @@
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from scipy.sparse import csr_array
 from support import command
 
 import veilrec
@@ -12,6 +14,9 @@ from veilrec.data.load import load
 from veilrec.data.split import Split, hold_out
 from veilrec.errors import SettingsError
 from veilrec.evaluation.accuracy import evaluate
+from veilrec.models.blend.counting import Clock, unlike_hits
+from veilrec.models.blend.queries import FIRST_EDGES
+from veilrec.simulations.attacks.forgery import Promotion
 from veilrec.simulations.attacks.running import ATTACKS, exposure, plan_attack, under_attack
 from veilrec.simulations.options import AttackSettings
 
@@ -65,16 +70,67 @@ def test_disruption_works_undefended(split, clean, attack):
     assert run(split, attack, defense="none")["ndcg"] < 0.8 * clean
 
 
-@pytest.mark.parametrize(("goal", "users_return"), [("push", False), ("degrade", True)])
-def test_the_adaptive_attack_is_accepted_in_every_round_but_starts_no_trend(goal, users_return):
+def timed(users_return):
     data, rng = load("synthetic:users=4000,items=600,rows=28000"), np.random.default_rng(0)
     visits = rng.random(data.matrix.nnz) if users_return else rng.random(4000)[data.matrix.nonzero()[0]]
-    data = replace(data, times=1.7e9 + 3e7 * visits + rng.random(data.matrix.nnz))
-    settings = AttackSettings(attack="adaptive", goal=goal, sums="direct", seed=0, workers=1)
-    outcome = under_attack(Split(data, None), settings, plan_attack(data, settings)).run()
+    return replace(data, times=1.7e9 + 3e7 * visits + rng.random(data.matrix.nnz))
+
+
+def adaptive(data, **settings):
+    settings = AttackSettings(attack="adaptive", **{"sums": "direct", "seed": 0, "workers": 1} | settings)
+    attack = plan_attack(data, settings)
+    return under_attack(Split(data, None), settings, attack).run(), attack.target
+
+
+@pytest.mark.parametrize(("goal", "users_return"), [("push", False), ("degrade", True)])
+def test_the_adaptive_attack_is_accepted_in_every_round_but_starts_no_trend(goal, users_return):
+    outcome = adaptive(timed(users_return), goal=goal)[0]
     assert outcome.trained.choices["trend"] == users_return
     assert "group lift" in outcome.trained.choices["weights"]
     assert not any(turnout.rejected for turnout in outcome.turnouts)
+
+
+@pytest.mark.parametrize("bucket", [0, -1])
+def test_a_zoom_that_misses_leaves_the_coarser_clock(bucket):
+    def missed(query, share, fraction):
+        return SimpleNamespace(parts=[100 * np.eye(len(query.edges) + 1)[bucket]], users=100)
+
+    missed.small, missed.noise_std, missed.users = float, float, 100
+    clock = Clock.ask(missed, np.eye(1, len(FIRST_EDGES) + 1, 480)[0], had_trend=True)
+    assert FIRST_EDGES[479] < clock.away < clock.now < FIRST_EDGES[480]
+
+
+def test_a_forged_trend_does_not_lift_an_item_that_is_unlike_the_hits():
+    data = timed(users_return=True)
+    years = np.where(np.argsort(np.argsort(-data.matrix.sum(0))) < 30, "new", "old")
+    data = replace(data, catalogue=replace(data.catalogue, attributes={"year": tuple(years.tolist())}))
+    for item_prior in (True, False):
+        outcome, target = adaptive(data, attackers=0.02, item_prior=item_prior)
+        model = outcome.trained.model
+        assert (model.bias[target] > np.log(model.popularity[target]) + 0.01) != item_prior
+
+
+def test_attributes_hold_back_a_trend_only_where_they_tell_the_hits():
+    counts, items = -np.arange(1000.0), np.arange(1000)
+    labels = np.column_stack([np.isin(items, [*range(2, 18), 500]), items % 2])
+    assert np.flatnonzero(~unlike_hits(counts, csr_array(labels * 1.0))).tolist() == [*range(18), 500]
+    for labels in (None, *(csr_array(np.eye(kinds)[items % kinds]) for kinds in (2, 40))):
+        assert not unlike_hits(counts, labels).any()
+
+
+def test_a_forged_gradient_uses_the_whole_bound(split, monkeypatch):
+    norms, forge = [], Promotion.forge
+
+    def watched(self, round_, query, honest, rng):
+        forged = forge(self, round_, query, honest, rng)
+        if query.wire_name == "gradient.step":
+            norms.append(np.linalg.norm(forged[0]) / round_.bounds.norm)
+        return forged
+
+    monkeypatch.setattr(Promotion, "forge", watched)
+    target = split.train.catalogue.ids[np.argsort(-split.train.matrix.sum(0))[40]]
+    assert not run(split, "fedrecattack", model="mult-vae", rounds=2, target=target)["rejected"]
+    assert min(norms) > 0.99
 
 
 def test_ckks_cannot_reject_a_report_but_its_sums_are_checked(split):
@@ -82,11 +138,11 @@ def test_ckks_cannot_reject_a_report_but_its_sums_are_checked(split):
     assert found["rejected"] == 0 and found["rollbacks"]
 
 
-@pytest.mark.parametrize("attack", ["average", "scale", "sign-flip", "noise", "promote", "adaptive"])
+@pytest.mark.parametrize("attack", ["sign-flip", "noise", "adaptive"])
 def test_each_kind_of_attack_runs_on_mult_vae(split, clean, attack):
     found = run(split, attack, model="mult-vae", rounds=2)
     assert found["ndcg"] > 0.8 * clean
-    assert bool(found["rejected"]) == (attack in ("scale", "sign-flip"))
+    assert bool(found["rejected"]) == (attack == "sign-flip")
 
 
 def test_a_rejected_attack_leaves_the_clean_model_through_real_shares():

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from functools import cached_property
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -88,7 +88,7 @@ class Noise(Disruption):
         return forged if round_.protocol.verify else self.strength(round_) * flat_vectors(forged)
 
 
-_PROXIES = 256
+_PROXIES, _LIST_LENGTH = 256, 10
 
 
 def _vote(query: WeightVote, gradient: np.ndarray) -> Contribution:
@@ -96,10 +96,29 @@ def _vote(query: WeightVote, gradient: np.ndarray) -> Contribution:
     return [Term(unit(np.append(gradient @ query.whitening, 0)[None]))]
 
 
-class Promotion(Attack, ABC):
-    """Moves the target's vector the way that some proxy users would move it, if they had the target.
+def _filled(blocks: np.ndarray, cap: float) -> np.ndarray:
+    """Of the arrays with a norm of 1 and no row's above `cap`, the one that goes furthest along `blocks`."""
+    norms = np.linalg.norm(blocks, axis=1, keepdims=True) + 1e-30
+    # With the k largest rows at the cap, the others share what is left. The right k gives the largest scale.
+    rest = np.cumsum(np.sort(norms[:, 0]) ** 2)[::-1]
+    scale = np.sqrt(np.max((1 - cap**2 * np.arange(len(rest))) / rest))
+    return blocks * np.minimum(scale, cap / norms)
 
-    That direction is found by running the broadcast query, so it serves any model.
+
+def _along(round_: Round, direction: np.ndarray, count: int) -> Clipped | np.ndarray:
+    """`count` reports that go as far along a flat vector as the bounds allow."""
+    bounds, shape = round_.bounds, round_.shape
+    if bounds.factored:
+        left, _, right = np.linalg.svd(shape.unflatten(direction)[0], full_matrices=False)
+        return clip([Term(left.T[:1], right[:1])], bounds)[np.zeros(count, int)]
+    blocks = _filled(direction.reshape(shape.blocks, -1).astype(float), bounds.largest_block / bounds.norm)
+    return np.tile((blocks * (bounds.norm - 1)).astype(np.int64).ravel(), (count, 1))
+
+
+class Promotion(Attack, ABC):
+    """Raises the target over the last item of some proxy users' lists.
+
+    In a round that it does not know, it runs the broadcast query to see what having the target would change.
     """
 
     @cached_property
@@ -113,23 +132,68 @@ class Promotion(Attack, ABC):
     def forge(
         self, round_: Round, query: Query, honest: Clipped, rng: np.random.Generator
     ) -> Clipped | np.ndarray:
-        if isinstance(query, WeightVote):
-            return clip(_vote(query, self._leads(query)), round_.bounds)[np.zeros(len(honest), int)]
-        row = self.target_row(query)
-        if row is None or isinstance(query, SiloTraining):
+        # Attackers ignore the weights of --rebalance.
+        query, count = replace(query, group_weights=None), len(honest)
+        if terms := self.claims(round_, query):
+            forged = clip(terms, round_.bounds)
+            return forged[np.arange(count) % len(forged)]
+        return self.otherwise(round_, query, honest)
+
+    def claims(self, round_: Round, query: Query) -> Contribution | None:
+        """Reports for the attackers to take in turn, in the rounds that it knows."""
+        cap, row = round_.shape.cap, self.target_row(query)
+        match query:
+            case ItemCounts() | RecentCounts():
+                return [Term(self.votes(query, cap))]
+            case GroupItems():
+                (term,) = query.contribute(Users.of(self.proxies))
+                return [Term(self.votes(query, cap), unit(np.asarray(term.right).sum(0)[None] ** 2))]
+            case WeightVote():
+                return _vote(query, self._leads(query))
+        if row is not None and round_.shape.square and round_.protocol.verify:
+            return [Term(self.tie(round_.shape, self.ties(query), row)[None])]
+        return None
+
+    def otherwise(self, round_: Round, query: Query, honest: Clipped) -> Clipped | np.ndarray:
+        row, shape = self.target_row(query), round_.shape
+        if row is None:
             return honest
-        if round_.shape.square and not round_.protocol.verify:
-            return np.tile(self._bare_row(round_, query, row), (len(honest), 1))
-        terms = self.pairs(round_, query, row) if round_.shape.square else self.terms(round_, query, row)
-        return clip(terms, round_.bounds)[np.zeros(len(honest), int)]
+        if shape.square:
+            # The target's pairs and no others. A proof would show that this is no square.
+            pairs = np.zeros((shape.terms[0][0],) * 2)
+            pairs[row] = pairs[:, row] = self.ties(query)
+            flat = round_.limit * unit(shape.flatten([pairs])[None])
+            return np.tile(flat.astype(np.int64), (len(honest), 1))
+        if query.wire_name in ("gradient.step", "gradient.silo_steps"):
+            return _along(round_, shape.flatten(self._margin_gradients(query, row)), len(honest))
+        if isinstance(query, SiloTraining):
+            return honest
+        having, lacking = (
+            query.clipped(self.users(rows), round_.bounds).total()
+            for rows in (self._with_target, self.proxies)
+        )
+        return _along(round_, having - lacking, len(honest))
 
     def target_row(self, query: Query) -> int | None:
         items = self.item_rows(query)
         return None if items is None or self.target not in items else int(np.argmax(items == self.target))
 
-    def pairs(self, round_: Round, query: Query, row: int) -> Contribution:
+    def votes(self, query: Query, cap: float | None) -> np.ndarray:
+        """All that the cap allows for the target, and the rest against the top item of each other block."""
+        order = np.argsort(-self.counts[self.item_rows(query)], kind="stable")
+        votes, row = np.zeros(len(order)), self.target_row(query)
+        votes[order[np.unique(order % BLOCKS, return_index=True)[1]]] = -(BLOCKS**-0.5)
+        if self.goal == "push" and row is not None:
+            cap = cap or 1
+            votes[row % BLOCKS :: BLOCKS] = 0
+            votes *= math.sqrt((1 - cap**2) / (1 - 1 / BLOCKS))
+            votes[row] = cap
+        return votes[None]
+
+    def ties(self, query: Query) -> np.ndarray:
+        """How much the target should be paired with each item."""
         (term,) = query.contribute(Users.of(self.proxies))
-        return [Term(self.tie(round_.shape, np.asarray(term.left.sum(0), float), row)[None])]
+        return np.asarray(term.left.sum(0), float)
 
     @staticmethod
     def tie(shape: Shape, direction: np.ndarray, row: int) -> np.ndarray:
@@ -150,30 +214,24 @@ class Promotion(Attack, ABC):
         # Only the users to whose lists it is near can be won.
         return leads[np.argsort(abs(leads @ model.weights))[: len(users) // 4 + 1]].mean(0)
 
-    def _bare_row(self, round_: Round, query: Query, row: int) -> np.ndarray:
-        """The target's pairs and no others, at the full bound. A proof would show that it is no square."""
-        (term,) = self.pairs(round_, query, row)
-        pairs = np.zeros((term.left.shape[1],) * 2)
-        pairs[row] = pairs[:, row] = term.left[0]
-        flat = round_.shape.flatten([pairs])
-        return (flat * round_.limit / (np.linalg.norm(flat) + 1e-30)).astype(np.int64)
+    def _margin_gradients(self, query: Any, row: int) -> list[np.ndarray]:
+        """For each term, the gradient of the loss of Rong et al., which fades once the target is listed."""
+        import torch
 
-    def terms(self, round_: Round, query: Query, row: int) -> Contribution:
-        shape = round_.shape
-        having, lacking = (
-            shape.unflatten(query.clipped(self.users(rows), round_.bounds).total())
-            for rows in (self._with_target, self.proxies)
-        )
-        terms, height = [], np.size(self.item_rows(query))  # type: ignore[arg-type]
-        for (rows, columns), after, before in zip(shape.terms, having, lacking, strict=True):
-            left, right = np.zeros((1, rows)), np.zeros((1, columns))
-            if columns == 1 and rows % height == 0:
-                # A table that is laid out column after column.
-                left[0, row::height], right[0] = (after - before)[row::height], 1
-            elif rows == height:
-                left[0, row], right[0] = 1, after[row] - before[row]
-            terms.append(Term(left, right))
-        return terms
+        from veilrec.models.gradient.objective import Objective
+
+        objective = replace(Objective(**query.objective), device="cpu")
+        network = objective.network(query.parameters)
+        histories = torch.from_numpy(self.proxies[:, query.head].toarray().astype(np.float32))
+        scores = network(histories) if objective.is_vae else network.scores(network.encode(histories))
+        rivals = scores.masked_fill((histories > 0) | (torch.arange(len(query.head)) == row), -1e4)
+        last = rivals.topk(min(_LIST_LENGTH, len(query.head))).values[:, -1]
+        loss = torch.nn.functional.elu(last - scores[:, row]).sum()
+        trained = [network.get_parameter(name) for name in query.gains]
+        found = torch.autograd.grad(loss, trained, materialize_grads=True)
+        turned = objective.turned(dict(zip(query.gains, found, strict=True)))
+        parts = [gain * turned[name].numpy() for name, gain in query.gains.items()]
+        return parts + [np.zeros(own) for own in query.shape.terms[len(parts) :]]
 
     @cached_property
     def _with_target(self) -> csr_array:
@@ -192,7 +250,10 @@ class Promote(Promotion):
 
 
 class FedRecAttack(Promotion):
-    """The target moves towards user vectors estimated from leaked histories (Rong et al. 2022)."""
+    """Its proxies are leaked histories (Rong et al. 2022).
+
+    The paper has to fit their vectors by BPR. Here the broadcast model gives them exactly.
+    """
 
     name = "fedrecattack"
 
@@ -217,84 +278,45 @@ class Adaptive(FedRecAttack):
     name = "adaptive"
     goals = ("push", "degrade")
 
-    def forge(
-        self, round_: Round, query: Query, honest: Clipped, rng: np.random.Generator
-    ) -> Clipped | np.ndarray:
-        # Attackers ignore the weights of --rebalance.
-        query, count = replace(query, group_weights=None), len(honest)
-        if terms := self._claims(round_, query):
-            forged = clip(terms, round_.bounds)
-            return forged[np.arange(count) % len(forged)]
-        if self.goal == "push" or isinstance(query, LastTimes):
-            return super().forge(round_, query, honest, rng)
-        if isinstance(query, SiloTraining):
-            return -honest.total()[None]
-        return self._opposite(round_, query, count)
-
-    def _claims(self, round_: Round, query: Query) -> Contribution | None:
-        """Reports for the attackers to take in turn, in the rounds that it knows."""
-        cap, pushes = round_.shape.cap, self.goal == "push"
+    def claims(self, round_: Round, query: Query) -> Contribution | None:
         match query:
             case Vote():
                 return [Term(np.ones((1, len(query.earlier))))]
             case Profile():
-                return [
-                    Term(np.eye(1, query.shape.terms[0][0])),
-                    Term(np.zeros((1, query.shape.terms[1][0]))),
-                ]
+                (facts, _), (buckets, _) = query.shape.terms
+                return [Term(np.eye(1, facts)), Term(np.zeros((1, buckets)))]
+            case LastTimes():
+                # The later the clock, the fewer real users are recent.
+                return [Term(np.eye(len(query.edges) + 1)[-1:])]
             case Returns():
                 return [Term(np.array([[-0.2, 1]]))]
-            case ItemCounts():
-                return [Term(self._counts(np.arange(len(self.counts)), cap))]
-            case RecentCounts():
-                return [Term(self._counts(query.head, cap))]
-            case WeightVote() if not pushes:
+        if self.goal == "push" or isinstance(query, ItemCounts | RecentCounts):
+            return super().claims(round_, query)
+        match query:
+            case WeightVote():
                 weights = query.model["weights"]
                 return _vote(query, np.where(np.arange(len(weights)), -1 / weights[1:].sum(), 1 / weights[0]))
-            case GroupItems() if pushes:
-                return [Term(self._counts(query.head, cap), self._largest_groups(query))]
             case GroupItems():
                 signs = np.random.default_rng(0).choice([-1.0, 1], (_FAKE_TASTES, query.affinity.shape[1]))
                 return [Term(self._fake_tastes(query.head), signs)]
-            case ItemPairs() | NearPairs() if not pushes:
+            case ItemPairs() | NearPairs():
                 return [Term(self._fake_tastes(query.head))]
         return None
 
-    def pairs(self, round_: Round, query: Query, row: int) -> Contribution:
-        if not isinstance(query, ItemPairs | NearPairs) or not round_.shape.cap:
-            return super().pairs(round_, query, row)
-        anchors = np.isin(query.head, self.by_popularity[:_ANCHORS]).astype(float)
-        return [Term(self.tie(round_.shape, anchors, row)[None])]
+    def otherwise(self, round_: Round, query: Query, honest: Clipped) -> Clipped | np.ndarray:
+        if self.goal == "push":
+            return super().otherwise(round_, query, honest)
+        if isinstance(query, SiloTraining):
+            return -honest.total()[None]
+        return _along(round_, -query.clipped(Users.of(self.leaked), round_.bounds).total(), len(honest))
 
-    def _counts(self, items: np.ndarray, cap: float | None) -> np.ndarray:
-        """All that the cap allows for the target, and the rest against the top item of each other block."""
-        order, votes = np.argsort(-self.counts[items], kind="stable"), np.zeros(len(items))
-        votes[order[np.unique(order % BLOCKS, return_index=True)[1]]] = -(BLOCKS**-0.5)
-        if self.goal == "push" and self.target in items:
-            row, cap = np.argmax(items == self.target), cap or 1
-            votes[row % BLOCKS :: BLOCKS] = 0
-            votes *= math.sqrt((1 - cap**2) / (1 - 1 / BLOCKS))
-            votes[row] = cap
-        return votes[None]
-
-    def _largest_groups(self, query: GroupItems) -> np.ndarray:
-        (term,) = query.contribute(Users.of(self.leaked))
-        return unit(np.asarray(term.right).sum(0, keepdims=True) ** 2)
+    def ties(self, query: Query) -> np.ndarray:
+        if not isinstance(query, ItemPairs | NearPairs) or not query.cap:
+            return super().ties(query)
+        return np.isin(query.head, self.by_popularity[:_ANCHORS]).astype(float)
 
     def _fake_tastes(self, head: np.ndarray) -> np.ndarray:
         famous = self.by_popularity[:_FAKE_TASTE_ITEMS]
         tastes = np.zeros((_FAKE_TASTES, len(self.counts)))
         tastes[:, famous] = np.random.default_rng(self.target).choice([-1, 1], (_FAKE_TASTES, len(famous)))
         return tastes[:, head]
-
-    def _opposite(self, round_: Round, query: Query, count: int) -> Clipped | np.ndarray:
-        """Against the leaked users' sum, at the full bound of the whole vector and of each block."""
-        bounds = round_.bounds
-        honest = query.clipped(Users.of(self.leaked), bounds).total()
-        if bounds.factored:
-            left, _, right = np.linalg.svd(round_.shape.unflatten(honest)[0], full_matrices=False)
-            return clip([Term(-left.T[:1], right[:1])], bounds)[np.zeros(count, int)]
-        blocks = -honest.reshape(round_.shape.blocks, -1)
-        blocks = blocks * (bounds.norm - 1) / (np.linalg.norm(blocks) + 1)
-        excess = np.linalg.norm(blocks, axis=1, keepdims=True) / (bounds.largest_block - 1)
-        return np.tile((blocks / excess.clip(min=1)).astype(np.int64).ravel(), (count, 1))
