@@ -1,4 +1,4 @@
-"""The figures of docs/results/audit.md: the spectral trainer on MovieLens-1M at epsilon 4.
+"""The figures of docs/results/audit.md: the default trainer on MovieLens-1M at epsilon 4.
 
 VEILREC_DATA=FOLDER python benchmarks/audit.py [lists] [private] [training] [explain] [speed] [feedback]
 
@@ -46,7 +46,7 @@ from veilrec.training.options import TrainingSettings
 DATA = Path(os.environ["VEILREC_DATA"])
 MOVIES, RISK = DATA / "ml-1m", str(DATA / "ml-1m-violence.csv")
 SEEDS, TRIALS = (0, 1, 2), 200
-PLAIN = {"trainer": "spectral", "aggregation": "plain", "workers": 1, "quiet": True}
+PLAIN = {"aggregation": "plain", "workers": 1, "quiet": True}
 GENDER = {"group": "gender", "group_names": "F,M"}
 
 
@@ -56,13 +56,11 @@ def split():
 
 
 @cache
-def trained(seed, trainer="spectral", **settings):
+def trained(seed, **settings):
     data = split().train
     users = Users.of(data.matrix, data.user_attributes, split().test if "max_recgap" in settings else None)
     protocol, ledger = direct_sums(users, 4).protocol, Ledger(Budget(4, 1e-5))
-    job = Training(
-        data.catalogue, TrainingSettings(trainer=trainer, **settings), protocol, ledger, f"{seed:x}"
-    )
+    job = Training(data.catalogue, TrainingSettings(**settings), protocol, ledger, f"{seed:x}")
     return job.run(MemoryCollector(users, Randomness.seeded(seed))).trained
 
 
@@ -144,8 +142,8 @@ def private():
 
 
 def explain():
-    for kind, trainer in (("mf", "spectral"), ("mult-vae", "dp-sgd")):
-        named, random = score_falls(trained(0, trainer, model=kind).model, split().train.matrix[:500])
+    for kind in "mf", "mult-vae":
+        named, random = score_falls(trained(0, model=kind).model, split().train.matrix[:500])
         print(
             f"{kind}: the score falls {named.mean() / random.mean():.1f} times as much without the named "
             f"items as without random learned ones, and more in {(named > random).mean():.1%} of cases"
@@ -158,7 +156,7 @@ def score_falls(model, histories):
     for own, items, named in zip(
         histories.tolil().rows, made.items, reasons(ranker, Users.of(histories), made), strict=True
     ):
-        learned = np.intersect1d(own, model.personal)
+        learned = np.intersect1d(own, model.learned)
         for item, causes in zip(items, named, strict=True):
             removed = [[], causes, rng.choice(learned, (causes >= 0).sum(), replace=False)]
             kept = np.array([np.where(np.isin(own, gone), -1, own) for gone in removed])
