@@ -6,7 +6,7 @@ shift 2
 
 # On Linux, PyPI's torch brings several GB of CUDA libraries. A torch that is already installed stays.
 case "$(uname -s),$extras," in
-Linux*,torch,* | Linux*,all,*)
+Linux*,torch,* | Linux*,embed,* | Linux*,all,*)
   cpu_torch="$(grep '^torch==' constraints.txt)+cpu"
   "$pip" show --quiet torch 2>/dev/null ||
     "$pip" install --quiet --no-deps "$cpu_torch" 2>/dev/null ||

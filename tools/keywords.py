@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from veilrec.client.options import Candidates, ListOptions, RecommendOptions
-from veilrec.data.options import ITEM_TABLE_SETTINGS, DataOptions, TableOptions, TableSource
+from veilrec.data.options import ITEM_TABLE_SETTINGS, CatalogueOptions, DataOptions, TableOptions, TableSource
 from veilrec.evaluation.options import LimitOptions
 from veilrec.privacy.options import PrivacyOptions
 from veilrec.protocol.options import JobOptions
@@ -72,8 +72,9 @@ def spelt(kind: Any) -> str:
 # Each class inherits from earlier ones whose keywords it has too. Some are here only to be inherited.
 CALLS = {
     "Reading": fields(TableOptions),
+    "Catalogue": fields(CatalogueOptions),
     "ItemTable": fields(DataOptions, only=ITEM_TABLE_SETTINGS),
-    "History": fields(DataOptions, without={"k_core", "split", "holdout", "items"}),
+    "History": fields(DataOptions, without={"k_core", "split", "holdout", "items", "item_vectors"}),
     "Data": fields(DataOptions),
     "Lists": fields(ListOptions, only=ListOptions.__annotations__),
     "DeviceLists": fields(RecommendOptions, without=DataOptions.model_fields.keys() - ITEM_TABLE_SETTINGS),

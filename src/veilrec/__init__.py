@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from veilrec.api.lists import factors, load, recommend, similar
     from veilrec.api.measuring import attack, audit, compare, feedback, frontier, privacy_audit, study
     from veilrec.api.training import demo, export, plan, train
+    from veilrec.api.vectors import embed
     from veilrec.training.run import Run
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "compare",
     "demo",
     "deploy",
+    "embed",
     "export",
     "factors",
     "feedback",
@@ -40,6 +42,7 @@ _MODULES = {
     "training.run": ("Run",),
     "api.embed": ("Device",),
     "api.training": ("demo", "export", "plan", "train"),
+    "api.vectors": ("embed",),
     "api.lists": ("factors", "load", "recommend", "similar"),
     "api.measuring": ("attack", "audit", "compare", "feedback", "frontier", "privacy_audit", "study"),
 }

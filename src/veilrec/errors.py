@@ -12,6 +12,7 @@ EXTRAS = {
     "ray": ("ray",),
     "plots": ("matplotlib",),
     "references": ("implicit", "sklearn"),
+    "embed": ("torch", "transformers", "PIL"),
 }
 
 

@@ -18,6 +18,7 @@ from veilrec.aggregators.leader import SharesLeader
 from veilrec.aggregators.rpc import aggregator_in
 from veilrec.client.store import Store
 from veilrec.crypto.randomness import Randomness
+from veilrec.data.vectors import VECTORS, encode
 from veilrec.errors import RefusedError, ReportError, SettingsError, StorageError
 from veilrec.models.base import Popularity
 from veilrec.privacy.guarantee import guarantee, sentence
@@ -459,3 +460,14 @@ def test_each_period_has_a_budget_and_its_own_likes_alone(tmp_path, monkeypatch)
     parties.join("again", identity=identity)
     on(91)
     assert [parties.refusal(round_for(period, "d"), "again") for period in (2, 3)] == ["over budget", None]
+
+
+def test_devices_get_the_codes_of_item_vectors_and_a_change_carries_only_new_ones(tmp_path):
+    vectors = pl.DataFrame({"item": ["a", "b", "c"], "vector": np.eye(3)})
+    vectors[:2, ["item"]].write_csv(items := tmp_path / "items.csv")
+    deploy.init(tmp_path / "fed", items, item_vectors=vectors)
+    vectors[["item"]].write_csv(items)
+    deploy.catalogue(tmp_path / "fed/server", items, item_vectors=vectors)
+    server, codes = PartyFolder(tmp_path / "fed/server"), encode(np.eye(3))
+    assert server.federation.catalogue.attributes == {VECTORS: tuple(codes)}
+    assert server.chain.updates[-1].change.what.attributes == {VECTORS: {2: codes[2]}}

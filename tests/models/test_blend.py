@@ -16,10 +16,11 @@ from veilrec.data.load import load
 from veilrec.data.options import DataOptions
 from veilrec.data.split import hold_out, with_test
 from veilrec.data.synthetic import generate
+from veilrec.data.vectors import VECTORS, encode
 from veilrec.errors import RefusedError
 from veilrec.evaluation.accuracy import accuracy
 from veilrec.models.base import Popularity, Task
-from veilrec.models.blend import queries, weights
+from veilrec.models.blend import content, queries, weights
 from veilrec.models.blend.model import Blend, in_order
 from veilrec.models.blend.signals import Part, Signal
 from veilrec.models.blend.trainer import PRIORS, _factors
@@ -38,6 +39,8 @@ IDS = tuple(map(str, range(ITEMS)))
 PLAIN = Catalogue(IDS)
 BY_TOWN = Catalogue(IDS, {"town": tuple(str(item % TOWNS) for item in range(ITEMS))})
 AT_RANDOM = Catalogue(IDS, {"colour": tuple(map(str, np.random.default_rng(0).integers(40, size=ITEMS)))})
+NOISE = np.random.default_rng(0).normal(size=(ITEMS + 1, 24))
+TOWN_VECTORS = tuple(encode(NOISE + 6 * np.eye(24)[np.arange(ITEMS + 1) % TOWNS]))
 DAY = 86_400
 
 
@@ -114,6 +117,33 @@ def test_attributes_that_say_nothing_lose_their_weight():
     useless, without = (train(users, catalogue)[0] for catalogue in (AT_RANDOM, PLAIN))
     assert useless.choices["weights"]["attributes"][0] < PRIORS["attributes"] / 4
     assert ndcg(useless.model, users, test) > 0.97 * ndcg(without.model, users, test)
+
+
+def test_vectors_are_weighed_by_what_they_say_and_score_newer_items():
+    users = townspeople()[0][:1500]
+    useless = train(users, Catalogue(IDS, {VECTORS: tuple(encode(NOISE[:-1]))}))[0]
+    trained = train(users, Catalogue(IDS, {VECTORS: TOWN_VECTORS[:-1]}))[0]
+    assert useless.choices["weights"]["vectors"][0] < trained.choices["weights"]["vectors"][0] / 10
+    Screen(TrainingSettings(), ITEMS).check_model(unpack_arrays(pack_arrays(trained.model.state())))
+    model = trained.model.on_catalogue(Catalogue((*IDS, "new"), {VECTORS: TOWN_VECTORS}))
+    fans = in_order([[town, town + TOWNS] for town in range(TOWNS)], ITEMS + 1)
+    assert model.scores(fans)[:, ITEMS].argmax() == ITEMS % TOWNS
+    assert (model.credits(fans[:1], np.array([[ITEMS]])) > 0).all()
+
+
+def test_an_item_stuffed_with_labels_is_held_back_and_flagged_but_an_honest_one_is_not():
+    users, rare = townspeople()[0], ITEMS - 1
+    shops = [str(item // 3 if item < 90 else "") for item in range(ITEMS)]
+    honest = Catalogue(IDS, {"shop": tuple(shops)})
+    stuffed = Catalogue(IDS, {"shop": (*shops[:rare], "|".join(shops[:90]))})
+    counts = users.histories.sum(0) + 1
+    signals, weights = [content.content_signal(honest).state()], np.array([0.5, 8])
+    model = Blend(counts, np.log(counts), signals, [1.0], weights, content.content_digest(honest))
+    guarded, suspects = model.guarded(5)
+    reach = [(own.on_catalogue(stuffed).top(users)[0] == rare).any(1).mean() for own in (model, guarded)]
+    assert reach[0] > 0.1 and reach[1] < reach[0] / 10
+    assert not suspects and model.on_catalogue(stuffed).guarded(5)[1] == [rare]
+    assert (guarded.top(users)[0] == model.top(users)[0]).mean() > 0.9
 
 
 def test_what_returning_users_like_lately_rises(timed):

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
-from veilrec.data.options import TableOptions, table_reading
+from veilrec.data.options import CatalogueOptions, table_reading
 from veilrec.errors import RefusedError, SettingsError
 from veilrec.options import parse
 
@@ -25,7 +25,7 @@ def catalogue(
     *,
     risk: str | Path | None = None,
     abandon: bool = False,
-    **options: Unpack[keywords.Reading],
+    **options: Unpack[keywords.Catalogue],
 ) -> str:
     """As the stopped server, sign a new version of the catalogue. Returns a line on what changed.
 
@@ -36,7 +36,7 @@ def catalogue(
     """
     from veilrec.server import changes
 
-    reading = table_reading(parse(TableOptions, options))
+    reading = table_reading(parse(CatalogueOptions, options))
     with _between_jobs(folder, abandon=abandon) as server:
         change = changes.change_catalogue(server, items, None if risk is None else str(risk), reading)
     if change is None:

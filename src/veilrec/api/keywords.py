@@ -13,7 +13,11 @@ class Reading(TypedDict, total=False):
     item_column: str | None
 
 
-class ItemTable(Reading, total=False):
+class Catalogue(Reading, total=False):
+    item_vectors: Table
+
+
+class ItemTable(Catalogue, total=False):
     items: Table
 
 
@@ -32,6 +36,7 @@ class History(Reading, total=False):
 
 class Data(History, total=False):
     holdout: float  # 0.2
+    item_vectors: Table
     items: Table
     k_core: int  # 0
     split: Literal["random", "time", "last", "future"]  # random
@@ -200,7 +205,7 @@ class Frontier(Data, total=False):
     workers: int | None
 
 
-class Founding(Training, Reading, total=False):
+class Founding(Training, Catalogue, total=False):
     aggregator: list[str] | tuple[str, ...]
     card: list[str] | tuple[str, ...]
     devices: int  # 0

@@ -21,7 +21,7 @@ from veilrec.screen import SafeStream, visible
 from veilrec.startup import collect_rarely
 
 _PANELS: dict[str, tuple[Callable[..., None], ...]] = {
-    "Train": (training.demo, training.plan, training.train, training.export),
+    "Train": (training.demo, training.plan, training.embed, training.train, training.export),
     "Recommend": (lists.recommend, lists.similar, lists.factors),
     "Measure": (
         measuring.audit,

@@ -9,7 +9,7 @@ from veilrec.api import deploy
 from veilrec.cli.deploy import Folder
 from veilrec.cli.deploy import commands as commands
 from veilrec.cli.parameters import with_options
-from veilrec.data.options import TableOptions
+from veilrec.data.options import CatalogueOptions
 
 _command = commands.command(rich_help_panel="Change")
 
@@ -19,7 +19,7 @@ Address = Annotated[str | None, typer.Option(help="HOST:PORT, if this party move
 
 
 @_command
-@with_options(TableOptions)
+@with_options(CatalogueOptions)
 def catalogue(
     folder: Server,
     items: Annotated[Path, typer.Argument(help="The whole catalogue. Items that it lacks are retired.")],

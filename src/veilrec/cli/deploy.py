@@ -203,7 +203,7 @@ def sync(
 
 
 @commands.command(rich_help_panel=_ON_A_DEVICE)
-@with_options(DataOptions, without=("k_core", "split", "holdout", "items"))
+@with_options(DataOptions, without=("k_core", "split", "holdout", "items", "item_vectors"))
 def add(
     folder: Folder,
     history: Annotated[Path | None, typer.Argument(help="A file of interactions.")] = None,

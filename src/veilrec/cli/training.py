@@ -19,6 +19,7 @@ from veilrec.cli.parameters import (
     show_run,
     with_options,
 )
+from veilrec.data.options import TableOptions
 from veilrec.simulations.options import Settings, TrainSettings
 from veilrec.training.options import PLANNED
 
@@ -89,3 +90,26 @@ def export(
         )
     )
     print(f"Exported to {out}")
+
+
+@with_options(TableOptions, overwrite=OverwriteOut, quiet=Quiet)
+def embed(
+    items: Annotated[
+        Path, typer.Argument(help="An item table, or a folder of pictures that are named by id, as 42.jpg.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="A .csv or .parquet file, for --item-vectors.")],
+    model: Annotated[
+        str | None,
+        typer.Option(
+            help="A model's folder, or its name on the Hugging Face hub, from which it is then downloaded. "
+            "Default: all-MiniLM-L6-v2 for text, and DINOv2-small for pictures."
+        ),
+    ] = None,
+    column: Annotated[
+        list[str] | None, typer.Option(help="A column to read. Default: all that hold words.")
+    ] = None,
+    **options: Any,
+) -> None:
+    """Turn items' text or pictures into vectors, with a pretrained model."""
+    table = veilrec.embed(items, out, model=model, columns=column or (), **options)
+    print(f"Wrote {len(table):,} vectors of {table.width - 1:,} numbers to {out}")

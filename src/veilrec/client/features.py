@@ -7,7 +7,7 @@ import numpy as np
 from scipy.sparse import csr_array, diags_array, hstack
 
 from veilrec.client.options import RecommendOptions
-from veilrec.data.attributes import read_attributes
+from veilrec.data.attributes import read_attributes, read_vectors, with_vectors
 from veilrec.data.dataset import Catalogue, canonical_order
 from veilrec.data.labels import label_matrix, labels_of
 from veilrec.data.load import load_candidates
@@ -18,17 +18,15 @@ from veilrec.evaluation.fairness import column_named
 
 
 def with_item_table(catalogue: Catalogue, options: DataOptions, *, new_items: bool) -> Catalogue:
-    """The catalogue with the columns of `options.items`. New items go last, so the model's places hold."""
-    if options.items is None:
+    """The catalogue with `options.items` and `item_vectors`. New items go last, so that no place moves."""
+    if options.items is None and options.item_vectors is None:
         return catalogue
-    table = read_attributes(options.items, "item", options)
+    is_table = options.items is not None
+    table = read_attributes(options.items, "item", options) if is_table else read_vectors(options)
     check_same_ids(table.source, table.rows, catalogue.ids)
     added = canonical_order(table.rows.keys() - catalogue.positions.keys()) if new_items else ()
-    ids = catalogue.ids + added
-    columns = {name: own + ("",) * len(added) for name, own in catalogue.attributes.items()}
-    for name, given in table.aligned(ids).items():
-        columns[name] = tuple(new or old for new, old in zip(given, columns.get(name, given), strict=True))
-    return Catalogue(ids, columns)
+    catalogue = table.laid_over(catalogue, added)
+    return with_vectors(catalogue, options) if is_table else catalogue
 
 
 def matching(catalogue: Catalogue, rules: Sequence[str]) -> np.ndarray:

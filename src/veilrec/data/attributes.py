@@ -1,4 +1,4 @@
-"""Tables with one row per user or item: attributes and risk scores."""
+"""Tables with one row per user or item: attributes, vectors and risk scores."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ from veilrec.data.sources import read_table
 from veilrec.data.spelling import check_one_spelling, check_same_ids
 from veilrec.data.table import Table, is_missing
 from veilrec.data.values import shares
+from veilrec.data.vector_files import headed, vectors_in
+from veilrec.data.vectors import VECTORS, encode
 from veilrec.errors import DataError
 
 CANONICAL = {"user": ("gender", "age", "group"), "item": ("title", "genres", "provider", "risk")}
@@ -46,6 +48,16 @@ class AttributeTable:
             for name, values in self.columns.items()
         }
 
+    def laid_over(self, catalogue: Catalogue, added: tuple[str, ...] = ()) -> Catalogue:
+        """The catalogue with more items, and with this table's values wherever it has any."""
+        ids = catalogue.ids + added
+        columns = {name: own + ("",) * len(added) for name, own in catalogue.attributes.items()}
+        for name, given in self.aligned(ids).items():
+            columns[name] = tuple(
+                new or old for new, old in zip(given, columns.get(name, given), strict=True)
+            )
+        return Catalogue(ids, columns)
+
 
 def read_attributes(source: Any, kind: str, options: DataOptions) -> AttributeTable:
     """`kind` is "user" or "item". Usual columns get their canonical names; others keep their own."""
@@ -64,6 +76,22 @@ def read_attributes(source: Any, kind: str, options: DataOptions) -> AttributeTa
         columns[name] = _values(table, column, canonical.get(column), options)
     rows = _rows(table, key, kind, list(columns.values()))
     return AttributeTable(table.source, rows, {name: text.to_list() for name, text in columns.items()})
+
+
+def read_vectors(options: DataOptions) -> AttributeTable:
+    table = headed(read_table(options.item_vectors, options))
+    key = key_column(table, "item", options)
+    codes = pl.Series(encode(vectors_in(table, key, options)), dtype=pl.String)
+    return AttributeTable(table.source, _rows(table, key, "item", [codes]), {VECTORS: codes.to_list()})
+
+
+def with_vectors(catalogue: Catalogue, options: DataOptions) -> Catalogue:
+    """The catalogue's own items, with any vectors that `options.item_vectors` has for them."""
+    if options.item_vectors is None:
+        return catalogue
+    table = read_vectors(options)
+    table.check_fits(catalogue.ids)
+    return table.laid_over(catalogue)
 
 
 def read_risk(source: Any, catalogue: Catalogue, options: DataOptions = DEFAULTS) -> np.ndarray:

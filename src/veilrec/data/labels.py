@@ -17,10 +17,10 @@ def labels_of(text: str) -> list[str]:
     return list(dict.fromkeys(filter(None, map(str.strip, text.split("|")))))
 
 
-def label_matrix(name: str, column: Iterable[str]) -> csr_array:
-    """Items by labels, in any letter case. A title's labels are its words."""
+def label_matrix(name: str, column: Iterable[str], places: dict[str, int] | None = None) -> csr_array:
+    """Items by labels, in any letter case. A title's labels are its words. `places` gets their columns."""
     split = re.compile(r"\w+").findall if name == "title" else labels_of
-    places: dict[str, int] = {}
+    places = {} if places is None else places
     texts: dict[str, int] = {}
     repeats = np.array([texts.setdefault(text, len(texts)) for text in column], int)
     rows = [

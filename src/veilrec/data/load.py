@@ -1,7 +1,7 @@
 """Read interactions from wherever they are."""
 
 import re
-from collections.abc import Collection, Set
+from collections.abc import Callable, Collection, Set
 from dataclasses import replace
 from itertools import compress
 from pathlib import Path
@@ -12,7 +12,14 @@ import polars as pl
 from scipy.sparse import csr_array, issparse
 
 from veilrec.data import download
-from veilrec.data.attributes import DEFAULTS, AttributeTable, key_column, read_attributes
+from veilrec.data.attributes import (
+    DEFAULTS,
+    AttributeTable,
+    key_column,
+    read_attributes,
+    read_vectors,
+    with_vectors,
+)
 from veilrec.data.dataset import Catalogue, Dataset, Description, binary_matrix, canonical_order
 from veilrec.data.files import locate
 from veilrec.data.interactions import SOLE_USER, from_matrix, from_table, k_core, kept_rows, rated_at_least
@@ -26,6 +33,7 @@ from veilrec.data.sources import PATH_TYPES, plain_cell, read_table
 from veilrec.data.spelling import check_same_ids
 from veilrec.data.synthetic import generate
 from veilrec.data.titles import id_or_title, with_catalogue_ids
+from veilrec.data.vectors import VECTORS
 from veilrec.errors import DataError
 
 _ID_NAMES = USUAL_NAMES["user"] + USUAL_NAMES["item"]
@@ -44,7 +52,14 @@ def load(source: Any, options: DataOptions = DEFAULTS) -> Dataset:
         raise DataError(f"--min-rating needs ratings, and {name} has none; name them with --rating-column")
     dataset = rated_at_least(dataset, options)
     if item_table := options.items or item_table:
-        dataset = _with_items(dataset, item_table, options)
+        dataset = _with_items(dataset, read_attributes(item_table, "item", options), options)
+        dataset = replace(dataset, catalogue=with_vectors(dataset.catalogue, options))
+        if options.item_vectors and (lacking := dataset.catalogue.attributes[VECTORS].count("")):
+            dataset = replace(
+                dataset, description=dataset.description.noting(f"items with no vector: {lacking:,}")
+            )
+    elif options.item_vectors:
+        dataset = _with_items(dataset, read_vectors(options), options)
     elif options.listed_only:
         raise DataError("--listed-only needs a table of the items; give one with --items")
     dataset = dataset.keep_items(dataset.known_items())
@@ -56,7 +71,12 @@ def load(source: Any, options: DataOptions = DEFAULTS) -> Dataset:
 
 
 def load_histories(
-    source: Any, catalogue: Catalogue, options: DataOptions = DEFAULTS, *, keep_unknown: bool = False
+    source: Any,
+    catalogue: Catalogue,
+    options: DataOptions = DEFAULTS,
+    *,
+    keep_unknown: bool = False,
+    periods: Callable[[np.ndarray], np.ndarray] | None = None,
 ) -> Dataset:
     """Users' histories on a model's catalogue. Every user is kept, even with nothing left.
 
@@ -70,7 +90,7 @@ def load_histories(
     if _is_list(source):
         return _listed_history(source, catalogue, keep_unknown=keep_unknown)
     source, user_table, _ = _resolve(source)
-    dataset = _read(source, options, catalogue, strict=not options.inherits("keep"))
+    dataset = _read(source, options, catalogue, strict=not options.inherits("keep"), periods=periods)
     check_same_ids(dataset.description.source, dataset.catalogue.ids, catalogue.ids)
     dataset = rated_at_least(dataset, options)
     seen = dataset.matrix if dataset.unliked is None else dataset.matrix + dataset.unliked
@@ -161,6 +181,7 @@ def _read(
     *,
     training: bool = False,
     strict: bool = True,
+    periods: Callable[[np.ndarray], np.ndarray] | None = None,
 ) -> Dataset:
     """Given a catalogue, the rows are histories. If `strict`, every --keep rule must match."""
     if isinstance(source, Dataset):
@@ -186,7 +207,7 @@ def _read(
         table, roles = in_order(table, roles)
     if catalogue is not None:
         table, roles = with_catalogue_ids(table, roles, catalogue)
-    return from_table(table, roles, options, kept)
+    return from_table(table, roles, options, kept, periods)
 
 
 def _with_users(dataset: Dataset, source: Any, options: DataOptions) -> Dataset:
@@ -201,8 +222,8 @@ def _with_users(dataset: Dataset, source: Any, options: DataOptions) -> Dataset:
     )
 
 
-def _with_items(dataset: Dataset, source: Any, options: DataOptions) -> Dataset:
-    table, own = read_attributes(source, "item", options), dataset.catalogue
+def _with_items(dataset: Dataset, table: AttributeTable, options: DataOptions) -> Dataset:
+    own = dataset.catalogue
     known = tuple(compress(own.ids, dataset.known_items()))
     table.check_fits(known)
     description = dataset.description.noting(*table.gaps(known, "items"))

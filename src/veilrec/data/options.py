@@ -61,7 +61,15 @@ class TableOptions(BaseModel):
     )
 
 
-class DataOptions(TableOptions):
+class CatalogueOptions(TableOptions):
+    """Data"""
+
+    item_vectors: TableSource = Field(
+        default=None, description="Table of public item vectors: an id and its numbers on each row."
+    )
+
+
+class DataOptions(CatalogueOptions):
     """Data"""
 
     model_config = ConfigDict(allow_inf_nan=False)
@@ -126,9 +134,9 @@ class DataOptions(TableOptions):
         return {role: name for role, name in chosen.items() if name is not None}
 
 
-ITEM_TABLE_SETTINGS = frozenset({"items", *TableOptions.model_fields})
+ITEM_TABLE_SETTINGS = frozenset({"items", *CatalogueOptions.model_fields})
 
 
 def table_reading(options: BaseModel) -> DataOptions:
-    """How to read an item or risk table, from whichever `TableOptions` are among `options`."""
-    return DataOptions(**options.model_dump(include=set(TableOptions.model_fields)))
+    """How to read an item or risk table, from whichever `CatalogueOptions` are among `options`."""
+    return DataOptions(**options.model_dump(include=set(CatalogueOptions.model_fields)))

@@ -30,7 +30,7 @@ class ModelOptions(GradientOptions):
         default=None, ge=0, le=10_000, description="Training rounds. Default: chosen for you."
     )
     item_prior: bool = Field(
-        default=True, description="Use the items' attributes, such as genres and titles."
+        default=True, description="Use the items' vectors and attributes, such as genres and titles."
     )
 
     _added: dict[str, Any] = PrivateAttr(default={})

@@ -10,7 +10,7 @@ from filelock import FileLock
 from veilrec.crypto import sealing, signing
 from veilrec.crypto.randomness import Randomness
 from veilrec.crypto.sealing import KEY_BYTES
-from veilrec.data.attributes import read_attributes, read_risk
+from veilrec.data.attributes import read_attributes, read_risk, with_vectors
 from veilrec.data.dataset import Catalogue, canonical_order
 from veilrec.data.options import DataOptions, table_reading
 from veilrec.errors import DataError, SettingsError
@@ -152,7 +152,7 @@ def read_catalogue(items: str | Path, risk: str | None, reading: DataOptions) ->
     if not 2 <= len(table.rows) <= MAX_ITEMS:
         raise DataError(f"{items} lists {len(table.rows):,} items, and a deployment takes 2 to {MAX_ITEMS:,}")
     ids = canonical_order(table.rows)
-    catalogue = Catalogue(ids, table.aligned(ids))
+    catalogue = with_vectors(Catalogue(ids, table.aligned(ids)), reading)
     if risk is None:
         return catalogue
     scores = tuple(

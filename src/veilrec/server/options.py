@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
-from veilrec.data.options import TableOptions
+from veilrec.data.options import CatalogueOptions, TableOptions
 from veilrec.evaluation.options import LimitOptions
 from veilrec.protocol.options import FederationOptions, JobOptions
 from veilrec.training.options import TrainingSettings
@@ -16,7 +16,7 @@ class AuditJob(JobOptions, LimitOptions, TableOptions):
     epsilon: float = Field(ge=0.001, le=100)
 
 
-class FoundingSettings(FederationOptions, TrainingSettings, TableOptions):
+class FoundingSettings(FederationOptions, TrainingSettings, CatalogueOptions):
     @model_validator(mode="before")
     @classmethod
     def _refuse_seed(cls, values: dict[str, Any]) -> dict[str, Any]:

@@ -47,7 +47,7 @@ _FEDERATION = {
     "silo_skew",
     "silo_column",
 }
-_UNFILTERED = {"items": None, "listed_only": False, "k_core": 0}
+_UNFILTERED = {"items": None, "item_vectors": None, "listed_only": False, "k_core": 0}
 
 
 def exact_figures(model: Model, split: Split, **options: Any) -> dict[str, Any]:
@@ -113,7 +113,7 @@ def _own_split(run: Run, data: Dataset) -> Split | None:
     trained = run.result["settings"]
     if trained["test"] is not None and not Path(trained["test"]).is_file():
         return None
-    kept = SplitSettings.model_fields.keys() - {"users", "items"}
+    kept = SplitSettings.model_fields.keys() - {"users", "items", "item_vectors"}
     settings = parse(SplitSettings, {name: trained[name] for name in kept if name in trained})
     # An item that only test rows have can still be listed, if the run knows it.
     data = replace(data, listed=np.array([item in run.catalogue.positions for item in data.catalogue.ids]))

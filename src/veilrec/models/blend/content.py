@@ -1,4 +1,4 @@
-"""What public attributes say of items. None of it costs budget."""
+"""What public attributes and vectors say of items. None of it costs budget."""
 
 import hashlib
 import json
@@ -10,6 +10,7 @@ from scipy.sparse import csr_array
 
 from veilrec.data.dataset import Catalogue
 from veilrec.data.labels import label_matrix
+from veilrec.data.vectors import VECTORS, decode
 from veilrec.models.blend.signals import Part, Signal
 
 # A label weighs its rarity to the first power. An item's row is divided by its norm to the second.
@@ -18,6 +19,8 @@ RARITY_POWER, NORM_POWER = 1.5, 0.6
 DAMPED, DAMPING_POWER = 64, 0.7
 # These bound a model's size: the mean number of labels an item, and the numbers in the damped directions.
 LABELS_PER_ITEM, MOST_DAMPED_NUMBERS = 48, 3_200_000
+# Vectors keep at most so many directions, and so many bytes in all.
+VECTOR_RANK, MOST_VECTOR_BYTES = 128, 12_800_000
 # Labels that few items share are trusted as if this many more items had them and said nothing.
 _PEER_PRIOR = 9
 
@@ -26,16 +29,28 @@ def content_digest(catalogue: Catalogue) -> str:
     return hashlib.sha256(json.dumps(catalogue.attributes, sort_keys=True).encode()).hexdigest()
 
 
-def shared_labels(catalogue: Catalogue) -> csr_array | None:
-    """Items by the labels that set some of them apart from the rest. The rarest are kept."""
-    items, columns = len(catalogue), sorted(catalogue.attributes.items())
-    parts = [csr_array((items, 0)), *(label_matrix(name, column) for name, column in columns)]
+def named_labels(catalogue: Catalogue) -> tuple[csr_array, list[tuple[str, str]]]:
+    """Items by the rarest labels that set some apart from the rest, and each label's column and text."""
+    items, parts, names = len(catalogue), [csr_array((len(catalogue), 0))], []
+    for name in sorted(catalogue.attributes.keys() - {VECTORS}):
+        places: dict[str, int] = {}
+        parts.append(label_matrix(name, catalogue.attributes[name], places))
+        names += [(name, label) for label in places]
     labels = csr_array(sparse.hstack(parts), dtype=np.float32)
     counts = labels.sum(0)
     kept = np.flatnonzero((counts > 1) & (counts < items))
     kept = kept[np.argsort(counts[kept], kind="stable")]
     kept = kept[np.cumsum(counts[kept], dtype=float) <= LABELS_PER_ITEM * items]
-    return labels[:, kept] if len(kept) else None
+    return labels[:, kept], [names[at] for at in kept]
+
+
+def shared_labels(catalogue: Catalogue) -> csr_array | None:
+    labels, names = named_labels(catalogue)
+    return labels if names else None
+
+
+def rarities(labels: csr_array) -> np.ndarray:
+    return np.log(labels.shape[0] / labels.sum(0)) ** RARITY_POWER
 
 
 def content_signal(catalogue: Catalogue, labels: csr_array | None = None) -> Signal | None:
@@ -43,7 +58,7 @@ def content_signal(catalogue: Catalogue, labels: csr_array | None = None) -> Sig
     if (labels := shared_labels(catalogue) if labels is None else labels) is None:
         return None
     items = labels.shape[0]
-    rows = labels @ sparse.diags_array(np.log(items / labels.sum(0)) ** RARITY_POWER)
+    rows = labels @ sparse.diags_array(rarities(labels))
     rows = sparse.diags_array((rows.power(2).sum(1) + 1e-9) ** (-NORM_POWER / 2)) @ rows
     rows = csr_array(rows / math.sqrt(rows.power(2).sum() / items), dtype=np.float32)
     rank = min(DAMPED, 1 + min(rows.shape) // 4, 1 + MOST_DAMPED_NUMBERS // items)
@@ -55,6 +70,33 @@ def content_signal(catalogue: Catalogue, labels: csr_array | None = None) -> Sig
     values = np.maximum(values, 1e-6)
     damping = Part.of(common @ turn, gains=(values[0] / values) ** DAMPING_POWER - 1)
     return Signal.of("attributes", np.arange(items), 0.75, Part.of(rows), damping)
+
+
+def vector_map(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean of the rows that are not zero, and a matrix that evens out their main directions."""
+    known = vectors[vectors.any(1)]
+    mean = known.mean(0)
+    values, directions = np.linalg.eigh((known - mean).T @ (known - mean))
+    rank = min(VECTOR_RANK, 2 + len(known) // 4, 1 + MOST_VECTOR_BYTES // len(vectors))
+    return mean, (directions / np.sqrt(values + values.mean()))[:, -rank:]
+
+
+def vector_signal(catalogue: Catalogue) -> Signal | None:
+    """The cosine of two items' vectors under `vector_map`, from one byte for each direction."""
+    codes = catalogue.attributes.get(VECTORS, ())
+    vectors = decode(codes)
+    if not vectors.any() or np.ptp(vectors[vectors.any(1)], axis=0).max() < 1e-3:
+        return None
+    mean, directions = vector_map(vectors)
+    rows = (vectors - mean) @ directions * vectors.any(1, keepdims=True)
+    rows /= np.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-12)
+    steps = np.abs(rows).max(0).clip(min=1e-6) / 127
+    part = Part.of(np.rint(rows / steps).astype(np.int8), gains=steps**2)
+    return Signal.of("vectors", np.arange(len(codes)), 0.75, part)
+
+
+SIGNALS = {"attributes": content_signal, "vectors": vector_signal}
+"""The signals that need the catalogue alone."""
 
 
 def among_peers(labels: csr_array, values: np.ndarray) -> np.ndarray:

@@ -1,8 +1,9 @@
 """A weighted sum of popularity and of signals that follow the history (docs/reference/model.md)."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
@@ -10,15 +11,23 @@ from pydantic import Field
 from scipy.sparse import csr_array
 
 from veilrec.data.dataset import Catalogue
-from veilrec.jit import kernel
+from veilrec.jit import kernel, lanes, summed
 from veilrec.models.base import Model
-from veilrec.models.blend.content import content_digest, content_signal
-from veilrec.models.blend.signals import Signal
+from veilrec.models.blend.content import SIGNALS, content_digest
+from veilrec.models.blend.signals import Part, Signal
 from veilrec.privacy.fields import Allowed, Share, Text, reals, record, require
 from veilrec.privacy.users import Users
 
-ATTRIBUTES = "attributes"
 _MOST_SIGNALS, _MOST_DECAYS = 8, 4
+# Content may bring an item into the first places of this share of the lists, beyond what its count explains.
+WATCHED_PLACES, UNCONFIRMED_SHARE, COUNT_RATIO = 20, 0.001, 1.0
+# Users have confirmed an item for a history if it is this high without any content.
+CONFIRMED_PLACES = 100
+# An item is suspect if content would list it this many times as often as is allowed.
+SUSPECT_RATIO = 5
+# The imagined histories, and fewer where they would have more than so many scores.
+_IMAGINED, _LEAST_IMAGINED, _MOST_SCORES = 1500, 300, 25_000_000
+_SCORES_AT_ONCE, _LONGEST = 1 << 20, 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +47,9 @@ class Blend(Model):
     decays: Annotated[Sequence[Share], Field(min_length=1, max_length=_MOST_DECAYS)]
     weights: Annotated[np.ndarray, reals("blend weights")]
     content: Text = ""
-    """The digest of the attributes that its signal of that name was made from."""
+    """The digest of the attributes and vectors that its signals of those names were made from."""
+    guarded_length: Annotated[float, Field(ge=0, le=_LONGEST)] = 0.0
+    """The length of the histories for which it was `guarded`, or 0. New content is guarded likewise."""
 
     def check_fields(self, allowed: Allowed) -> None:
         _ = self._weighted
@@ -64,7 +75,7 @@ class Blend(Model):
     @cached_property
     def head(self) -> np.ndarray:
         """The items whose tastes were learned from sums."""
-        return _union([own["items"] for own in self.signals if own["name"] != ATTRIBUTES])
+        return _union([own["items"] for own in self.signals if own["name"] not in SIGNALS])
 
     @property
     def learned(self) -> np.ndarray:
@@ -113,16 +124,79 @@ class Blend(Model):
     def _remade(self, catalogue: Catalogue) -> Self:
         if not self.content or (digest := content_digest(catalogue)) == self.content:
             return self
-        if (signal := content_signal(catalogue)) is None:
+        made = [SIGNALS[own["name"]](catalogue) if own["name"] in SIGNALS else None for own in self.signals]
+        if not any(made):
             return self
         newer = 0, len(catalogue) - len(self.bias)
-        return replace(
+        model = replace(
             self,
             popularity=np.pad(self.popularity, newer),
             bias=np.pad(self.bias, newer, "median"),
-            signals=[signal.state() if own["name"] == ATTRIBUTES else own for own in self.signals],
+            signals=[new.state() if new else own for new, own in zip(made, self.signals, strict=True)],
             content=digest,
         )
+        return model.guarded(self.guarded_length)[0] if self.guarded_length else model
+
+    def without(self, names: Container[str]) -> Self:
+        """The same blend less the signals of these names."""
+        kept = [own["name"] not in names for own in self.signals]
+        weights = self.weights[np.r_[True, np.repeat(kept, len(self.decays))].astype(bool)]
+        return replace(self, signals=list(compress(self.signals, kept)), weights=weights)
+
+    def tastes(self, users: Users, name: str) -> list[tuple[Part, np.ndarray, np.ndarray]]:
+        """As `Signal.tastes` for the signal of that name, and with its weights."""
+        return [
+            (part, vectors, weights)
+            for signal, rows, inputs, weights in self._inputs(users)
+            if signal.name == name
+            for part, vectors in signal.tastes(users.histories.indptr, rows, inputs)
+        ]
+
+    def guarded(self, length: float) -> tuple[Self, list[int]]:
+        """With a lower bias for each item that content alone would list too often, and the suspects.
+
+        The lists are those of imagined users with about `length` likes, so this costs no budget.
+        """
+        items, length = len(self.bias), float(np.clip(length, 1, _LONGEST))
+        places = min(WATCHED_PLACES, items // 4)
+        if not (self.content and places and self.weights[0] > 0):
+            return self, []
+        shares = np.maximum(self.popularity, 1e-9).astype(float)
+        shares /= shares.sum()
+        users = _imagined(shares, length)
+        step = 1 + _SCORES_AT_ONCE // items
+        found = [self._lifted(users[at : at + step], places) for at in range(0, len(users), step)]
+        lifted, leads = map(np.concatenate, zip(*found, strict=True))
+        order = np.lexsort((-leads, lifted))
+        lifted, leads = lifted[order], leads[order]
+        allowed = np.ceil(len(users) * (UNCONFIRMED_SHARE + COUNT_RATIO * places * shares))
+        # Each item loses the lead that it has in the first list too many.
+        is_over = np.arange(len(lifted)) - np.searchsorted(lifted, lifted) == allowed[lifted]
+        bias = self.bias.copy()
+        bias[lifted[is_over]] -= leads[is_over] / self.weights[0]
+        suspects = np.flatnonzero(np.bincount(lifted, minlength=items) > SUSPECT_RATIO * allowed)
+        return replace(self, bias=bias, guarded_length=length), suspects.tolist()
+
+    def _lifted(self, users: Users, places: int) -> tuple[np.ndarray, np.ndarray]:
+        """The unconfirmed items in the users' first `places`, and the lead that their own content gives them.
+
+        It takes matrix products, since a device's loops are too slow for so many users.
+        """
+        rest = np.tile(self._popular[:, None], len(users))
+        rest[users.histories.nonzero()[::-1]] = np.finfo(np.float32).min
+        content = np.zeros_like(rest)
+        for signal, rows, inputs, weights in self._inputs(users):
+            parts = signal.tastes(users.histories.indptr, rows, inputs)
+            added = sum(part.right @ (vectors @ weights).T for part, vectors in parts)
+            (content if signal.name in SIGNALS else rest)[signal.items] += added
+        rest, content = rest.T.copy(), content.T
+        scores, high = rest + content, min(CONFIRMED_PLACES, max(places, len(self.bias) // 20))
+        bars, confirmed = (
+            np.partition(scores, -places - 1)[:, -places - 1],
+            np.partition(rest, -high)[:, -high],
+        )
+        user, item = np.nonzero((scores > bars[:, None]) & (rest < confirmed[:, None]) & (content > 1e-4))
+        return item, np.minimum(scores[user, item] - bars[user], content[user, item])
 
     @cached_property
     def _popular(self) -> np.ndarray:
@@ -140,6 +214,17 @@ class Blend(Model):
 
 def _union(items: Sequence[np.ndarray]) -> np.ndarray:
     return np.unique(np.concatenate([np.arange(0), *items]))
+
+
+def _imagined(shares: np.ndarray, length: float) -> Users:
+    """Items drawn by popularity. Every other history is short, and so has a narrow taste as real ones do."""
+    rng, count = (
+        np.random.default_rng(0),
+        int(np.clip(_MOST_SCORES // len(shares), _LEAST_IMAGINED, _IMAGINED)),
+    )
+    lengths = rng.geometric(1 / np.resize([length, min(length, 2)], count))
+    drawn = np.split(rng.choice(len(shares), lengths.sum(), p=shares), np.cumsum(lengths)[:-1])
+    return in_order([np.array([*dict.fromkeys(own.tolist())]) for own in drawn], len(shares))
 
 
 def in_order(items: Sequence[np.ndarray] | np.ndarray, catalogue: int) -> Users:
@@ -178,9 +263,9 @@ def _scaled(starts: np.ndarray, rows: np.ndarray, decayed: np.ndarray, power: fl
     for user in range(len(starts) - 1):
         for column in range(decayed.shape[1]):
             total = 0.5
-            for at in range(starts[user], starts[user + 1]):
-                total += decayed[at, column] * (rows[at] >= 0)
+            for at in lanes(starts[user], starts[user + 1]):
+                total += summed(decayed[at, column] * (rows[at] >= 0))
             scale = total**-power
-            for at in range(starts[user], starts[user + 1]):
+            for at in lanes(starts[user], starts[user + 1]):
                 scaled[at, column] = decayed[at, column] * (rows[at] >= 0) * scale
     return scaled

@@ -1,6 +1,6 @@
 """One way in which a history speaks for items: through dense or sparse factors, or a small network."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Annotated, Any, Self
@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field
 from scipy.sparse import csr_array
 
-from veilrec.jit import kernel
+from veilrec.jit import kernel, lanes, summed
 from veilrec.privacy.fields import Reals, Share, Text, array, record, require
 
 Integers = Annotated[np.ndarray, array((np.int32, np.int64), ...)]
@@ -28,7 +28,10 @@ class Sparse:
     starts: Integers
 
 
-Matrix = Reals | Annotated[dict[str, Any], record(Sparse)]
+Matrix = (
+    Annotated[np.ndarray, array((np.int8, np.float32, np.float64), ...)]
+    | Annotated[dict[str, Any], record(Sparse)]
+)
 Layer = Annotated[Sequence[Reals], Field(min_length=2, max_length=2)]
 
 
@@ -182,14 +185,19 @@ class Signal:
     def _is_in_order(self) -> bool:
         return np.array_equal(self.items, np.arange(len(self.items)))
 
+    def tastes(
+        self, starts: np.ndarray, rows: np.ndarray, inputs: np.ndarray
+    ) -> Iterator[tuple[Part, np.ndarray]]:
+        """Each part, with what multiplies its factors: users by its width by decays."""
+        histories = [self._histories(starts, rows, own) for own in inputs.T]
+        return ((part, np.stack([part.vectors(own) for own in histories], axis=2)) for part in self._parts)
+
     def features(
         self, starts: np.ndarray, rows: np.ndarray, inputs: np.ndarray, candidates: np.ndarray
     ) -> np.ndarray:
         """Users by candidates by decays. A candidate is a row, or -1."""
         found, places = np.zeros((*candidates.shape, inputs.shape[1]), np.float32), np.maximum(candidates, 0)
-        histories = [self._histories(starts, rows, own) for own in inputs.T]
-        for part in self._parts:
-            vectors = np.stack([part.vectors(own) for own in histories], axis=2)
+        for part, vectors in self.tastes(starts, rows, inputs):
             if part.is_sparse:
                 _gather(found, candidates, vectors, part.right.indptr, part.right.indices, part.right.data)
             else:
@@ -223,7 +231,7 @@ def _fields(instance: Any) -> dict[str, Any]:
 
 def _stored(matrix: Any) -> Any:
     if isinstance(matrix, np.ndarray):
-        return np.ascontiguousarray(matrix, np.float32)
+        return np.ascontiguousarray(matrix, np.int8 if matrix.dtype == np.int8 else np.float32)
     rows = csr_array(matrix, dtype=np.float32)
     return _fields(Sparse(rows.data, rows.indices.astype(np.int32), rows.indptr.astype(np.int32)))
 
@@ -234,7 +242,7 @@ def _encoded(starts: np.ndarray, rows: np.ndarray, inputs: np.ndarray, encoder: 
     for user in range(len(vectors)):
         for at in range(starts[user], starts[user + 1]):
             vector, row, weight = vectors[user], encoder[rows[at]], inputs[at]
-            for column in range(len(row) if weight else 0):
+            for column in lanes(len(row) if weight else 0):
                 vector[column] += weight * row[column]
     return vectors
 
@@ -243,7 +251,7 @@ def _encoded(starts: np.ndarray, rows: np.ndarray, inputs: np.ndarray, encoder: 
 def _add_dense(scores: np.ndarray, items: np.ndarray, values: np.ndarray) -> None:
     for user in range(len(scores)):
         row, own = scores[user], values[user]
-        for place in range(len(items)):
+        for place in lanes(len(items)):
             row[np.uint32(items[place])] += own[place]
 
 
@@ -267,12 +275,12 @@ def _add_sparse(
         row = scores[user]
         for at in range(starts[user], starts[user + 1]):
             if inputs[at]:
-                for entry in range(row_starts[rows[at]], row_starts[rows[at] + 1]):
+                for entry in lanes(row_starts[rows[at]], row_starts[rows[at] + 1]):
                     vector[columns[entry]] += inputs[at] * encoder[entry]
         for column in range(len(vector)):
             if vector[column]:
                 weight, vector[column] = vector[column] * gains[column], 0
-                for entry in range(np.uint32(column_starts[column]), np.uint32(column_starts[column + 1])):
+                for entry in lanes(np.uint32(column_starts[column]), np.uint32(column_starts[column + 1])):
                     row[np.uint32(items[np.uint32(places[entry])])] += weight * factors[entry]
 
 
@@ -289,6 +297,6 @@ def _gather(
         for candidate, place in enumerate(places[user]):
             for decay in range(found.shape[2] if place >= 0 else 0):
                 total = np.float32(0)
-                for entry in range(np.uint32(starts[place]), np.uint32(starts[place + 1])):
-                    total += vectors[user, np.uint32(columns[entry]), decay] * factors[entry]
+                for entry in lanes(np.uint32(starts[place]), np.uint32(starts[place + 1])):
+                    total += summed(vectors[user, np.uint32(columns[entry]), decay] * factors[entry])
                 found[user, candidate, decay] += total

@@ -56,8 +56,18 @@ SPARSE_STEPS_SHARE = 0.2
 # A trend leaves at least this share of the budget for the rounds after it.
 LEAST_LEFT = 0.005
 # Each signal's weight before any vote, over all its decays.
-PRIORS = {"attributes": 4.0, "factors": 4.5, "neighbours": 0.5, "group lift": 1.0, "group favourites": 1.5}
+PRIORS = {
+    "attributes": 4.0,
+    "vectors": 5.0,
+    "factors": 4.5,
+    "neighbours": 0.5,
+    "group lift": 1.0,
+    "group favourites": 1.5,
+}
 EXACT_NEIGHBOURS_PRIOR = 2.0
+# Vectors get this part of their prior unless, on so many items, they agree with the other signals by so many
+# deviations.
+DOUBTED, AGREEING_ITEMS, AGREEING_DEVIATIONS = 0.02, 300, 4
 # Popularity's, which factors hold most of already.
 POPULARITY_PRIOR, BESIDE_FACTORS = 0.5, 0.1
 # A trend is carried on past what was seen, and makes popularity count this much more.
@@ -160,6 +170,7 @@ def train(task: Task, *, by_steps: bool = False) -> Trained:
         Trained(Popularity.of(start.counts.expected)),
     )
     signals = [] if labels is None else [content.content_signal(task.catalogue, labels)]
+    signals += [content.vector_signal(task.catalogue)] if task.options.item_prior else []
     if start.for_factors and by_steps:
         learned = gradient.TRAINER.train(start.for_steps)
         signals.append(_factors(learned.model, _LOGIT_GAIN))
@@ -192,6 +203,7 @@ def train(task: Task, *, by_steps: bool = False) -> Trained:
         )
     lift = _lift(task, start, expected)
     model = _unweighted(task, start, kept, expected, lift)
+    model = model if is_minor(task) else _doubting_vectors(model)
     if kept and start.weights.rounds:
         since = start.clock.recent if start.clock else None
         model = fit_weights(task, start.weights, model, counts.history_length, since)
@@ -203,10 +215,11 @@ def train(task: Task, *, by_steps: bool = False) -> Trained:
     fraction = vote_fraction(task.sums, 1)
     if start.reserve and better_earlier(task.sums, [popular], model, start.reserve, fraction) is not None:
         model, notes = popular, [spectral.NO_BETTER]
+    model, stuffed = model.guarded(counts.history_length) if task.defend else (model, [])
     choices = {"rank": 0, "rounds": 0} | found.choices | learned.choices
     choices |= {"head": len(model.head), "weights": model.named_weights(), "trend": has_trend}
     evidence |= found.evidence | {"lift": lift, "weights": model.named_weights(), "decays": model.decays}
-    suspects = tuple(sorted({*learned.suspects, *found.suspects}))
+    suspects = tuple(sorted({*learned.suspects, *found.suspects, *stuffed}))
     # Gradient steps leave no sums that a later job could add to.
     return Trained(model, choices, tuple(notes), suspects, tuple(rollbacks), None if by_steps else evidence)
 
@@ -250,8 +263,30 @@ def _unweighted(
         signals=[signal.state() for signal in signals],
         decays=list(decays),
         weights=np.concatenate([earlier.get(name, own) for name, own in weights.items()], dtype=np.float32),
-        content=content.content_digest(task.catalogue) if "attributes" in names else "",
+        content=content.content_digest(task.catalogue) if content.SIGNALS.keys() & names else "",
     )
+
+
+def _doubting_vectors(model: Blend) -> Blend:
+    """Vectors that say nothing would only add noise, which a few votes are slow to weigh down."""
+    names, others = [own["name"] for own in model.signals], model.without({"vectors"})
+    if "vectors" not in names or not others.signals:
+        return model
+    items = np.argsort(-model.popularity, kind="stable")
+    items = items[others.personal_positions[items] >= 0][:AGREEING_ITEMS]
+    alike = []
+    for own in (others, model.without(set(names) - {"vectors"})):
+        moves = own.influence(items, items)
+        np.fill_diagonal(moves, 0)
+        moves = moves + moves.T
+        alike.append(
+            (moves - moves.mean(0) - moves.mean(1)[:, None] + moves.mean())[np.triu_indices_from(moves, 1)]
+        )
+    products = alike[0] * alike[1]
+    if products.sum() > AGREEING_DEVIATIONS * np.linalg.norm(products):
+        return model
+    scales = np.repeat([DOUBTED if name == "vectors" else 1 for name in names], len(model.decays))
+    return replace(model, weights=model.weights * np.r_[1, scales].astype(np.float32))
 
 
 def _factors(model: Model, gain: float) -> Signal | None:
@@ -330,7 +365,8 @@ def _limits(inner: Callable[[ModelOptions, int], Limits], options: ModelOptions,
     links = 2 * groups.MOST_NEIGHBOURS * min(items, LARGEST_HEAD)
     attributes = items * (3 * content.LABELS_PER_ITEM // 2 + content.LABELS_PER_ITEM + 8)
     damped = min(content.DAMPED * items, content.MOST_DAMPED_NUMBERS + items)
-    weights = most.weights + 4 * table + links + (attributes + damped if options.item_prior else 0)
+    vectors = min(content.VECTOR_RANK * items, content.MOST_VECTOR_BYTES + items) // 4 + items
+    weights = most.weights + 4 * table + links + (attributes + damped + vectors if options.item_prior else 0)
     return replace(most, rank=rank, entries=max(most.entries, table, pairs, 2048), weights=weights)
 
 

@@ -15,7 +15,7 @@ from veilrec.simulations.experiment import table_inputs
 from veilrec.simulations.study.design import CellSettings
 from veilrec.training.draft import digest
 
-FILES = ("users", "items", "test", "risk")
+FILES = ("users", "items", "item_vectors", "test", "risk")
 _READING = {"data", *DataOptions.model_fields, *FILES} - {"split", "holdout"}
 
 Splits = dict[str, Split]
