@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Sequence
+from itertools import chain, count, filterfalse
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -22,12 +23,17 @@ def label_matrix(name: str, column: Iterable[str], places: dict[str, int] | None
     split = re.compile(r"\w+").findall if name == "title" else labels_of
     places = {} if places is None else places
     texts: dict[str, int] = {}
-    repeats = np.array([texts.setdefault(text, len(texts)) for text in column], int)
-    rows = [
-        sorted({places.setdefault(label, len(places)) for label in split(text.casefold())}) for text in texts
-    ]
-    indices = np.array([place for row in rows for place in row], np.int32)
-    return binary_matrix(indices, np.array([len(row) for row in rows]), len(places))[repeats]
+    repeats, rows = _numbered(list(column), texts), list(map(split, map(str.casefold, texts)))
+    indices = _numbered(list(chain.from_iterable(rows)), places)
+    matrix = binary_matrix(indices, np.fromiter(map(len, rows), int), len(places))
+    matrix.sum_duplicates()
+    return matrix.sign()[repeats]
+
+
+def _numbered(texts: list[str], places: dict[str, int]) -> np.ndarray:
+    """Each text's place. New ones go last."""
+    places.update(zip(filterfalse(places.__contains__, dict.fromkeys(texts)), count(len(places))))
+    return np.fromiter(map(places.__getitem__, texts), np.int32, len(texts))
 
 
 def magnitudes(column: Sequence[str]) -> np.ndarray:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Set
 from dataclasses import replace
-from itertools import compress
+from itertools import compress, repeat
 from pathlib import Path
 from typing import Any
 
@@ -239,7 +239,7 @@ def _with_items(dataset: Dataset, table: AttributeTable, options: DataOptions) -
 
 def _on_catalogue(dataset: Dataset, catalogue: Catalogue) -> Dataset:
     """The same interactions with the catalogue's columns, less those of items outside it."""
-    places = np.array([catalogue.positions.get(item, -1) for item in dataset.catalogue.ids], np.int32)
+    places = np.fromiter(map(catalogue.positions.get, dataset.catalogue.ids, repeat(-1)), np.int32)
     inside = places[dataset.matrix.indices] >= 0
     description = dataset.description.dropping("item not in the catalogue", int((~inside).sum()))
     kept = dataset.keep_interactions(inside)
