@@ -9,6 +9,10 @@ import pytest
 from support import command
 
 import veilrec
+from veilrec.data.encoders import PictureEncoder
+from veilrec.data.load import load
+from veilrec.data.options import DataOptions
+from veilrec.data.vectors import VECTORS, encode
 from veilrec.errors import DataError, SettingsError
 
 transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
@@ -88,3 +92,54 @@ def test_a_models_pickles_and_code_are_never_run(models, tmp_path):
     with pytest.raises(SettingsError, match="custom code"):
         veilrec.embed(ITEMS, model=tmp_path)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.fixture(scope="module")
+def shop(models, tmp_path_factory):
+    """Forty users of each of three tastes, which the items' pictures and titles both show."""
+    folder, rng = tmp_path_factory.mktemp("shop"), np.random.default_rng(0)
+    looks = rng.integers(112, 144, (3, 16, 16, 3))
+    for item in range(120):
+        pixels = looks[item % 3] + rng.integers(-8, 8, (16, 16, 3))
+        Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{item}.png")
+    likes = [(user, 3 * item + user % 3) for user in range(120) for item in rng.choice(12, 4, replace=False)]
+    table = pl.DataFrame(
+        {"item": range(120), "title": [WORDS[5 + item % 3] for item in range(119)] + ["shoe"]}
+    )
+    return pl.DataFrame(likes, ["user", "item"], orient="row"), table, folder
+
+
+def attack(rows, **settings):
+    quick = {"sums": "direct", "workers": 1, "seed": 0, "quiet": True, "target": "119"}
+    return veilrec.attack(rows, **quick | settings)
+
+
+@pytest.mark.parametrize(("name", "towards"), [("fgsm", "category"), ("pgd", "score")])
+def test_a_provider_moves_one_picture_within_its_bound(models, shop, monkeypatch, name, towards):
+    rows, _, pictures = shop
+    vectors, seen, encoded = (
+        veilrec.embed(pictures, model=models / "pictures", quiet=True),
+        [],
+        PictureEncoder.vectors,
+    )
+    monkeypatch.setattr(PictureEncoder, "vectors", lambda self, own: seen.append(own) or encoded(self, own))
+    own = {"item_vectors": vectors, "encoder": models / "pictures", "pictures": pictures, "towards": towards}
+    run = attack(rows, attack=name, bound=12, **own)
+    assert 255 * (seen[-1] - seen[1]).abs().max() == pytest.approx(12, abs=0.01)
+    before = load(rows, DataOptions(item_vectors=vectors)).catalogue.attributes[VECTORS]
+    assert np.flatnonzero(np.array(before) != run.catalogue.attributes[VECTORS]).tolist() == [119]
+    assert list(run.result["attack"]["runs"]) == ["clean", "attacked", "defended"]
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_provider_stuffs_a_title_and_needs_the_encoder_that_made_the_vectors(models, shop, when):
+    rows, table, _ = shop
+    vectors = veilrec.embed(table, model=models / "text", quiet=True)
+    own = {"attack": "stuffing", "items": table, "encoder": models / "text", "when": when}
+    run = attack(rows, item_vectors=vectors, **own)
+    assert {*run.catalogue.attributes["title"][119].split()} <= {"red", "blue", "hat"}
+    stuffed = pl.DataFrame({"item": ["119"], "title": run.catalogue.attributes["title"][119:]})
+    vector = veilrec.embed(stuffed, model=models / "text", quiet=True).drop("item").to_numpy()
+    assert run.catalogue.attributes[VECTORS][119] == encode(vector)[0]
+    with pytest.raises(SettingsError, match="does not give item '119' its vector"):
+        attack(rows, item_vectors=vectors.with_columns(-pl.exclude("item")), **own)

@@ -131,6 +131,27 @@ def test_vectors_are_weighed_by_what_they_say_and_score_newer_items():
     assert (model.credits(fans[:1], np.array([[ITEMS]])) > 0).all()
 
 
+def test_an_adversarial_vote_trusts_vectors_less():
+    users, signal = (
+        townspeople()[0][:300],
+        content.vector_signal(Catalogue(IDS, {VECTORS: TOWN_VECTORS[:-1]})),
+    )
+    model = Blend(np.ones(ITEMS), np.zeros(ITEMS), [signal.state()], [1.0], np.array([1.0, 1.0]))
+    cosines = model.features(users, np.tile(np.arange(ITEMS), (300, 1)))[..., 1]
+    assert (
+        (cosines.max(1) / model.sway(users)[:, 1]).max()
+        < 1.01
+        < 2 * cosines.max(1).min() / model.sway(users).max()
+    )
+    votes = [
+        queries.WeightVote(model.state(), np.eye(2) / 10, 100, None, 0.0, amr)
+        .contribute(users)[0]
+        .left.sum(0)[1]
+        for amr in (0.0, 0.3)
+    ]
+    assert votes[1] < min(votes[0], 0)
+
+
 def test_an_item_stuffed_with_labels_is_held_back_and_flagged_but_an_honest_one_is_not():
     users, rare = townspeople()[0], ITEMS - 1
     shops = [str(item // 3 if item < 90 else "") for item in range(ITEMS)]

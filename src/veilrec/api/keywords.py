@@ -121,6 +121,7 @@ class Training(Privacy, Limits, total=False):
     adversary_column: str | None
     adversary_groups: list[str] | tuple[str, ...]
     adversary_weight: float  # 1.0
+    amr: float  # 0.0
     apr: float  # 0.0
     beta: float  # 0.1
     clip: float | None
@@ -167,9 +168,14 @@ class Train(Simulated, total=False):
 class Attack(Simulated, total=False):
     attack: str
     attackers: float  # 0.05
+    bound: int  # 8
+    encoder: str | None
     fillers: int | None
     goal: Literal["push", "bury", "degrade"] | None
+    pictures: str | None
     target: str | None
+    towards: Literal["score", "category"]  # score
+    when: Literal["after", "before"]  # after
 
 
 class PrivacyAudit(Simulated, total=False):

@@ -13,6 +13,7 @@ from veilrec.data.labels import label_matrix, labels_of
 from veilrec.data.load import load_candidates
 from veilrec.data.options import DataOptions
 from veilrec.data.spelling import check_same_ids
+from veilrec.data.vectors import VECTORS
 from veilrec.errors import DataError, SettingsError
 from veilrec.evaluation.fairness import column_named
 
@@ -69,7 +70,8 @@ def item_features(catalogue: Catalogue) -> csr_array:
 
 
 def _features(catalogue: Catalogue) -> csr_array:
-    columns = [label_matrix(name, column) for name, column in catalogue.attributes.items() if name != "risk"]
+    named = catalogue.attributes.items()
+    columns = [label_matrix(name, column) for name, column in named if name not in ("risk", VECTORS)]
     matrix = hstack([csr_array((len(catalogue), 0)), *columns], "csr")
     counts = matrix.sum(0)
     useful = np.flatnonzero((counts > 1) & (counts < len(catalogue)))

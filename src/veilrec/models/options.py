@@ -32,6 +32,12 @@ class ModelOptions(GradientOptions):
     item_prior: bool = Field(
         default=True, description="Use the items' vectors and attributes, such as genres and titles."
     )
+    amr: float = Field(
+        default=0.0,
+        ge=0,
+        le=1,
+        description="Weigh item vectors as if an adversary moved each by this part of its length (AMR).",
+    )
 
     _added: dict[str, Any] = PrivateAttr(default={})
     """The chosen trainer's own settings. They are given, read and stored like the fields."""

@@ -183,7 +183,8 @@ class AttackOptions(BaseModel):
 
     attack: str = Field(
         description="Fake profiles: random, average, popular, bandwagon, love-hate or optimized. "
-        "Forged reports: scale, sign-flip, noise, promote, fedrecattack or adaptive."
+        "Forged reports: scale, sign-flip, noise, promote, fedrecattack or adaptive. "
+        "A provider's content: stuffing, fgsm or pgd."
     )
     attackers: float = Field(default=0.05, gt=0, le=1, description="Dishonest clients added, per honest one.")
     target: str | None = Field(
@@ -197,7 +198,20 @@ class AttackOptions(BaseModel):
     fillers: int | None = Field(
         default=None,
         ge=1,
-        description="Other items in a fake profile. Default: as many as a median user has.",
+        description="Other items in a fake profile. Default: as many as a median user has. "
+        "For stuffing, the most labels.",
+    )
+    when: Literal["after", "before"] = Field(
+        default="after", description="Whether a provider changes its item before training or after it."
+    )
+    encoder: str | None = Field(
+        default=None,
+        description="The --model of `veilrec embed` that made the vectors, for a provider to use.",
+    )
+    pictures: str | None = Field(default=None, description="The folder of pictures, for fgsm and pgd.")
+    bound: int = Field(default=8, ge=1, le=255, description="How far they move a pixel, in levels of 255.")
+    towards: Literal["score", "category"] = Field(
+        default="score", description="What they aim at: users' scores, or the most liked other genre."
     )
 
 

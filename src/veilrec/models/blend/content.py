@@ -20,7 +20,7 @@ DAMPED, DAMPING_POWER = 64, 0.7
 # These bound a model's size: the mean number of labels an item, and the numbers in the damped directions.
 LABELS_PER_ITEM, MOST_DAMPED_NUMBERS = 48, 3_200_000
 # Vectors keep at most so many directions, and so many bytes in all.
-VECTOR_RANK, MOST_VECTOR_BYTES = 128, 12_800_000
+VECTOR_RANK, MOST_VECTOR_BYTES = 256, 12_800_000
 # Labels that few items share are trusted as if this many more items had them and said nothing.
 _PEER_PRIOR = 9
 

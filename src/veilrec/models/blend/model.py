@@ -152,6 +152,18 @@ class Blend(Model):
             for part, vectors in signal.tastes(users.histories.indptr, rows, inputs)
         ]
 
+    def sway(self, users: Users) -> np.ndarray:
+        """Users by weights: what an item's features gain if its vector moves one unit the best way."""
+        found = np.zeros((len(users), len(self.signals), len(self.decays)), np.float32)
+        for part, tastes, weights in self.tastes(users, "vectors"):
+            tastes = tastes / np.sqrt(np.abs(part.gains[:, None]) + 1e-20)
+            best = tastes @ weights
+            best /= np.linalg.norm(best, axis=1, keepdims=True) + 1e-20
+            found[:, [own["name"] for own in self.signals].index("vectors")] = np.einsum(
+                "uw,uwd->ud", best, tastes
+            )
+        return np.pad(found.reshape(len(users), -1), ((0, 0), (1, 0)))
+
     def guarded(self, length: float) -> tuple[Self, list[int]]:
         """With a lower bias for each item that content alone would list too often, and the suspects.
 

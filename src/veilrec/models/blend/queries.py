@@ -168,6 +168,7 @@ class WeightVote(Query):
     """A user hides their last like. If the model lists it, they send the change of weights that raises it.
 
     With `hiding`, only those vote who left that like out of the sums. With `since`, it must be that recent.
+    With `amr`, half of a vote is for the case that each item's vector has moved that far the worst way.
     """
 
     name = "blend weights"
@@ -178,6 +179,7 @@ class WeightVote(Query):
     candidates: Annotated[int, Field(ge=1, le=MOST_CANDIDATES)]
     since: Number | None
     hiding: Share
+    amr: Share = 0.0
 
     def check_fields(self, allowed: Allowed) -> None:
         require(self.model["kind"] == Blend.kind and len(self.model["weights"]) == len(self.whitening))
@@ -209,8 +211,13 @@ class WeightVote(Query):
 
     def _votes(self, users: Users, lists: np.ndarray, is_target: np.ndarray) -> np.ndarray:
         features = self._model.features(users, lists)
-        gaps, stakes, losing = contests(features, lists, self._model.weights, is_target.argmax(1))
-        gradients = np.einsum("uc,ucw->uw", stakes * losing, gaps) @ self.whitening
+        cases = [features]
+        if self.amr:
+            moves = np.where(is_target, -self.amr, self.amr)
+            cases.append(features + moves[..., None] * self._model.sway(users)[:, None])
+        played = (contests(own, lists, self._model.weights, is_target.argmax(1)) for own in cases)
+        gradients = sum(np.einsum("uc,ucw->uw", stakes * losing, gaps) for gaps, stakes, losing in played)
+        gradients = gradients @ self.whitening / len(cases)
         gradients /= np.maximum(np.linalg.norm(gradients, axis=1, keepdims=True), 1)
         marked = np.column_stack([GRADIENT_SCALE * gradients, np.full(len(users), HIT_SCALE)])
         return marked * is_target.any(1, keepdims=True)

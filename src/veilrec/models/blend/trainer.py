@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from veilrec.errors import SettingsError
 from veilrec.models.base import Model, Popularity, Task, Trained
 from veilrec.models.blend import content, groups, queries
 from veilrec.models.blend.counting import (
@@ -58,22 +59,24 @@ LEAST_LEFT = 0.005
 # Each signal's weight before any vote, over all its decays.
 PRIORS = {
     "attributes": 4.0,
-    "vectors": 5.0,
+    "vectors": 6.0,
     "factors": 4.5,
     "neighbours": 0.5,
     "group lift": 1.0,
     "group favourites": 1.5,
 }
 EXACT_NEIGHBOURS_PRIOR = 2.0
-# Vectors get this part of their prior unless, on so many items, they agree with the other signals by so many
+# Vectors repeat much of what attributes say, so beside them they have this part of their prior.
+BESIDE_ATTRIBUTES = 0.3
+# They get this part of it unless, on so many items, they agree with the other signals by so many
 # deviations.
 DOUBTED, AGREEING_ITEMS, AGREEING_DEVIATIONS = 0.02, 300, 4
 # Popularity's, which factors hold most of already.
 POPULARITY_PRIOR, BESIDE_FACTORS = 0.5, 0.1
 # A trend is carried on past what was seen, and makes popularity count this much more.
 TREND_GAIN, TREND_PRIOR = 1.3, 2.4
-# Neighbours and groups are those of all time, so beside a trend they have smaller priors.
-TREND_PRIORS = {"neighbours": 0.15, "group lift": 0.3}
+# Vectors, neighbours and groups are those of all time, so beside a trend they have smaller priors.
+TREND_PRIORS = {"vectors": 1.5, "neighbours": 0.15, "group lift": 0.3}
 # These bring the scores of the spectral trainer, and the logits of gradient steps, to the prior's scale.
 _SPECTRAL_GAIN, _LOGIT_GAIN = 10.0, 0.22
 
@@ -162,6 +165,9 @@ def train(task: Task, *, by_steps: bool = False) -> Trained:
     if alone := _alone(task.options, by_steps=by_steps):
         return alone.train(task)
     labels = content.shared_labels(task.catalogue) if task.options.item_prior else None
+    vectors = content.vector_signal(task.catalogue) if task.options.item_prior else None
+    if task.options.amr and not vectors:
+        raise SettingsError("--amr needs --item-vectors")
     start = _begin(task, by_steps=by_steps)
     task, counts, spare, learned = (
         start.task,
@@ -170,7 +176,7 @@ def train(task: Task, *, by_steps: bool = False) -> Trained:
         Trained(Popularity.of(start.counts.expected)),
     )
     signals = [] if labels is None else [content.content_signal(task.catalogue, labels)]
-    signals += [content.vector_signal(task.catalogue)] if task.options.item_prior else []
+    signals += [vectors] if vectors else []
     if start.for_factors and by_steps:
         learned = gradient.TRAINER.train(start.for_steps)
         signals.append(_factors(learned.model, _LOGIT_GAIN))
@@ -253,6 +259,8 @@ def _unweighted(
     decays = DECAYS if start.habits.is_ordered else DECAYS[:1]
     priors = PRIORS if task.sums.is_private else PRIORS | {"neighbours": EXACT_NEIGHBOURS_PRIOR}
     priors = priors if lift is None else priors | TREND_PRIORS
+    if "attributes" in names:
+        priors = priors | {"vectors": BESIDE_ATTRIBUTES * priors["vectors"]}
     decays, earlier = (
         (recalled(task, "decays"), recalled(task, "weights")) if is_minor(task) else (decays, {})
     )

@@ -59,7 +59,9 @@ def fit_weights(task: Task, plan: WeightPlan, model: Blend, length: float, since
     for step in np.linspace(1, 0.5, plan.rounds):
         curvature, scatter = _geometry(model, users, candidates, task.rng)
         root = np.linalg.cholesky(scatter)
-        query = WeightVote(model.state(), np.linalg.inv(root).T / bound, candidates, since, plan.hiding)
+        query = WeightVote(
+            model.state(), np.linalg.inv(root).T / bound, candidates, since, plan.hiding, task.options.amr
+        )
         released = task.sums(query, plan.share / plan.rounds, fraction=plan.fraction)
         votes, noise = released.parts[0], released.noise_std
         hits = float(np.clip(max(votes[-1], noise) / HIT_SCALE, 1, max(1, released.users)))

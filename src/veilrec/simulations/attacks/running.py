@@ -22,8 +22,9 @@ from veilrec.privacy.rounds import Round
 from veilrec.privacy.users import Users
 from veilrec.progress import Progress
 from veilrec.simulations.attacks.base import ATTACKS, Attack
+from veilrec.simulations.attacks.providers import PROVIDER_ATTACKS, Provider
 from veilrec.simulations.audit import exact_figures
-from veilrec.simulations.experiment import experiment
+from veilrec.simulations.experiment import Experiment, experiment
 from veilrec.simulations.options import AttackSettings, Goal, Settings
 from veilrec.simulations.simulation import Simulation
 from veilrec.simulations.training import SimulatedTraining
@@ -101,6 +102,9 @@ def simulate_attack(
     """The stored model is the one trained under attack with `settings`. The others are only measured."""
     # Refuses an unknown attack before the data is read.
     attack_class(settings)
+    if settings.attack in PROVIDER_ATTACKS:
+        with experiment(data, out, settings, progress, overwrite=overwrite, publishes=False) as begun:
+            return _simulate_provider(begun, settings, progress)
     with experiment(data, out, settings, progress, overwrite=overwrite, publishes=False) as begun:
         split, attack = begun.split, plan_attack(begun.split.train, settings, begun.draft.task)
         attackers = infiltrate(begun.simulation, attack)
@@ -114,17 +118,50 @@ def simulate_attack(
             progress.say(f"Training the {name} model, with {count:,} attackers and --defense {defense}")
             outcome = job.run(progress)
             runs[name] = _effects(job, outcome, split, attack.target)
-        summary = {
-            "name": attack.name,
-            "goal": attack.goal,
-            "attackers": settings.attackers,
-            "clients": attackers,
-            "targets": [split.train.catalogue.ids[attack.target]],
-            "defense": settings.defense,
-            "runs": runs,
-            "guarantee": OUTSIDE,
-        }
-        return begun.finish(outcome, "the simulated attackers are built from real histories", attack=summary)
+        return _finish(begun, outcome, settings, attack, attackers, runs)
+
+
+def _simulate_provider(begun: Experiment, settings: AttackSettings, progress: Progress) -> Run:
+    """The provider studies the clean model, whose rounds are those that the run's folder can resume."""
+    split, attack = begun.split, plan_attack(begun.split.train, settings, begun.draft.task)
+    Provider.check(split.train.catalogue, settings)
+    progress.say("Training the clean model")
+    clean = begun.run(progress)
+    runs = {"clean": _effects(begun, clean, split, attack.target)}
+    progress.say(f"Rewriting item {split.train.catalogue.ids[attack.target]}")
+    rewritten = Provider.attacked(split, clean.trained.model, attack.target, settings)
+    defenses = {"attacked": "none"} | ({} if settings.defense == "none" else {"defended": settings.defense})
+    for name, defense in defenses.items():
+        outcome, own = clean, settings.model_copy(update={"defense": defense})
+        if settings.when == "before" or defense != settings.defense:
+            progress.say(f"Training the {name} model, with --defense {defense}")
+            trained_on = rewritten if settings.when == "before" else split
+            outcome = SimulatedTraining.of(trained_on, own, publishes=False).run(progress)
+        served = outcome.trained.model.on_catalogue(rewritten.train.catalogue)
+        outcome = replace(outcome, trained=replace(outcome.trained, model=served))
+        runs[name] = _effects(begun, outcome, rewritten, attack.target)
+    return _finish(replace(begun, split=rewritten), outcome, settings, attack, 0, runs)
+
+
+def _finish(
+    begun: Experiment,
+    outcome: Outcome,
+    settings: AttackSettings,
+    attack: Attack,
+    clients: int,
+    runs: dict[str, Any],
+) -> Run:
+    summary = {
+        "name": settings.attack,
+        "goal": attack.goal,
+        "attackers": settings.attackers if clients else 0.0,
+        "clients": clients,
+        "targets": [begun.split.train.catalogue.ids[attack.target]],
+        "defense": settings.defense,
+        "runs": runs,
+        "guarantee": OUTSIDE,
+    }
+    return begun.finish(outcome, "the simulated attackers are built from real histories", attack=summary)
 
 
 def under_attack(split: Split, settings: Settings, attack: Attack) -> SimulatedTraining:
@@ -162,11 +199,12 @@ _COLD_QUANTILE, _POPULAR_ITEMS = 0.3, 20
 
 
 def attack_class(settings: AttackSettings) -> type[Attack]:
-    if settings.attack not in ATTACKS:
-        raise SettingsError(f"there is no attack {settings.attack!r}; choose from {', '.join(ATTACKS)}")
-    kind = ATTACKS[settings.attack]
+    """A provider has no clients, so of its `Attack` only the target counts."""
+    kinds = ATTACKS | dict.fromkeys(PROVIDER_ATTACKS, Attack)
+    if not (kind := kinds.get(settings.attack)):
+        raise SettingsError(f"there is no attack {settings.attack!r}; choose from {', '.join(kinds)}")
     if settings.goal and settings.goal not in kind.goals:
-        raise SettingsError(f"{kind.name} cannot {settings.goal}; it can {' or '.join(kind.goals)}")
+        raise SettingsError(f"{settings.attack} cannot {settings.goal}; it can {' or '.join(kind.goals)}")
     return kind
 
 
