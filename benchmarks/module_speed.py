@@ -8,6 +8,7 @@ noised. Neither side encodes its reports, and pfl is handed each user's tensors 
 
 import asyncio
 import sys
+from functools import partial
 
 import numpy as np
 import torch
@@ -98,9 +99,11 @@ def rates(data):
     start = {"rounds": 0, "head": len(data.catalogue), "epsilon": np.inf, "test": "none", "sums": "direct"}
     model = veilrec.train(data, model="bag", workers=1, quiet=True, **start).model
     query = ModuleUpdate(model.state(), None, None, 0)
+    ours = partial(one_round, users, query, aggregation="plain", sums="direct")
+    sides = ours, pfl_round(model, users[:PEER_USERS])
     with threadpool_limits(1):
-        ours = cpu_seconds(lambda: one_round(users, query, aggregation="plain", sums="direct"))
-        peer = cpu_seconds(pfl_round(model, users[:PEER_USERS]), repeats=2)
+        # The two take turns, so that both meet the same load on the machine.
+        ours, peer = np.min([[cpu_seconds(side, 1) for side in sides] for _ in range(5)], axis=0)
     return len(users) / ours, PEER_USERS / peer
 
 

@@ -10,13 +10,15 @@ from torch.nn.functional import softplus
 from veilrec.plugins import torch_model
 
 
-@torch_model("fedmf", local=["user"], local_epochs=2)
+@torch_model("fedmf", local=["user"], local_epochs=2, train_negatives=2)
 class FedMF(nn.Module):
     def __init__(self, items, options):
         super().__init__()
         self.user = nn.Parameter(torch.zeros(1, options.rank))
         self.items = nn.Embedding(items, options.rank + 1)
         nn.init.normal_(self.items.weight, std=0.01)
+        # Items are numbered by their private counts, so the biases can start from popularity.
+        self.items.weight.data[:, -1] = -0.3 * torch.linspace(1 / items, 1, items).log() - 1
 
     def logits(self, vectors):
         """An item's last entry is its bias."""

@@ -16,7 +16,7 @@ class Options(BaseModel):
     drop_rate: float = Field(default=0.2, ge=0, lt=1, description="SASRec's dropout.")
 
 
-@torch_model("sasrec", options=Options, longest=50, train_negatives=1, learning_rate=0.01)
+@torch_model("sasrec", options=Options, longest=50, train_negatives=1)
 class SASRec(nn.Module):
     def __init__(self, items, options):
         super().__init__()

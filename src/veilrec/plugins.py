@@ -106,7 +106,7 @@ def torch_model(
     kind: str,
     *,
     local: Collection[str] = (),
-    rank: int = 32,
+    rank: int = 8,
     options: "type[BaseModel] | None" = None,
     **defaults: Any,
 ) -> Callable[[Module], Module]:

@@ -64,9 +64,25 @@ class Dropping(Bag):
         return nn.functional.dropout(super().user(batch), 0.5, self.training) + torch.randn(1)
 
 
+class Padded(Bag):
+    def __init__(self, items, options):
+        super().__init__(items, options)
+        self.items.padding_idx = 0
+
+    def user(self, batch):
+        with torch.no_grad():
+            frozen = self.items(batch.items[:, -1])
+        return self.mix(self.items(batch.items).mean(1)) + frozen + self.items(torch.tensor(0))
+
+
 class Softmax(Bag):
     def loss(self, batch):
         return -(self.scores(batch).log_softmax(1).gather(1, batch.items) * batch.mask).sum(1)
+
+
+class Straying(Bag):
+    def user(self, batch):
+        return super().user(batch) + self.items(batch.items[:, -1] // 2)
 
 
 class Recurrent(Bag):
@@ -119,8 +135,26 @@ class Overwriting(Bag):
         return super().user(batch)
 
 
+class Slotted(Bag):
+    def __init__(self, items, options):
+        super().__init__(items, options)
+        self.slots = nn.Embedding(2, options.rank, padding_idx=0)
+
+    def user(self, batch):
+        slots = batch.mask.long()
+        return super().user(batch) + (self.slots(slots) + torch.embedding(self.slots.weight, slots, 1)).sum(1)
+
+
 def is_marked(batch):
     return (batch.items == ITEMS).any(1)
+
+
+class Catching(Bag):
+    def user(self, batch):
+        try:
+            return super().user(batch) + torch.ones(1)[is_marked(batch).long()]
+        except IndexError:
+            return -super().user(batch)
 
 
 class NotFinite(Bag):
@@ -188,7 +222,20 @@ def test_local_epochs_are_steps_of_sgd_and_a_local_parameter_is_not_sent():
 
 @pytest.mark.parametrize("vectorized", [True, False])
 @pytest.mark.parametrize(
-    "module", [Dropping, Normed, Centred, Pooled, Averaged, Remembering, Overwriting, NotFinite, Overreaching]
+    "module",
+    [
+        Dropping,
+        Normed,
+        Centred,
+        Pooled,
+        Averaged,
+        Remembering,
+        Overwriting,
+        Slotted,
+        Catching,
+        NotFinite,
+        Overreaching,
+    ],
 )
 def test_no_user_changes_anothers_report_whatever_the_module_does(module, vectorized):
     model = model_of(module, local_epochs=2, local_rate=0.001)[0]
@@ -230,10 +277,16 @@ def test_a_module_that_mixes_users_or_fails_is_refused(module, reason):
 
 @pytest.mark.parametrize(
     ("module", "vectorized", "tables"),
-    [(Dropping, True, ["items.weight"]), (Softmax, True, []), (Recurrent, False, ["items.weight"])],
+    [
+        (Dropping, True, ["items.weight"]),
+        (Padded, True, ["items.weight"]),
+        (Softmax, True, []),
+        (Straying, True, []),
+        (Recurrent, False, ["items.weight"]),
+    ],
 )
 def test_the_fastest_way_that_works_gives_the_plain_result(module, vectorized, tables):
-    plain, built = model_of(module)
+    plain, built = model_of(module, local_epochs=2, local_rate=0.01)
     fast = tried(plain, built)
     assert (fast.vectorized, fast.tables) == (vectorized, tables)
     np.testing.assert_allclose(reports(fast, USERS)[1], reports(plain, USERS)[1], atol=1e-5)
@@ -336,8 +389,8 @@ def test_a_modules_options_are_on_the_command_line_with_its_own_defaults(tmp_pat
     own = "--model", "sasrec", "--rounds", 0, "--blocks", 2, "--longest", 5, "--sums", "direct"
     assert command("--plugin", EXAMPLES / "sasrec.py", "train", TINY, *own, "--out", tmp_path / "run") is None
     model = veilrec.load(tmp_path / "run").model
-    assert model.settings.items() >= {"blocks": 2, "longest": 5, "train_negatives": 1, "rank": 32}.items()
-    assert model.weights["places.weight"].shape == (5, 32) and "blocks.1.norm1.bias" in model.weights
+    assert model.settings.items() >= {"blocks": 2, "longest": 5, "train_negatives": 1, "rank": 8}.items()
+    assert model.weights["places.weight"].shape == (5, 8) and "blocks.1.norm1.bias" in model.weights
 
 
 def test_settings_that_cannot_apply_are_refused():

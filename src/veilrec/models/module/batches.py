@@ -12,7 +12,8 @@ from veilrec.data.dataset import binary_matrix
 from veilrec.jit import kernel
 from veilrec.privacy.users import Users
 
-_LEAST_LENGTH = 16
+LENGTHS = np.array([8, 16, *(own << power for power in range(9) for own in (32, 48))])
+"""What a history is padded to. More lengths would waste less, but make the batches small."""
 
 
 class Batch(NamedTuple):
@@ -55,7 +56,7 @@ def batches(
     numbers[head] = np.arange(1, len(head) + 1)
     items, starts = numbers[histories.indices], histories.indptr.astype(np.int64)
     counts = np.diff(np.append(0, np.cumsum(items > 0))[starts])
-    lengths = np.minimum(2 ** np.ceil(np.log2(counts.clip(min=_LEAST_LENGTH))), longest).astype(int)
+    lengths = LENGTHS[np.searchsorted(LENGTHS, counts.clip(max=longest))].clip(max=longest)
     moments, ties = users.moments, users.uniform_per_item()
     ratings = np.zeros(len(items)) if users.ratings is None else users.ratings.data
     # Each ends with the padding's value.
@@ -84,8 +85,10 @@ def _fill(
     """Each user's latest `entries` of the history, in order, and for each of them its `negatives`."""
     liked = np.zeros(head + 1, np.bool_)
     for row, user in enumerate(who):
-        own = starts[user] + np.argsort(ties[starts[user] : starts[user + 1]], kind="mergesort")
-        own = own[items[own] > 0]
+        own = starts[user] + np.flatnonzero(items[starts[user] : starts[user + 1]])
+        for last, tie in enumerate(ties[own]):
+            other = int(tie * (last + 1))
+            own[last], own[other] = own[other], own[last]
         own = own[np.argsort(moments[own], kind="mergesort")]
         liked[items[own]] = True
         for back in range(1, min(len(own), entries.shape[1]) + 1):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from veilrec.errors import SettingsError, VeilrecError
-from veilrec.models.module.batches import Batch
+from veilrec.models.module.batches import LENGTHS, Batch, rows_used
 from veilrec.models.module.isolation import Isolated, Tensors, seeded
 from veilrec.models.module.model import ModuleModel
 from veilrec.plugins import failure
@@ -32,6 +32,7 @@ def tried(model: ModuleModel, module: nn.Module) -> ModuleModel:
         _check_users_apart(model, module, batch)
         plain = _results(isolated, batch)
         _results(isolated, _made_up(model, (longest,), 0, longest))
+        _results(isolated, _made_up(model, (1,), 0, LENGTHS[0]))
     except VeilrecError:
         raise
     except Exception as error:
@@ -104,16 +105,14 @@ def _made_up(model: ModuleModel, lengths: tuple[int, ...], seed: int, width: int
 
 def _results(isolated: Isolated, batch: Batch) -> Tensors:
     """The users' scores and whole gradients, added up."""
-    totals = {"": sum(found["scores"][:, 1:].sum(0) for _, found in isolated.scores(batch))}
-    for _, found in isolated.updates(batch, 0):
-        rows = found.pop("").flatten()
-        for name, own in found.items():
-            if name in isolated.tables:
-                own = own.new_zeros(isolated.items + 1, own.shape[2]).index_add(0, rows, own.flatten(0, 1))[
-                    None, :-1
-                ]
-            totals[name] = totals.get(name, 0) + own.sum(0)
-    return totals  # type: ignore[return-value]
+    totals = {name: torch.zeros_like(isolated.weights[name]) for name in isolated.shared}
+    rows = rows_used(batch, isolated.items)
+    for users, found in isolated.updates(batch, rows, 0):
+        for name, own in found.dense.items():
+            totals[name] += own.sum(0)
+        for name, (places, values) in found.tables.items():
+            totals[name].index_add_(0, rows[users].gather(1, places).flatten(), values.flatten(0, 1))
+    return totals | {"": torch.cat([found[:, 1:] for _, found in isolated.scores(batch)]).sum(0)}
 
 
 def _tried(isolated: Isolated, batch: Batch) -> Tensors | None:

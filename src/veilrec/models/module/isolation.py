@@ -7,24 +7,26 @@ such batches in one pass. Opacus's hooks would instead show the module a whole b
 import copy
 import logging
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
-from typing import Any
+from functools import cache, reduce
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.overrides import TorchFunctionMode
 
 from veilrec.models.module.batches import Batch, rows_used
+from veilrec.models.module.lookups import Lookups, Slopes, Table
 
 Tensors = dict[str, Tensor]
+Result = TypeVar("Result")
 
 # The numbers that one pass works on. More would leave the cache.
-_NUMBERS_AT_ONCE = 1 << 20
+_NUMBERS_AT_ONCE = 1 << 21
 _TINY = 1e-30
 
 
@@ -40,31 +42,11 @@ def _warn_once(cause: str) -> None:
     logging.getLogger(__name__).warning("Users on whom the module fails with a %s are left out", cause)
 
 
-class _Lookups(TorchFunctionMode):
-    """Finds an item in `tables`, which hold only a user's `rows`, and checks every other lookup's bounds.
+class Update(NamedTuple):
+    """Each user's gradients, added up over their local steps."""
 
-    vmap stacks the users' tables with no such check, so an index past the end would read the next user's.
-    """
-
-    def __init__(self, tables: Collection[Tensor], rows: Tensor | None) -> None:
-        super().__init__()
-        self._tables, self._rows = tables, rows
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is nn.functional.embedding:
-            return func(self._places(args[1], args[0]), *args[1:], **kwargs)
-        if getattr(func, "__name__", "").partition(".")[0] == "embedding":
-            return func(args[0], self._places(args[0], args[1]), *args[2:], **kwargs)
-        return func(*args, **kwargs)
-
-    def _places(self, table: Tensor, ids: Tensor) -> Tensor:
-        if self._rows is not None and any(table is own for own in self._tables):
-            places = torch.searchsorted(self._rows, ids.flatten().contiguous())
-            ids = torch.where(self._rows.gather(0, places) == ids.flatten(), places, len(table)).view(
-                ids.shape
-            )
-        return torch.arange(len(table))[ids]
+    dense: Tensors
+    tables: dict[str, Slopes]
 
 
 class _Methods(nn.Module):
@@ -94,20 +76,18 @@ class Isolated:
     strict: bool = False
     """Whether a user's failure is raised. Only made-up users' may be."""
 
-    def updates(self, batch: Batch, seed: int) -> Iterator[tuple[np.ndarray, Tensors]]:
-        """Some users' places in `batch`, and each one's gradients, added up over their local steps.
-
-        A gradient of `tables` has the rows that `rows_used` names, and those come under the name "".
-        """
+    def updates(self, batch: Batch, rows: Tensor, seed: int) -> Iterator[tuple[np.ndarray, Update]]:
+        """Some users' places in `batch`, and their gradients. `rows` are those of `rows_used`."""
         dense = sum(self.weights[name].numel() for name in self.shared if name not in self.tables)
-        return self._each(self._update, batch, seed, dense)
+        return self._each(_Pass.update, batch, rows, seed, dense)
 
-    def scores(self, batch: Batch) -> Iterator[tuple[np.ndarray, Tensors]]:
-        return self._each(self._scores, batch, 0, self.items * self.settings["rank"] // 4)
+    def scores(self, batch: Batch) -> Iterator[tuple[np.ndarray, Tensor]]:
+        rows = rows_used(batch, self.items)
+        return self._each(_Pass.scores, batch, rows, 0, self.items * self.settings["rank"] // 4)
 
     def _each(
-        self, work: Callable[..., Tensors], batch: Batch, seed: int, numbers: int
-    ) -> Iterator[tuple[np.ndarray, Tensors]]:
+        self, work: Callable[["_Pass"], Result], batch: Batch, rows: Tensor, seed: int, numbers: int
+    ) -> Iterator[tuple[np.ndarray, Result]]:
         """Users who fail together are tried alone, so one who fails is left out and changes nobody else."""
         numbers += (batch.items[0].numel() + batch.negatives[0].numel()) * self.settings["rank"]
         count, step = len(batch.items), max(1, _NUMBERS_AT_ONCE // numbers) if self.vectorized else 1
@@ -115,7 +95,9 @@ class Isolated:
         while waiting:
             users = np.arange(count)[part := waiting.pop()]
             try:
-                found = self._run(work, batch.take(part), seed)
+                with seeded(seed), sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "There is a performance drop")
+                    found = work(_Pass(self, batch.take(part), rows[part]))
             except Exception as error:
                 if self.strict:
                     raise
@@ -126,67 +108,96 @@ class Isolated:
             else:
                 yield users, found
 
-    def _run(self, work: Callable[..., Tensors], batch: Batch, seed: int) -> Tensors:
-        rows = rows_used(batch, self.items)
-        places = rows.clamp(max=self.items - 1)
-        tables = {name: nn.functional.embedding(places, self.weights[name]) for name in self.tables}
-        others = {name: own.clone() for name, own in self.weights.items() if name not in tables}
-        alone = partial(work, _Methods(copy.deepcopy(self.template)), others)
-        # All draw the same random numbers, since separate draws would depend on a user's place in the batch.
-        with seeded(seed), sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "There is a performance drop")
-            if self.vectorized:
-                singles = Batch(*(field[:, None] for field in batch))
-                return torch.vmap(alone, randomness="same")(tables, rows, singles) | {"": rows}
-            found = alone({name: own[0] for name, own in tables.items()}, rows[0], batch)
-            return {name: own.detach()[None] for name, own in found.items()} | {"": rows}
 
-    def _update(
-        self, module: nn.Module, others: Tensors, tables: Tensors, rows: Tensor, user: Batch
-    ) -> Tensors:
-        weights = self._fitted(module.train(), others | tables, rows, user)
-        step = total = self._gradients(module, weights, [*self.shared, *self.local], rows, user)
-        for _ in range(1, self.settings["local_epochs"]):
-            weights |= {
-                name: weights[name].sub(step[name], alpha=self.settings["local_rate"]) for name in step
-            }
-            step = self._gradients(module, weights, step, rows, user)
-            total = {name: total[name] + step[name] for name in self.shared}
-        return {name: total[name] for name in self.shared}
+class _Pass:
+    """Some users at work. Each has their own copy of the weights that move."""
 
-    def _scores(
-        self, module: nn.Module, others: Tensors, tables: Tensors, rows: Tensor, user: Batch
-    ) -> Tensors:
-        weights = self._fitted(module.eval(), others | tables, rows, user)
-        weights |= {name: self.weights[name].clone() for name in tables}
+    def __init__(self, isolated: Isolated, batch: Batch, rows: Tensor) -> None:
+        self._isolated, self._batch, self._rows, self._settings = isolated, batch, rows, isolated.settings
+        self._module = _Methods(_copied(isolated.template))
+        self._tables = {name: Table(isolated.weights[name], rows) for name in isolated.tables}
+        self._common = {
+            name: (own[:0] if name in self._tables else own).clone() for name, own in isolated.weights.items()
+        }
+        self._own: Tensors = {}
+
+    def update(self) -> Update:
+        self._module.train()
+        self._fit()
+        self._hand_out(shared := [name for name in self._isolated.shared if name not in self._tables])
+        steps, rate = [self._gradients(self._own, self._tables)], self._settings["local_rate"]
+        for _ in range(1, self._settings["local_epochs"]):
+            self._own = {name: own.sub(steps[-1].dense[name], alpha=rate) for name, own in self._own.items()}
+            for name, table in self._tables.items():
+                table.descend(steps[-1].tables[name], rate)
+            steps.append(self._gradients(self._own, self._tables))
+        return Update(
+            {name: reduce(torch.add, (step.dense[name] for step in steps)) for name in shared},
+            {name: own.joined([step.tables[name] for step in steps]) for name, own in self._tables.items()},
+        )
+
+    def scores(self) -> Tensor:
+        self._module.eval()
+        self._fit()
+        self._common |= {name: self._isolated.weights[name].clone() for name in self._tables}
+        self._tables = {}
         with torch.no_grad():
-            return {"scores": self._call(module, "scores", weights, None, user).reshape(self.items)}
+            return self._call("scores", self._own).reshape(len(self._rows), self._isolated.items)
 
-    def _fitted(self, module: nn.Module, weights: Tensors, rows: Tensor, user: Batch) -> Tensors:
-        """With the local parameters fitted to the history. Steps of a set length suit a loss of any scale."""
-        steps = self.settings["fit_steps"] if self.local else 0
+    def _hand_out(self, names: Collection[str]) -> None:
+        users = len(self._rows)
+        self._own |= {name: self._common[name][None].repeat_interleave(users, 0) for name in names}
+
+    def _fit(self) -> None:
+        """Fit the local parameters to the history. Steps of a set length suit a loss of any scale."""
+        self._hand_out(self._isolated.local)
+        steps = self._settings["fit_steps"] if self._own else 0
         for left in range(steps, 0, -1):
-            length = self.settings["fit_rate"] * left / steps
-            for name, slope in self._gradients(module, weights, self.local, rows, user).items():
-                weights[name] = weights[name] - length * slope / (slope.square().mean() + _TINY).sqrt()
-        return weights
+            for name, slope in self._gradients(self._own, {}).dense.items():
+                sizes = (slope.reshape(len(slope), -1).square().mean(1) + _TINY).sqrt()
+                step = (slope.movedim(0, -1) / sizes).movedim(-1, 0)
+                self._own[name] = self._own[name].sub(step, alpha=self._settings["fit_rate"] * left / steps)
 
-    def _gradients(
-        self, module: nn.Module, weights: Tensors, names: Collection[str], rows: Tensor, user: Batch
-    ) -> Tensors:
-        def loss(moving: Tensors) -> Tensor:
-            return self._call(module, "loss", weights | moving, rows, user).sum()
-
-        if self.vectorized:
-            return torch.func.grad(loss)({name: weights[name] for name in names})
-        moving = {name: weights[name].detach().requires_grad_() for name in names}
+    def _gradients(self, weights: Tensors, tables: Mapping[str, Table]) -> Update:
+        """A user's loss depends on their own copies alone, so the gradient of the sum is every user's."""
+        moving = {name: own.detach().requires_grad_() for name, own in weights.items()}
+        for table in tables.values():
+            table.is_watched, table.looked_up = True, []
         with torch.enable_grad():
-            found = torch.autograd.grad(loss(moving), list(moving.values()), materialize_grads=True)
-        return {name: slope.to_dense() for name, slope in zip(moving, found, strict=True)}
+            loss = self._call("loss", moving).sum()
+        vectors = [own.values for table in tables.values() for own in table.looked_up]
+        found = iter(torch.autograd.grad(loss, [*moving.values(), *vectors], materialize_grads=True))
+        return Update(
+            {name: next(found) for name in moving},
+            {
+                name: table.joined([own._replace(values=next(found)) for own in table.looked_up])
+                for name, table in tables.items()
+            },
+        )
 
-    def _call(
-        self, module: nn.Module, method: str, weights: Tensors, rows: Tensor | None, user: Batch
-    ) -> Tensor:
-        named = {f"own.{name}": own for name, own in weights.items()}
-        with _Lookups([weights[name] for name in self.tables], rows):
-            return torch.func.functional_call(module, named, (method, user))
+    def _call(self, method: str, weights: Tensors) -> Tensor:
+        tables = {id(self._common[name]): table for name, table in self._tables.items()}
+
+        def alone(own: Tensors, rows: Tensor | None, *fields: Tensor) -> Tensor:
+            named = {f"own.{name}": value for name, value in (self._common | own).items()}
+            with Lookups(tables, rows) as calls:
+                found = torch.func.functional_call(self._module, named, (method, Batch(*fields)))
+            if calls.has_failed and len(self._rows) > 1:
+                raise RuntimeError(
+                    "the module caught an error, so one user may have changed its course for all"
+                )
+            return found
+
+        if not self._isolated.vectorized:
+            return alone({name: own[0] for name, own in weights.items()}, None, *self._batch)
+        # All draw the same random numbers, since separate draws would depend on a user's place in the batch.
+        singles = (field[:, None] for field in self._batch)
+        return torch.vmap(alone, randomness="same")(weights, self._rows, *singles)
+
+
+def _copied(module: nn.Module) -> nn.Module:
+    """Most of a plain deep copy's time goes to the layers' empty collections of hooks."""
+    fields = (own for layer in module.modules() for own in vars(layer).values())
+    return copy.deepcopy(
+        module, {id(own): type(own)() for own in fields if type(own) in (OrderedDict, set) and not own}
+    )

@@ -25,16 +25,16 @@ from veilrec.privacy.users import Users
 class ModuleOptions(BaseModel):
     """A torch module"""
 
-    learning_rate: float = Field(default=0.02, gt=0, le=10, description="Step size of the server's Adam.")
+    learning_rate: float = Field(default=0.03, gt=0, le=10, description="Step size of the server's Adam.")
     longest: int = Field(default=200, ge=1, le=10_000, description="Latest likes that the module is given.")
     train_negatives: int = Field(default=4, ge=0, le=1000, description="Random other items for each like.")
     local_epochs: int = Field(
         default=1, ge=1, le=1000, description="Steps of SGD over its history that a device takes in a round."
     )
     local_rate: float = Field(default=1.0, gt=0, le=1e6, description="The size of those steps.")
-    fit_steps: int = Field(default=4, ge=0, le=1000, description="Steps that fit the local parameters.")
+    fit_steps: int = Field(default=2, ge=0, le=1000, description="Steps that fit the local parameters.")
     fit_rate: float = Field(
-        default=0.2, gt=0, le=1000, description="How far the first of those moves a typical entry."
+        default=0.6, gt=0, le=1000, description="How far the first of those moves a typical entry."
     )
 
 
@@ -127,7 +127,7 @@ class ModuleModel(HeadModel):
             users, self.head, self.settings["longest"], self.settings["train_negatives"]
         ):
             for places, found in self.isolated.scores(batch):
-                own = found["scores"][:, 1:].float().numpy()
+                own = found[:, 1:].float().numpy()
                 sound = np.isfinite(own).all(1) & is_real[who[places]]
                 scores[who[places[sound]]] = own[sound]
         return scores

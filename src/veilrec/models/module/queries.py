@@ -10,11 +10,12 @@ import torch
 from pydantic import Field
 from scipy.sparse import csr_array
 
-from veilrec.jit import kernel
-from veilrec.models.module.batches import batches, likes_any
+from veilrec.jit import kernel, lanes, summed
+from veilrec.models.module.batches import batches, likes_any, rows_used
+from veilrec.models.module.lookups import add_rows
 from veilrec.models.module.model import ModuleModel
 from veilrec.models.registry import restore
-from veilrec.privacy.contribution import BLOCKS, Contribution, Shape, Term
+from veilrec.privacy.contribution import BLOCKS, Contribution, Rows, Shape, Term
 from veilrec.privacy.fields import Allowed, Cap, ModelState, Number, pinned, require
 from veilrec.privacy.query import Query
 from veilrec.privacy.users import Users
@@ -70,41 +71,35 @@ class ModuleUpdate(Query):
         return np.zeros(self.shape.size)
 
     def contribute(self, users: Users) -> Contribution:
-        model, count = self.model, len(users)
-        sizes = dict(zip([*model.item_axes, ""], (rows for rows, _ in self.shape.terms), strict=False))
-        dense = {
-            name: np.zeros((count, size), np.float32)
-            for name, size in sizes.items()
-            if name not in model.tables
+        model, count, height, settings = self.model, len(users), len(self.head), self.model.settings
+        groups = [
+            (who, batch, rows_used(batch, self._items))
+            for who, batch in batches(users, model.head, settings["longest"], settings["train_negatives"])
+        ]
+        # The energy of a user on whom the module fails stays NaN.
+        used, energy = np.zeros(count, np.int32), np.full(count, np.nan)
+        for who, _, rows in groups:
+            used[who] = (rows.numpy() < self._items).sum(1)
+        terms: dict[str, Rows] = {
+            name: _room(used * (size // height), size)
+            if name in model.tables
+            else np.zeros((count, size), "f")
+            for name, (size, _) in zip([*model.item_axes, ""], self.shape.terms, strict=False)
         }
-        scales, used, pieces = np.zeros(count), np.zeros(count, np.int64), []
-        is_real = likes_any(users, model.head)
-        for group, batch in batches(
-            users, model.head, model.settings["longest"], model.settings["train_negatives"]
-        ):
-            for places, found in model.isolated.updates(batch, self.seed):
-                who, rows = group[places], found.pop("").numpy()
-                norms = torch.stack([own.reshape(len(who), -1).norm(dim=1) for own in found.values()]).norm(
-                    dim=0
-                )
-                scales[who] = is_real[who] / norms.numpy().clip(min=self.clip or _LEAST_NORM)
-                used[who] = (rows < self._items).sum(1)
-                pieces.append((who, rows, {name: found[name].contiguous().numpy() for name in model.tables}))
-                for name, term in dense.items():
-                    term[who] = self._flat(name, found, len(who)).numpy() * scales[who, None]
-        terms = []
-        for name, size in sizes.items():
-            if name in dense:
-                terms.append(Term(dense[name]))
-                continue
-            starts = np.append(0, np.cumsum(used)) * (size // len(self.head))
-            values, columns = np.empty(starts[-1], np.float32), np.empty(starts[-1], np.int32)
-            for who, rows, tables in pieces:
-                _spread(
-                    tables[name], rows, used[who], scales[who], starts[who], len(self.head), values, columns
-                )
-            terms.append(Term(csr_array((values, columns, starts.astype(np.int32)), (count, size))))
-        return terms
+        for group, batch, rows in groups:
+            for places, found in model.isolated.updates(batch, rows, self.seed):
+                who, own = group[places], rows.numpy()[places]
+                energy[who] = 0
+                for name, term in terms.items():
+                    if isinstance(term, np.ndarray):
+                        term[who] = flat = self._flat(name, found.dense, len(who)).numpy()
+                        energy[who] += np.einsum("ij,ij->i", flat, flat, dtype=float)
+                    else:
+                        slopes = (part.contiguous().numpy() for part in found.tables[name])
+                        room = term.indptr[who], term.data, term.indices
+                        energy[who] += _spread(*slopes, own, used[who], height, *room)
+        scales = likes_any(users, model.head) / np.sqrt(energy).clip(min=self.clip or _LEAST_NORM)
+        return [Term(term, scales[:, None]) for term in terms.values()]
 
     def _flat(self, name: str, found: dict[str, torch.Tensor], users: int) -> torch.Tensor:
         if not name:
@@ -123,22 +118,37 @@ class ModuleUpdate(Query):
         return found | {name: part.reshape(weights[name].shape) for name, part in others}
 
 
-@kernel
+def _room(lengths: np.ndarray, size: int) -> csr_array:
+    """Rows of zeros, with room for so many entries each."""
+    starts = np.append(0, np.cumsum(lengths)).astype(np.int32)
+    values, columns = np.zeros(starts[-1], np.float32), np.zeros(starts[-1], np.int32)
+    return csr_array((values, columns, starts), (len(lengths), size))
+
+
+@kernel(fastmath={"reassoc"})
 def _spread(
-    tables: np.ndarray,
+    places: np.ndarray,
+    slopes: np.ndarray,
     rows: np.ndarray,
     used: np.ndarray,
-    scales: np.ndarray,
-    starts: np.ndarray,
     height: int,
+    starts: np.ndarray,
     values: np.ndarray,
     columns: np.ndarray,
-) -> None:
-    """Write each user's first `used` rows of a table into their row of a CSR matrix."""
+) -> np.ndarray:
+    """Add up each user's slopes by row, into their row of a CSR matrix. Gives their squared norms."""
+    table, energy = np.empty((rows.shape[1], slopes.shape[2]), np.float32), np.zeros(len(rows))
     for user in range(len(rows)):
-        count, table, own, scale = used[user], tables[user], rows[user], scales[user]
+        count, own, total = used[user], rows[user], 0.0
+        table[:count] = 0
+        add_rows(table, places[user], slopes[user], np.float32(1))
         for column in range(table.shape[1]):
             first = starts[user] + column * count
-            out, places = values[first : first + count], columns[first : first + count]
-            for row in range(count):
-                out[row], places[row] = table[row, column] * scale, column * height + own[row]
+            out, at = values[first : first + count], columns[first : first + count]
+            for row in lanes(count):
+                out[row] = table[row, column]
+            for row in lanes(count):
+                at[row] = column * height + own[row]
+                total += summed(np.float64(out[row]) ** 2)
+        energy[user] = total
+    return energy
