@@ -31,14 +31,16 @@ def free_address():
     raise OSError("no free port")
 
 
-def found_federation(folder, data, nodes, **settings):
+def found_federation(folder, data, nodes, *, labelled=False, **settings):
     """Nodes `device-1` and on, which hold the users of `data` between them, in order."""
     aggregators = {"shares": settings.get("helpers", 1), "ckks": 1, "plain": 0}
     count = aggregators[settings.get("aggregation", "shares")] - len(settings.get("card", ()))
     addresses = {"server": free_address(), "aggregator": [free_address() for _ in range(count)]}
     with tempfile.TemporaryDirectory() as scratch:
         items = Path(scratch) / "items.csv"
-        pl.DataFrame({"item": data.catalogue.ids}).write_csv(items)
+        pl.DataFrame(
+            {"item": data.catalogue.ids} | (data.catalogue.attributes if labelled else {})
+        ).write_csv(items)
         init(folder, items, **addresses | settings)
     rows = np.arange(len(data.users))
     for number, own in enumerate(np.array_split(rows, nodes), 1):

@@ -13,7 +13,7 @@ whose app imports torch and does nothing else. It also gives each node's peak me
 fleet: devices each join, sync once and leave for good, while the server and the helper are killed in turn.
 latency: a round with a relay that adds 40 ms each way between server and helper, against one that adds none.
 slow-link: one sync with a model and a report of 6 MB each, over a slow link that is cut once in each.
-memory: a device's peak resident memory over a whole run, with the default trainer and with item pairs.
+memory: the peak resident memory of an app that joins, adds likes, syncs through a whole run and recommends.
 """
 
 import argparse
@@ -62,6 +62,22 @@ from veilrec.storage import pack_arrays, read_arrays, write_arrays
 VEILREC = [sys.executable, "-m", "veilrec", "deploy"]
 HEAD = 400
 
+APP = """
+import contextlib, sys, time, veilrec
+folder, invitation, *liked = sys.argv[1:]
+device = None
+for _ in range(3000):
+    with contextlib.suppress(veilrec.errors.UnreachableError):
+        if not device:
+            device = veilrec.Device.join(folder, invitation)
+            device.add(liked)
+        if device.sync_in_background().result().new_model:
+            break
+    time.sleep(0.2)
+device.recommend(explain=True)
+peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM"))
+print(f"Peak: {int(peak.split()[1]) * 1024 / 1e6:.0f} MB")
+"""
 STOCK_PROJECT = """
 [project]
 name = "stock"
@@ -346,12 +362,40 @@ def slow_link(folder, arguments):
 
 
 def memory(folder, arguments):
-    data = load("synthetic:users=300,items=1700,rows=30000")
-    one_user = data.keep_users(np.arange(len(data.users)) == 0)
-    # With no noise, one user's run has item pairs too. Run it twice, since the first run compiles.
-    for run, settings in (("default", {}), ("pairs", {"trainer": "spectral", "epsilon": "inf", "rounds": 1})):
-        released, peak = deploy(folder / run, one_user, 1, min_cohort=1, head=HEAD, **settings)
-        print(f"{run} run: {peak:.0f} MB over {', '.join(dict.fromkeys(own['name'] for own in released))}")
+    """With so little noise, a few users get the rounds and the sizes of a large federation."""
+    data = load("synthetic:users=20,items=4000,rows=6000")
+    for name, settings in {"pairs": {"head": 1200, "rounds": 2}, "groups": {}}.items():
+        home = folder / name
+        found_federation(home, data, 1, labelled=True, epsilon=5000, reply_jitter=0.1, **settings)
+        veilrec.deploy.invite(home, home / "invitation.json")
+        commands = [
+            [*VEILREC, "server", home / "server", "--out", home / "run", "--target", 21, "--stay"],
+            [*VEILREC, "helper", home / "helper"],
+            [*VEILREC, "client", home / "device-1"],
+        ]
+        with running(commands, home / "log"):
+            app = [
+                sys.executable,
+                "-c",
+                APP,
+                home / "app",
+                home / "invitation.json",
+                *data.catalogue.ids[::8],
+            ]
+            ended = subprocess.run(app, capture_output=True, text=True, check=False)
+        if ended.returncode:
+            sys.exit(ended.stderr[-2000:] + (home / "log").read_text()[-2000:])
+        log = PartyFolder(home / "app").log
+        if log.read("zeros", "declined"):
+            sys.exit(f"the device did not report in full: {log.read('zeros', 'declined')}")
+        largest = max(
+            own["bytes_up"] / own["accepted"] for own in PartyFolder(home / "server").log.read("released")
+        )
+        print(", ".join(dict.fromkeys(own["name"] for own in log.read("answered"))))
+        print(
+            f"Reports of up to {largest / 1e6:.1f} MB, {len(log.read('overran'))} late. {ended.stdout}",
+            end="",
+        )
 
 
 def accuracy(folder, arguments):

@@ -12,6 +12,7 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import importlib
 import multiprocessing
 import os
 import pkgutil
@@ -23,21 +24,29 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
+import psutil
 from cluster import Relay, found_federation
 
 from veilrec.cli import app
 from veilrec.client.store import Store
 from veilrec.data.load import load
+from veilrec.privacy.accounting import Budget
 from veilrec.privacy.ledger import Ledger
 from veilrec.privacy.query import decode_query
 from veilrec.privacy.rounds import read_round
+from veilrec.privacy.users import Users
 from veilrec.protocol.folder import Events, PartyFolder
+from veilrec.simulations.options import Settings
+from veilrec.simulations.simulation import Simulation
 from veilrec.storage import read_arrays, write_arrays
+from veilrec.training.job import Training
 from veilrec.training.run import Run
 
 DEVICES = ["device-1", "device-2", "device-3"]
 # So little noise that a sum with a report too many or too few cannot pass for the right one.
 EPSILON = 5000
+SETTINGS = {"epsilon": EPSILON, "min_cohort": 3, "rounds": 2, "rank": 2}
+DATA = "synthetic:users=3,items=16,rows=21"
 DEADLINE_SECONDS = 180
 
 WRITE, EVENT = "pathlib:Path.replace", "veilrec.protocol.folder:Events.__call__"
@@ -238,35 +247,41 @@ def problems(fault, folder):
             yield f"the sum of round {index} is not that of its {len(cohort)} devices"
 
 
+def load_code():
+    """Compiling, which five parties would each do after an install, must not count against a deadline."""
+    for name in "server.jobs", "client.node":
+        importlib.import_module(f"veilrec.{name}")
+    data, budget = load(DATA), Budget(EPSILON, 1e-5)
+    for aggregation in "shares", "ckks":
+        settings = Settings(aggregation=aggregation, workers=1, **SETTINGS)
+        simulation = Simulation(Users.from_dataset(data), settings, budget)
+        simulation.run(Training(data.catalogue, settings, simulation.protocol, Ledger(budget), "a").run)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", nargs="+", default=[""])
     only = parser.parse_args().only
     chosen = [fault for fault in faults() if any(text in fault.name for text in only)]
-    # Forking from one process that has done the imports makes a restart cheap.
+    # Parties are forked from one process that has loaded all code, which makes a start cheap.
+    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(
-        ["__main__", "veilrec.server.jobs", "veilrec.client.node", "veilrec.cli"]
-    )
-    data, lost = load("synthetic:users=3,items=16,rows=21"), 0
+    processes.set_forkserver_preload(["soak"])
+    data, lost = load(DATA), 0
     for fault in chosen:
         with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
             folder, started = Path(scratch) / "federation", time.monotonic()
-            settings = {
-                "epsilon": EPSILON,
-                "min_cohort": 3,
-                "rounds": 2,
-                "rank": 2,
-                "reply_jitter": 0.02,
-            } | fault.settings
-            found_federation(folder, data, len(DEVICES), **settings)
+            found_federation(folder, data, len(DEVICES), reply_jitter=0.02, **SETTINGS | fault.settings)
             found = [] if run_through(fault, folder, processes, stack) else ["the fault did not happen"]
             found += problems(fault, folder)
         lost += bool(found)
         print(f"{time.monotonic() - started:5.1f} s  {fault.name}: {'; '.join(found) or 'ok'}", flush=True)
-    print(f"{len(chosen)} faults, {lost} lost")
+    seconds = sum(sum(own.cpu_times()[:4]) for own in (psutil.Process(), *psutil.Process().children()))
+    print(f"In {seconds:.0f} CPU seconds: {len(chosen)} faults, {lost} lost")
     sys.exit(lost > 0 or not chosen)
 
 
 if __name__ == "__main__":
     main()
+elif __name__ == "soak":
+    load_code()

@@ -471,3 +471,29 @@ def test_devices_get_the_codes_of_item_vectors_and_a_change_carries_only_new_one
     server, codes = PartyFolder(tmp_path / "fed/server"), encode(np.eye(3))
     assert server.federation.catalogue.attributes == {VECTORS: tuple(codes)}
     assert server.chain.updates[-1].change.what.attributes == {VECTORS: {2: codes[2]}}
+
+
+@pytest.mark.parametrize("later", ["5,1", "1,1", "5,-1"], ids=["liked again", "disliked", "returned"])
+def test_a_files_later_row_changes_no_earlier_period(tmp_path, later):
+    parties = Changing(tmp_path / "federation", nodes=1, period_days=30, min_rating=4)
+    start, item, seen = int(parties.federation.started), parties.federation.items[0], []
+    rows = ["item,timestamp,rating,quantity", f"{item},{start + 40 * DAY},{later}", f"{item},{start},4,1"]
+    for name, own in (("both", rows), ("first", rows[::2])):
+        (tmp_path / "rows.csv").write_text("\n".join(own))
+        deploy.add((phone := parties.join(name)).path, tmp_path / "rows.csv")
+        users = Store(phone).users(0)
+        seen.append((liked(Store(phone), 0), users.times.data.tolist(), users.unliked.nnz))
+    assert seen == [({item}, [start], 0)] * 2
+    both = Store(parties.home("both"))
+    assert liked(both, 1) == ({item} if later == "5,1" else set()) and both.dataset().matrix.nnz == 1
+
+
+@pytest.mark.parametrize(("aggregation", "stated"), [("plain", 6), ("shares", 0)])
+def test_a_restored_server_that_nobody_can_remind_states_the_whole_budget(tmp_path, aggregation, stated):
+    parties = Changing(tmp_path / "federation", nodes=1, aggregation=aggregation, total_epsilon=6)
+    deploy.restore(parties.path("server"))
+    for _ in range(2):
+        parties.propose()
+        parties.accept(*["helper"] * (aggregation == "shares"), "server")
+        found = deploy.status(parties.path("server"))
+        assert (found["privacy"]["epsilon"], "unknown" in found["unit"]) == (stated, stated > 0)

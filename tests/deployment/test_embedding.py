@@ -15,6 +15,7 @@ from veilrec.aggregators.rpc import serving
 from veilrec.errors import RefusedError, SettingsError, UnreachableError
 from veilrec.protocol.folder import PartyFolder
 from veilrec.server import jobs
+from veilrec.training.run import Run
 
 HASTY = PATIENT.model_copy(update={"wait": 0, "patience": 20, "round_timeout": 60})
 
@@ -129,29 +130,37 @@ def test_a_token_admits_one_device_and_a_revocation_is_felt_at_once(shop):
     assert [deploy.status(shop.server)[count] for count in ("nodes", "revoked")] == [1, 1]
 
 
-def test_a_schedule_waits_for_devices_and_then_for_its_next_turn(shop, monkeypatch):
-    devices, sleeps = [], []
+def test_a_schedule_waits_for_devices_outlives_a_bad_table_and_takes_a_good_one(shop, monkeypatch):
+    devices, sleeps, table = [], [], shop.folder / "items.csv"
+    table.unlink()
+    steps = [
+        lambda: None,
+        lambda: table.mkdir(),
+        lambda: table.rmdir() or table.write_bytes(b"\x00\xff\x01" * 99),
+        lambda: table.write_text("item\n"),
+        lambda: shop.catalogue(17) and devices.extend(shop.join(name) for name in "ab"),
+    ]
 
     def sleep(seconds):
         sleeps.append(seconds)
-        if len(sleeps) == 1:
-            devices.extend(shop.join(name) for name in "ab")
-        else:
+        if len(sleeps) > len(steps):
             raise InterruptedError
+        steps[len(sleeps) - 1]()
 
     def visit():
-        for device in devices if len(sleeps) == 1 else ():
+        for device in devices if len(sleeps) == len(steps) else ():
             with contextlib.suppress(UnreachableError):
                 device.sync()
         return job.done()
 
     monkeypatch.setattr(jobs, "time", type("Clock", (), vars(jobs.time) | {"sleep": sleep}))
     with shop.helping(), ThreadPoolExecutor(1) as pool:
-        job = pool.submit(jobs.train_regularly, PartyFolder(shop.server), shop.folder / "runs", HASTY, 2)
+        job = pool.submit(deploy.server, shop.server, shop.folder / "runs", every=2, items=table, wait=0)
         until(visit)
     assert isinstance(job.exception(), InterruptedError)
-    assert sleeps == pytest.approx([60, 2 * 86_400], abs=30)
-    assert (shop.folder / "runs/000001/result.json").exists()
+    assert sleeps == pytest.approx([60] * 5 + [2 * 86_400], abs=30)
+    assert len(Run.open(shop.folder / "runs/000001").catalogue) == devices[0].status()["items"] == 17
+    assert len(PartyFolder(shop.server).log.read("failed")) == 4
 
 
 def test_the_example_app_joins_likes_and_syncs(shop, monkeypatch, capsys):

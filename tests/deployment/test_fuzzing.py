@@ -36,9 +36,9 @@ REFUSALS = {"RefusedError", "BudgetError", "ReportError"}
 
 
 def files(folder):
-    """What a party has stored, apart from its log and what SQLite makes on opening a database."""
-    paths = (path for path in folder.rglob("*.*") if path.suffix not in (".jsonl", ".lock", ".sqlite-shm"))
-    return {path: path.read_bytes() for path in paths if path.suffix != ".sqlite-wal" or path.stat().st_size}
+    """What a party has stored, apart from its log and its members, whose files SQLite changes at will."""
+    paths = (path for path in folder.rglob("*.*") if path.suffix not in (".jsonl", ".lock"))
+    return {path: path.read_bytes() for path in paths if path.stem != "members"}
 
 
 @contextlib.contextmanager

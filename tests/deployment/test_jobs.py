@@ -21,6 +21,7 @@ from veilrec.privacy.private_sum import NoRounds, PrivateSum
 from veilrec.privacy.users import Users
 from veilrec.report.audit import audit_page
 from veilrec.server.audit import audit
+from veilrec.server.changes import change_catalogue
 from veilrec.server.jobs import Server, train
 from veilrec.server.options import AuditJob
 from veilrec.server.sizing import run_rounds
@@ -90,6 +91,8 @@ def test_retraining_and_audits_draw_on_the_same_ledgers(tmp_path):
         assert not (tmp_path / "second").exists()
         assert train(server, tmp_path / "first", PATIENT).result == first.result
         second = train(server, tmp_path / "second", PATIENT, epsilon=1)
+        (tmp_path / "items.csv").write_text("\n".join(["item", *server.federation.items, "new"]))
+        change_catalogue(server, tmp_path / "items.csv")
         audited, found = audit(server, tmp_path / "second", AuditJob(epsilon=1, wait=120), audit_page)
     assert [run.result["privacy"]["epsilon"] for run in (first, second)] == pytest.approx([2, 2.3], rel=1e-2)
     assert len(audited.result["audits"]) == 1

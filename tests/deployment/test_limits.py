@@ -8,9 +8,11 @@ import grpc
 import pytest
 from parties import PATIENT, Parties
 
+from veilrec import deploy
 from veilrec.aggregators import rpc
 from veilrec.aggregators.rpc import Remote
 from veilrec.client.screening import Screen
+from veilrec.data.dataset import Catalogue
 from veilrec.data.load import load
 from veilrec.errors import DataError, RefusedError, SettingsError, StorageError
 from veilrec.models.registry import trainer_for
@@ -18,6 +20,7 @@ from veilrec.privacy.contribution import Shape
 from veilrec.protocol.federation import FRAMING_BYTES, MAX_TEXT_BYTES
 from veilrec.protocol.keys import ENROLMENT
 from veilrec.protocol.reports import report_bytes
+from veilrec.server import sizing
 from veilrec.server.founding import enrol
 from veilrec.server.jobs import train
 from veilrec.server.options import FoundingSettings
@@ -53,7 +56,7 @@ def test_the_default_message_size_holds_the_largest_report(tmp_path, aggregation
         else Shape.square_of(most.head, 0.25)
     )
     largest = max(report_bytes(parties.round(shape=shape)) for shape in (own, Shape.vector(items, 0.25)))
-    assert largest + FRAMING_BYTES < message_mb(settings, items) << 20
+    assert largest + FRAMING_BYTES < message_mb(settings, Catalogue(range(items))) << 20
 
 
 @pytest.mark.parametrize(
@@ -66,7 +69,22 @@ def test_the_default_message_size_holds_the_largest_report(tmp_path, aggregation
 )
 def test_a_model_past_the_limits_is_refused_in_advance(settings, message):
     with pytest.raises(SettingsError, match=message):
-        message_mb(FoundingSettings(**settings), 3_000_000)
+        message_mb(FoundingSettings(**settings), Catalogue(range(3_000_000)))
+
+
+def test_labels_that_no_message_could_hold_are_refused_before_any_job(tmp_path, monkeypatch):
+    parties, table = Parties(tmp_path / "federation", nodes=1, head=10), tmp_path / "items.csv"
+    bare = sizing._needed_mb(FoundingSettings(head=10, item_prior=False), 6000)
+    monkeypatch.setattr(sizing, "MAX_MESSAGE_MB", bare + 2)
+
+    def list_items(labels):
+        rows = (f"i{item},{'|'.join(f'{n}.{item % 9}' for n in range(labels))}\n" for item in range(6000))
+        table.write_text("item,tags\n" + "".join(rows))
+        return deploy.catalogue(parties.folder / "server", table)
+
+    with pytest.raises(SettingsError, match="fewer columns"):
+        list_items(40)
+    assert "Version 1 is in force" in list_items(1)
 
 
 def test_init_refuses_too_many_items_or_too_small_a_message(tmp_path, monkeypatch):

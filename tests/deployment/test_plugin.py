@@ -89,6 +89,23 @@ def test_a_federation_trains_it_with_the_pinned_file_alone(tmp_path, install):
             start()
 
 
+def test_a_later_job_follows_a_grown_catalogue_with_a_field_for_each_item(tmp_path, install):
+    field = '    table: Annotated[np.ndarray, reals("rank", "items")]\n    similarity:'
+    source = SOURCE.replace("    similarity:", field).replace(
+        "head, similarity)", "head, counts[None], similarity)"
+    )
+    install(source)
+    parties = Parties(tmp_path / "federation", nodes=1, model="neighbours", total_epsilon=9)
+    (tmp_path / "items.csv").write_text("\n".join(["item", *parties.federation.items, "new"]))
+    with parties.aggregators(), parties.devices():
+        train(parties.home("server"), tmp_path / "first", PATIENT)
+        veilrec.deploy.catalogue(parties.folder / "server", tmp_path / "items.csv")
+        run = train(parties.home("server"), tmp_path / "second", PATIENT)
+    device = parties.home("device-1")
+    assert device.ledger.releases[-1].name == "validation" and not device.log.read("zeros", "declined")
+    assert run.model.table.shape == Store(device).model().table.shape == (1, 17)
+
+
 def test_a_federation_trains_a_torch_module_and_devices_check_it(tmp_path, install):
     install((ROOT / "examples/plugins/fedmf.py").read_text())
     few = load("synthetic:users=4,items=16,rows=28")

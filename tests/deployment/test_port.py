@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import ipaddress
+import select
 import socket
 import ssl
 
@@ -103,6 +104,29 @@ def test_a_stranger_can_neither_send_endless_headers_nor_stay(parties, port, mon
     monkeypatch.setattr("veilrec.server.port._STRANGER_SECONDS", 0.01)
     with contextlib.suppress(ConnectionError, ssl.SSLError), stranger() as connection:
         assert connection.recv(1) == b""
+
+
+def test_a_full_server_cuts_the_oldest_connections_of_the_busiest_source(parties, port, monkeypatch):
+    monkeypatch.setattr("veilrec.server.port._MOST_CONNECTIONS", 10)
+    first = iter(["lone"])
+    monkeypatch.setattr("veilrec.server.port.source_of", lambda _: next(first, "crowd"))
+    address = host_and_port(parties.federation.server.address)
+    with contextlib.ExitStack() as stack:
+        lone, *crowd = (stack.enter_context(socket.create_connection(address, 60)) for _ in range(30))
+        assert [own.recv(1) for own in crowd[:20]] == [b""] * 20
+        assert not select.select([lone, crowd[-1]], [], [], 0)[0]
+        check_health(parties.home("server"), None)
+
+
+def test_a_public_source_may_join_only_so_often_in_an_hour(parties, port, monkeypatch):
+    hosts = "8.8.8.8", "2a00:1:2:3::4", "127.0.0.1", "172.18.0.2"
+    assert [sum(port._may_join(host) for _ in range(150)) for host in hosts] == [100, 100, 150, 150]
+    assert port._may_join("8.8.8.9") and not port._may_join("2a00:1:2:4::5")
+    monkeypatch.setattr("veilrec.server.port.source_of", lambda _: ipaddress.ip_network(hosts[0]))
+    with parties.client() as client, pytest.raises(UnreachableError, match="try again later"):
+        Connection(client).call("POST", calls.JOIN)
+    port._hour -= 1
+    assert port._may_join(hosts[0])
 
 
 def test_a_stranger_cannot_make_the_server_build_the_whole_terms_again(parties, port, monkeypatch):

@@ -7,7 +7,7 @@ from cluster import free_address
 from test_embedding import Shop
 
 from veilrec import Device, deploy
-from veilrec.errors import BudgetError, RefusedError, StorageError, UnreachableError
+from veilrec.errors import BudgetError, StorageError, UnreachableError
 from veilrec.protocol.federation import Federation
 from veilrec.protocol.folder import PartyFolder
 
@@ -82,6 +82,7 @@ def test_every_party_is_restored_from_before_a_job_and_nobody_pays_twice(tmp_pat
     run = shop.train("second", old + new)
     assert run.result["cost"]["reports"] == 2 * run.result["cost"]["rounds"]
     assert [device.status()["rounds_paid"] for device in old] == [0, 0]
+    assert all(PartyFolder(party).ledger.has_gaps for party in (shop.server, shop.helper))
 
 
 def test_a_new_period_brings_a_new_budget_and_every_output_names_the_unit(tmp_path, monkeypatch):
@@ -92,8 +93,6 @@ def test_a_new_period_brings_a_new_budget_and_every_output_names_the_unit(tmp_pa
         shop.train("second", devices)
     monkeypatch.setattr(Federation, "period_of", lambda terms, now: period_of(terms, now + 61 * 86_400))
     deploy.catalogue(shop.server, shop.catalogue(18))
-    with pytest.raises(RefusedError, match="gained items"):
-        deploy.audit(shop.server, tmp_path / "first", epsilon=1)
     run = shop.train("second", devices)
     assert {charge.period for charge in PartyFolder(devices[0].folder).ledger.charges.values()} == {0, 1}
     assert spent(shop.server, shop.helper, devices[0].folder) == pytest.approx([4] * 3, rel=0.02)

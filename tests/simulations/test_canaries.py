@@ -34,6 +34,12 @@ def test_a_broken_run_is_caught(fault, trainer):
         assert audit(defense="none", **trainer)["refuted"]
 
 
+def test_devices_that_are_seen_once_keep_their_claim_unless_clipping_is_off():
+    assert not audit(visits=1)["refuted"]
+    with FAULTS["clipping off"][0]:
+        assert audit(visits=1, defense="none")["refuted"]
+
+
 def test_the_command_fails_on_a_refuted_claim():
     with FAULTS["noise at a tenth"][0]:
         error = command("privacy-audit", DATA, "--sums", "direct", "--epsilon", 2, "--workers", 1)

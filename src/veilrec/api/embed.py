@@ -110,7 +110,8 @@ class Device:
         """Each local user's list, from the last model. Raises `VeilrecError` until one has arrived."""
         from veilrec.api import device
 
-        return device.recommend(self._store, parse(RecommendOptions, options))
+        with (store := self._store).computing():
+            return device.recommend(store, parse(RecommendOptions, options))
 
     def sync(self, *, defer: bool = False) -> Synced:
         """Connect once, fetch a newer model, report to the open round if the budget allows, and return.

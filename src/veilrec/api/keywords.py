@@ -229,6 +229,7 @@ class Founding(Training, Catalogue, total=False):
 class Job(TypedDict, total=False):
     abandon: bool  # False
     aggregator: list[str] | tuple[str, ...]
+    join_rate: int  # 100
     listen: str | None
     metrics: str | None
     patience: float  # 3600

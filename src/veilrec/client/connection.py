@@ -153,6 +153,8 @@ class Connection:
         if not response.is_success:
             if status == 401:
                 raise NotEnrolled("the server does not accept this device: it is revoked or not enrolled")
+            if status == 429:
+                raise UnreachableError("the server has had too many calls from this address; try again later")
             kind = _Interrupted if status >= 500 else UnreachableError
             raise kind(f"the server answered with status {status}")
         self._has_answered = True

@@ -135,7 +135,7 @@ class Participant:
             raise RefusedError(f"{folder.path} has withdrawn; `veilrec deploy rejoin` undoes that")
         if federation.protocol.aggregation == "ckks":
             require_extra("ckks", "a device in a ckks federation")
-        with folder.running():
+        with folder.running(), self.store.computing():
             self._downloads.mkdir(exist_ok=True)
             start_local_run()
             yield

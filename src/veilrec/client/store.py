@@ -4,6 +4,7 @@ import functools
 import itertools
 import shutil
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,6 +19,7 @@ from veilrec.crypto.randomness import SEED_BYTES, Randomness, Stream
 from veilrec.data.dataset import Catalogue, Dataset, binary_matrix
 from veilrec.data.options import DataOptions
 from veilrec.errors import DataError, RefusedError, StorageError
+from veilrec.jit import interpreting
 from veilrec.models.base import Model
 from veilrec.models.registry import restore
 from veilrec.privacy.fields import Allowed, Text, array, checked, integers, is_text, require, size
@@ -187,12 +189,18 @@ class Store:
             self._screen = self.home.federation.head, Screen.of(self.home.federation)
         return self._screen[1]
 
+    def computing(self) -> AbstractContextManager[None]:
+        """One user's work is too little to be worth a compiler's memory, unless it is encrypted."""
+        is_small = self.home.keys.users == 1 and self.home.federation.protocol.aggregation != "ckks"
+        return interpreting() if is_small else nullcontext()
+
     def read(self, source: Any, options: DataOptions, time: float | None = None) -> Dataset:
         """A history for `add`, with the items that the catalogue lacks. `time` is that of all its likes."""
         # It imports polars, which a device that only reports need not hold in memory.
         from veilrec.data.load import load_histories
 
-        new = load_histories(source, self.home.federation.catalogue, options, keep_unknown=True)
+        catalogue = self.home.federation.catalogue
+        new = load_histories(source, catalogue, options, keep_unknown=True, periods=self._periods_of)
         notes = []
         if time is not None:
             # A list is oldest first, and keeps that order.
@@ -269,7 +277,8 @@ class Store:
             for row, name in enumerate(names):
                 person = people[name] = people.get(name) or Person(next(free))
                 own, seen = (slice(*part.indptr[row : row + 2]) for part in (new.matrix, unliked))
-                events = np.concatenate([person.events, likes[own], dislikes[seen]])
+                # As in any file, a like beats a dislike, which may be another period's row.
+                events = np.concatenate([person.events, dislikes[seen], likes[own]])
                 person.events = _standing(events, (events["period"].astype(np.int64) << 32) + events["item"])
                 stated = {key.lower(): own[row] for key, own in new.user_attributes.items() if own[row]}
                 if not all(map(is_text, [name, *stated, *stated.values()])):
@@ -334,12 +343,14 @@ class Store:
             Screen(TrainingSettings.pinned_by(federation), items).check_model(state)
 
     def _periods(self, new: Dataset) -> np.ndarray:
+        return self._periods_of(np.full(new.matrix.nnz, np.nan) if new.times is None else new.times)
+
+    def _periods_of(self, times: np.ndarray) -> np.ndarray:
         """Each like's period, which its own time fixes for good."""
-        federation, periods = self.home.federation, np.full(new.matrix.nnz, _NO_PERIOD)
-        if federation.protocol.period_days and new.times is not None:
-            for seconds in (new.times / ticks for ticks in TICKS):
-                on_clock = (CLOCK_SECONDS[0] <= seconds) & (seconds < CLOCK_SECONDS[1])
-                periods[on_clock] = list(map(federation.period_of, seconds[on_clock].tolist()))
+        federation, periods = self.home.federation, np.full(len(times), _NO_PERIOD)
+        for seconds in (times / ticks for ticks in TICKS if federation.protocol.period_days):
+            on_clock = (CLOCK_SECONDS[0] <= seconds) & (seconds < CLOCK_SECONDS[1])
+            periods[on_clock] = list(map(federation.period_of, seconds[on_clock].tolist()))
         return periods
 
     def _version(self) -> object:

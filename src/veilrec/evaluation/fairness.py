@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import permutations
 
 import numpy as np
-from scipy.special import ndtri
+import scipy
 
 from veilrec.errors import SettingsError
 from veilrec.evaluation.figures import CONFIDENCE, UNKNOWN, Figure
@@ -50,7 +50,7 @@ def clearest_gap(groups: Mapping[str, tuple[float, float]]) -> list[str] | None:
     if not scores:
         return None
     pair = max(scores, key=scores.__getitem__)
-    return list(pair) if scores[pair] > -ndtri((1 - CONFIDENCE) / len(scores)) else None
+    return list(pair) if scores[pair] > -scipy.special.ndtri((1 - CONFIDENCE) / len(scores)) else None
 
 
 def recgap_figure(draws: Sequence[np.ndarray]) -> Figure:

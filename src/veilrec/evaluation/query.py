@@ -5,7 +5,7 @@ from functools import cache, cached_property
 from typing import Annotated, Any
 
 import numpy as np
-from scipy.linalg import toeplitz
+import scipy
 from scipy.sparse import csr_array, hstack
 
 from veilrec.evaluation.health import excess
@@ -134,7 +134,7 @@ def half_cumulative(bins: int) -> tuple[np.ndarray, float]:
     """
     steps = np.arange(1, bins)
     row = np.concatenate(([1.0], np.cumprod(1 - 0.5 / steps)))
-    return np.triu(toeplitz(row)), float(np.linalg.norm(row))
+    return np.triu(scipy.linalg.toeplitz(row)), float(np.linalg.norm(row))
 
 
 def _encoded(values: np.ndarray, measure: Measure) -> np.ndarray:

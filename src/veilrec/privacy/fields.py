@@ -84,9 +84,21 @@ def rule(holds: Any) -> AfterValidator:
     return AfterValidator(check)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Array(AfterValidator):
+    axes: tuple[str | EllipsisType, ...]
+
+
+def axes_of(kind: type) -> dict[str, tuple[str | EllipsisType, ...]]:
+    """The declared sizes of each array among the fields of the dataclass `kind`."""
+    hints = get_type_hints(kind, include_extras=True).items()
+    rules = ((name, own) for name, hint in hints for own in getattr(hint, "__metadata__", ()))
+    return {name: own.axes for name, own in rules if isinstance(own, _Array)}
+
+
 def array(dtypes: tuple[type, ...], *axes: str | EllipsisType) -> AfterValidator:
     """A finite array with these sizes, or with `...` of any shape."""
-    return rule(partial(_holds, dtypes, axes))
+    return _Array(rule(partial(_holds, dtypes, axes)).func, axes)
 
 
 def _holds(dtypes: tuple[type, ...], axes: tuple[Any, ...], value: np.ndarray, allowed: Allowed) -> bool:

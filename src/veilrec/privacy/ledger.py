@@ -54,6 +54,7 @@ class _Stored(BaseModel):
     delta: Annotated[float, Field(gt=0, lt=1)]
     charges: dict[str, Charge]
     forfeited: int | None = None
+    has_gaps: bool = False
 
 
 class Ledger:
@@ -69,6 +70,8 @@ class Ledger:
         self.charges: dict[str, Charge] = {}
         self.forfeited: int | None = None
         """The last period whose budget counts as spent, as its charges were lost. A lifetime is 0."""
+        self.has_gaps = False
+        """An aggregator's lacks rounds that nobody could give back. Devices have still kept to the budget."""
         self._path = path
         self._lock: AbstractContextManager[object] = FileLock(f"{path}.lock") if path else threading.Lock()
 
@@ -83,9 +86,9 @@ class Ledger:
 
     @classmethod
     def open(cls, path: Path) -> Self:
-        budget, charges, forfeited = _read(path)
+        budget, stored = _read(path)
         ledger = cls(budget, path)
-        ledger.charges, ledger.forfeited = charges, forfeited
+        ledger.charges, ledger.forfeited, ledger.has_gaps = stored.charges, stored.forfeited, stored.has_gaps
         return ledger
 
     @property
@@ -97,7 +100,7 @@ class Ledger:
     @property
     def spent(self) -> float:
         """The largest epsilon of any client so far, at the budget's delta."""
-        if self.forfeited is not None:
+        if self.forfeited is not None or self.has_gaps:
             return self.budget.epsilon
         return epsilon_of(self.releases, self.budget.noise_delta)
 
@@ -142,6 +145,7 @@ class Ledger:
                 raise StorageError(
                     "the federation's ledger lacks rounds of this job; put the newest copy back"
                 )
+            self.has_gaps = whole.has_gaps
             self._write(whole.budget, dict(whole.charges))
 
     def extend(self, epsilon: float) -> None:
@@ -157,11 +161,11 @@ class Ledger:
             self.forfeited = max(period, self.forfeited or 0)
             self._write(self.budget, self.charges)
 
-    def carry(self, charges: Mapping[str, Charge]) -> None:
+    def carry(self, charges: Mapping[str, Charge], *, has_gaps: bool = False) -> None:
         """Take on what another party has recorded. Under keys of their own, these pay for no round here."""
         with self._lock:
             self._reload()
-            whole = dict(self.charges)
+            whole, self.has_gaps = dict(self.charges), has_gaps
             for given, charge in charges.items():
                 try:
                     unpack(charge.clients or pack([]))
@@ -199,7 +203,8 @@ class Ledger:
 
     def _reload(self) -> None:
         if self._path:
-            budget, charges, self.forfeited = _read(self._path)
+            budget, stored = _read(self._path)
+            charges, self.forfeited, self.has_gaps = stored.charges, stored.forfeited, stored.has_gaps
             if not all(key in charges and charges[key].covers(own) for key, own in self.charges.items()):
                 raise StorageError(
                     f"{self._path} has lost charges since it was read; put the newest copy back"
@@ -214,6 +219,7 @@ class Ledger:
                 "delta": budget.delta,
                 "charges": entries,
                 "forfeited": self.forfeited,
+                "has_gaps": self.has_gaps,
             }
             write_json(self._path, fields | {"checksum": _checksum(fields)}, version=2)
         self.budget, self.charges = budget, charges
@@ -270,7 +276,7 @@ def json_number(value: float) -> float | str:
     return "inf" if math.isinf(value) else value
 
 
-def _read(path: Path) -> tuple[Budget, dict[str, Charge], int | None]:
+def _read(path: Path) -> tuple[Budget, _Stored]:
     # Format 2 only adds fields that may be absent.
     fields = read_json(path, [dict])
     checksum = fields.pop("checksum", None)
@@ -280,7 +286,7 @@ def _read(path: Path) -> tuple[Budget, dict[str, Charge], int | None]:
         raise StorageError(f"{path} is damaged: {error.errors()[0]['msg']}") from error
     if checksum != _checksum(fields):
         raise StorageError(f"{path} is damaged: its checksum is for other charges or another budget")
-    return Budget(stored.epsilon, stored.delta), stored.charges, stored.forfeited
+    return Budget(stored.epsilon, stored.delta), stored
 
 
 def _checksum(fields: dict[str, Any]) -> str:

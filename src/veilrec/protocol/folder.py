@@ -134,6 +134,8 @@ class PartyFolder:
             f"Epsilon is for one user's {what}. A device's ledger keeps the count, so a second device, "
             "or a reinstall without the saved identity, has a budget of its own, which adds to this one."
         )
+        if self.ledger.has_gaps:
+            return f"{text} Rounds since a backup are unknown, so epsilon is the most that any device allows."
         if forfeited is None:
             return text
         lost = f"up to period {forfeited + 1}" if days else "for good"

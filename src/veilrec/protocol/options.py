@@ -133,4 +133,7 @@ class JobOptions(BaseModel):
     patience: float = Field(
         default=3600, ge=0, description="Seconds to wait for a helper, or for a quorum past the deadline."
     )
+    join_rate: int = Field(
+        default=100, ge=1, description="Devices that may join from one public address in an hour."
+    )
     abandon: bool = Field(default=False, description="Give up another job that is unfinished.")

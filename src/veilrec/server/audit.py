@@ -1,11 +1,11 @@
 """The private audit of a deployed run, answered by the devices and charged to every ledger."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from veilrec.crypto.randomness import Randomness
-from veilrec.errors import RefusedError
 from veilrec.evaluation.plan import AuditPlan
 from veilrec.evaluation.puppets import sock_puppets
 from veilrec.privacy.accounting import Budget
@@ -16,6 +16,7 @@ from veilrec.server.jobs import Server, job_budget, own_run
 from veilrec.server.options import AuditJob
 from veilrec.server.sizing import AUDIT_ROUNDS
 from veilrec.training.audits import Auditor, Page, Respondents
+from veilrec.training.continuing import grown
 from veilrec.training.draft import digest, plugins_digest
 from veilrec.training.run import Run
 
@@ -24,10 +25,8 @@ def audit(party: PartyFolder, folder: Path, settings: AuditJob, page: Page) -> t
     """Writes `audit.json` and `report.html`. An audit that was cut short resumes with the same command."""
     server, budget = Server(party, settings), job_budget(party, settings.epsilon)
     run = own_run(party, folder)
-    if len(run.catalogue) != len(party.federation.items):
-        raise RefusedError(
-            f"the catalogue has gained items since {folder}, so devices cannot audit it; train first"
-        )
+    if len(run.catalogue) != len(catalogue := party.federation.catalogue):
+        run = replace(run, model=grown(run.model, catalogue), catalogue=catalogue)
     plan = AuditPlan.of(
         run.catalogue, run.model.popularity, settings, top=min(AuditPlan.top, len(run.catalogue))
     )

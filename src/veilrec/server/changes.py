@@ -29,6 +29,8 @@ class Proposal(Chain):
     enrolment: Enrolled | None = None
     charges: dict[str, Charge] = Field(default_factory=dict)
     """What the signers have recorded, for a party that is new or restored."""
+    has_gaps: bool = True
+    """No signer has a whole ledger."""
 
 
 def change_catalogue(
@@ -39,8 +41,7 @@ def change_catalogue(
     old, table = federation.catalogue, read_catalogue(items, risk, reading or DataOptions())
     check_same_ids(str(items), table.ids, old.ids)
     added = tuple(item for item in table.ids if item not in old.positions)
-    positions = Catalogue(old.ids + added).positions
-    values = {}
+    positions, values = Catalogue(old.ids + added).positions, {}
     for name, column in table.attributes.items():
         before = old.attributes.get(name, ("",) * len(old)) + ("",) * len(added)
         pairs = ((positions[item], value) for item, value in zip(table.ids, column, strict=True))
@@ -60,14 +61,20 @@ def change_catalogue(
         attributes=values,
         retired=tuple(sorted(absent - retired)),
         returned=tuple(sorted(retired - absent)),
-        max_message_bytes=max(federation.max_message_bytes, message_mb(settings, len(positions)) << 20),
+        max_message_bytes=federation.max_message_bytes,
     )
-    update = Update.of(federation, change)
-    terms = Terms(since=federation.version, updates=(update.signed(0, server.sign(update.message)),))
+    grown = server.preview(_signed(server, change)).catalogue
     if settings.has_limits:
-        Gate.of(server.preview(terms).catalogue, settings)
-    server.take(terms)
+        Gate.of(grown, settings)
+    room = max(federation.max_message_bytes, message_mb(settings, grown) << 20)
+    change = change.model_copy(update={"max_message_bytes": room})
+    server.take(_signed(server, change))
     return change
+
+
+def _signed(server: PartyFolder, change: CatalogueChange) -> Terms:
+    update = Update.of(server.federation, change)
+    return Terms(since=server.federation.version, updates=(update.signed(0, server.sign(update.message)),))
 
 
 def next_card(folder: PartyFolder, address: str | None = None) -> Path:
@@ -138,14 +145,17 @@ def accept(folder: PartyFolder, file: Path, successor: Card | None = None, *, lo
             if not isinstance(last.change.what, KeyChange):
                 raise RefusedError(f"{file} holds a catalogue that this server has not signed")
             last = last.signed(place, folder.sign(last.message))
-            charges = proposal.charges | folder.ledger.charges
-            proposal = proposal.model_copy(update={"updates": (*earlier, last), "charges": charges})
+            recorded = {
+                "charges": proposal.charges | folder.ledger.charges,
+                "has_gaps": proposal.has_gaps and (is_behind or folder.ledger.has_gaps),
+            }
+            proposal = proposal.model_copy(update={"updates": (*earlier, last), **recorded})
             proposal.write(file)
         if (missing := last.missing(parties)) and not lost:
             others = " and then ".join(card.address for card in missing)
             return f"Not yet in force. Send {file} to {others}, for `veilrec deploy accept`, and then to all."
     if is_behind:
-        folder.ledger.carry(proposal.charges)
+        folder.ledger.carry(proposal.charges, has_gaps=proposal.has_gaps)
     folder.take(Terms(updates=proposal.updates), vouched)
     return in_force(folder)
 
@@ -161,7 +171,7 @@ def accept_as_newcomer(path: Path, file: Path, *, lost: bool = False) -> str:
     terms = Terms(federation=proposal.federation, updates=proposal.updates)
     settle(path, terms, proposal.updates[-1].digest if lost else None)
     folder = PartyFolder(path)
-    folder.ledger.carry(proposal.charges)
+    folder.ledger.carry(proposal.charges, has_gaps=proposal.has_gaps)
     proposal.enrolment.write(path / ENROLMENT)
     return in_force(folder)
 

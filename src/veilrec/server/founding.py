@@ -47,7 +47,7 @@ def create_federation(folder: Path, items: str | Path, settings: FoundingSetting
         )
     catalogue = read_catalogue(items, settings.risk, table_reading(settings))
     settings = settings.model_copy(update={"risk": None})
-    rounds, megabytes = run_rounds(settings), message_mb(settings, len(catalogue))
+    rounds, megabytes = run_rounds(settings), message_mb(settings, catalogue)
     try_settings(catalogue, settings)
     total = settings.total_epsilon or settings.epsilon
     if total < settings.epsilon:

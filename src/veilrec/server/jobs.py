@@ -20,7 +20,6 @@ from veilrec.aggregators.rpc import Remote
 from veilrec.crypto.randomness import Randomness
 from veilrec.errors import (
     BudgetError,
-    DataError,
     RefusedError,
     SettingsError,
     StorageError,
@@ -144,7 +143,7 @@ class Server:
     def __init__(self, folder: PartyFolder, options: JobOptions) -> None:
         self.folder, self._options, self.members = folder, options, Members(folder)
         self.protocol = folder.federation.protocol_at(time.time())
-        self.port = Port(folder, self.members)
+        self.port = Port(folder, self.members, options.join_rate)
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
@@ -300,7 +299,13 @@ def train_regularly(
         raise SettingsError(f"--every takes a number of days above 0 and at most {_LONGEST_DAYS:,}")
     if (out / SETTINGS).exists():
         raise SettingsError(f"{out} is a run; with --every, --out is a folder that gets one run for each job")
-    server, seconds, complaint = Server(folder, options), days * 86_400, ""
+    server, seconds, complaints = Server(folder, options), days * 86_400, dict[str, str]()
+
+    def complain(event: str, reason: str) -> None:
+        if complaints.get(event) != reason:
+            complaints[event] = reason
+            folder.log(event, reason=reason)
+
     with folder.running(), server.listening():
         while True:
             last = max((int(path.parent.name) for path in out.glob(f"{'[0-9]' * 6}/{RESULT}")), default=0)
@@ -310,15 +315,15 @@ def train_regularly(
             try:
                 if items and not unfinished(folder):
                     change_catalogue(folder, items)
-            except (DataError, RefusedError, SettingsError) as error:
-                folder.log("failed", reason=f"the catalogue stays as it is: {error}")
+                complaints.pop("failed", None)
+            except (VeilrecError, OSError) as error:
+                complain("failed", f"the catalogue stays as it is: {error}")
             try:
                 _finished(server, _next_run(folder, out, last), epsilon)
-                complaint = ""
+                complaints.clear()
             except (RefusedError, UnreachableError) as error:
                 # Devices that join later may make the job possible.
-                if str(error) != complaint:
-                    folder.log("waiting", reason=(complaint := str(error)))
+                complain("waiting", str(error))
                 time.sleep(min(seconds, _RETRY_SECONDS))
 
 

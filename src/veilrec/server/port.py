@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import functools
 import hashlib
+import ipaddress
+import os
 import re
 import socket
 import sqlite3
@@ -12,6 +14,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import uvicorn
 from starlette.requests import ClientDisconnect, Request
@@ -24,6 +27,7 @@ from veilrec.errors import RefusedError, StorageError
 from veilrec.protocol import calls
 from veilrec.protocol.calls import HOLD_SECONDS, PIECE_BYTES, Contact, File, Notice
 from veilrec.protocol.folder import PartyFolder
+from veilrec.protocol.options import JobOptions
 from veilrec.server.uploads import OpenRound
 
 _FILE = re.compile(rf"{calls.FILES}/([0-9a-f]{{64}})/([0-9]{{1,12}})")
@@ -31,6 +35,42 @@ _PIECE = re.compile(rf"{calls.REPORTS}/([0-9a-f]{{1,64}}-[0-9]{{1,10}})" + r"/([
 _TERMS = re.compile(rf"{calls.TERMS}/(all|[0-9]{{1,9}})/([0-9]{{1,12}})")
 _SMALL_BYTES = 1 << 15
 _STRANGER_SECONDS, _CALL_SECONDS = 20, 300
+# A connection takes a third of a megabyte. The server's own files need descriptors too.
+_MOST_CONNECTIONS = min(4000, os.sysconf("SC_OPEN_MAX") // 2) if os.name == "posix" else 4000
+
+
+def source_of(host: str) -> ipaddress.IPv4Network | ipaddress.IPv6Network:
+    """The addresses that one subscriber has."""
+    return ipaddress.ip_network((host.partition("%")[0], 56 if ":" in host else 32), strict=False)
+
+
+class Listener(socket.socket):
+    """When it is full, it cuts the oldest connections of the sources that have most."""
+
+    def __init__(self, listener: socket.socket) -> None:
+        super().__init__(fileno=listener.detach())
+        self._open: list[tuple[object, socket.socket]] = []
+
+    def accept(self) -> tuple[socket.socket, Any]:
+        if len(self._open) >= _MOST_CONNECTIONS:
+            self._make_room()
+            # The event loop must close those before more come in.
+            raise BlockingIOError
+        connection, address = super().accept()
+        self._open.append((source_of(address[0]), connection))
+        return connection, address
+
+    def _make_room(self) -> None:
+        live = [(source, own) for source, own in reversed(self._open) if own.fileno() >= 0]
+        newer, places = Counter[object](), {}
+        for source, own in live:
+            newer[source] += 1
+            places[own] = newer[source]
+        cut = set(sorted(places, key=places.__getitem__)[_MOST_CONNECTIONS * 9 // 10 :])
+        for own in cut:
+            with contextlib.suppress(OSError):
+                own.shutdown(socket.SHUT_RDWR)
+        self._open = [(source, own) for source, own in reversed(live) if own not in cut]
 
 
 class TimedConnection(H11Protocol):
@@ -51,8 +91,11 @@ class TimedConnection(H11Protocol):
 
 
 class Port:
-    def __init__(self, folder: PartyFolder, members: Members) -> None:
-        self._folder, self._members = folder, members
+    def __init__(
+        self, folder: PartyFolder, members: Members, joins_an_hour: int = JobOptions().join_rate
+    ) -> None:
+        self._folder, self._members, self._joins_an_hour = folder, members, joins_an_hour
+        self._hour, self._joins = 0, Counter[object]()
         self.counts = Counter(dict.fromkeys(["joins", "syncs", "received_bytes", "sent_bytes"], 0))
         self.round: OpenRound | None = None
         self._files: dict[str, dict[str, bytes]] = {}
@@ -67,6 +110,7 @@ class Port:
 
     @contextlib.contextmanager
     def serving(self, listener: socket.socket) -> Iterator[None]:
+        listener = Listener(listener)
         config = uvicorn.Config(
             self._app,
             interface="asgi3",
@@ -196,6 +240,8 @@ class Port:
             terms = self._terms(head) if wanted[1] == "all" else self._updates(head, int(wanted[1]))
             return terms[start : start + PIECE_BYTES]
         if path == calls.JOIN:
+            if not self._may_join(request.scope["client"][0]):
+                return 429
             record = await _read(request, _SMALL_BYTES)
             return 413 if record is None else await asyncio.to_thread(self._join, record)
         if not (piece := _PIECE.fullmatch(path)) and path != calls.SYNC:
@@ -212,6 +258,13 @@ class Port:
             client, size, start = map(int, piece.groups()[1:])
             return await asyncio.to_thread(self._put, node, piece[1], client, size, start, body)
         return (await self._sync(node, Contact.model_validate_json(body))).model_dump_json().encode()
+
+    def _may_join(self, host: str) -> bool:
+        """A private address may be a reverse proxy's, and stand for every device."""
+        if (hour := int(time.monotonic() // 3600)) != self._hour:
+            self._hour, self._joins = hour, Counter()
+        self._joins[source := source_of(host)] += 1
+        return not source.is_global or self._joins[source] <= self._joins_an_hour
 
     def _join(self, record: bytes) -> Response | int:
         try:

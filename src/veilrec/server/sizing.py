@@ -5,6 +5,7 @@ import math
 from veilrec.client.screening import Screen
 from veilrec.data.dataset import Catalogue
 from veilrec.errors import RefusedError, SettingsError
+from veilrec.models.blend.content import content_signal
 from veilrec.models.registry import trainer_for
 from veilrec.privacy.accounting import Budget, default_delta
 from veilrec.privacy.contribution import BLOCKS, MAX_ENTRIES
@@ -31,15 +32,22 @@ def run_rounds(settings: TrainingSettings) -> int:
     return trainer_for(settings).rounds(settings, math.isfinite(settings.epsilon)) + _OTHER_ROUNDS
 
 
-def message_mb(settings: TrainingSettings, items: int) -> int:
+def message_mb(settings: TrainingSettings, catalogue: Catalogue) -> int:
     """Enough for any query, report or model of a run or an audit. Settings past the limits are refused."""
-    # The room for attributes is for the most labels that items can have, so it alone refuses no catalogue.
-    if (needed := _needed_mb(settings.model_copy(update={"item_prior": False}), items)) > MAX_MESSAGE_MB:
+    items, bare = len(catalogue), settings.model_copy(update={"item_prior": False})
+    if (ample := _needed_mb(settings, items)) <= MAX_MESSAGE_MB:
+        return max(ample, LEAST_MESSAGE_MB)
+    needed, fix = _needed_mb(bare, items), "lower --head, --rank or --rounds"
+    # That was room for the most labels that items can have. These may have fewer.
+    if needed <= MAX_MESSAGE_MB and (signal := content_signal(catalogue)):
+        # A vote carries two models.
+        needed += math.ceil(2 * len(pack_arrays(signal.state())) / 2**20)
+        fix = "give the item table fewer columns, or see --no-item-prior"
+    if needed > MAX_MESSAGE_MB:
         raise SettingsError(
-            f"a message could take {needed:,} MiB, over the limit of {MAX_MESSAGE_MB:,}; "
-            "lower --head, --rank or --rounds"
+            f"a message could take {needed:,} MiB, over the limit of {MAX_MESSAGE_MB:,}; {fix}"
         )
-    return min(max(_needed_mb(settings, items), LEAST_MESSAGE_MB), MAX_MESSAGE_MB)
+    return MAX_MESSAGE_MB
 
 
 def _needed_mb(settings: TrainingSettings, items: int) -> int:

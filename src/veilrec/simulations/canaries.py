@@ -76,8 +76,10 @@ class _Adversary:
         parts = [part.reshape(len(part), -1) for part in shape.unflatten((total - known) / unit)]
         # Each round counts by its precision, against the claimed noise and the other canaries.
         noise = round_.release.noise_multiplier**2 * round_.protocol.noise_draws(len(cohort))
-        variance = noise + len(self.scores) / shape.size
+        variance = noise + np.isin(self._canaries.ids, cohort).sum() / shape.size
         for rows in _asked(self._canaries, cohort):
+            # Zero is halfway between a member and none, so canaries compare whichever rounds they were in.
+            self.scores[rows] -= 0.5 / variance
             terms = signatures(self._canaries.users[rows].reseeded(round_.index), shape)
             for term, part in zip(terms, parts, strict=True):
                 other = term.left if shape.square else term.right

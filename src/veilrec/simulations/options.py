@@ -168,8 +168,6 @@ class CanarySettings(CanaryOptions, Settings):
                 "the auditor must plant devices and subtract everyone else's exact sum, "
                 "so it cannot test silos, local noise, dropouts or a defence that filters updates"
             )
-        if self.visits:
-            raise ValueError("the auditor follows each canary through every round; leave out --visits")
         return self
 
 

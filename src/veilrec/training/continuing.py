@@ -12,6 +12,7 @@ from veilrec.errors import SettingsError
 from veilrec.models.base import Model, Trained
 from veilrec.models.validation import preferences
 from veilrec.privacy.accounting import Budget, Release
+from veilrec.privacy.fields import axes_of
 from veilrec.privacy.ledger import Charge, Ledger
 from veilrec.privacy.options import Mechanism
 from veilrec.privacy.private_sum import PrivateSum
@@ -41,6 +42,17 @@ def is_worth_a_job(able: int, enrolled: int, served: Run | None = None) -> bool:
     return able >= max(1, min(WORTH_A_JOB * enrolled, WORTH_A_TREND if has_trend else enrolled))
 
 
+def grown(model: Model, catalogue: Catalogue) -> Model:
+    """Devices are asked only about models of the whole catalogue. Items that one does not know come last."""
+    model = model.on_catalogue(catalogue)
+    newer, padded = len(catalogue) - len(model.popularity), dict[str, Any]()
+    for name, axes in axes_of(type(model)).items():
+        if "items" in axes:
+            widths = [(0, newer * (axis == "items")) for axis in axes]
+            padded[name] = np.pad(getattr(model, name), widths, "constant" if axes[1:] else "minimum")
+    return replace(model, **padded)
+
+
 @dataclass(frozen=True)
 class Earlier:
     """The run that a job follows. `ledger` is the one that all jobs are charged to."""
@@ -63,11 +75,7 @@ class Earlier:
 
         One that started again, from far fewer reports, must be clearly preferred itself.
         """
-        served: Model = self.run.model.on_catalogue(catalogue)
-        # Devices vote only on models of the whole catalogue. Items that this one does not know come last.
-        newer = 0, len(catalogue) - len(served.popularity)
-        padded: Any = {name: np.pad(getattr(served, name), newer, "minimum") for name in served.per_item}
-        served = replace(served, **padded)
+        served = grown(self.run.model, catalogue)
         reports = sum(turnout.accepted for _, turnout in sums.rounds)
         is_thin = (
             not (self.evidence and trained.evidence) and 2 * reports < self.run.result["cost"]["reports"]
