@@ -31,10 +31,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 import psutil
 from accuracy import ndcg, split
 from cluster import Relay, found_federation, free_address
-from common import data_folder, run_command
+from common import data_folder
 from superlink import OFFLINE
 
 import veilrec
@@ -43,6 +44,7 @@ from veilrec.client.connection import Connection, https_client
 from veilrec.crypto.randomness import Randomness
 from veilrec.data.dataset import binary_matrix
 from veilrec.data.load import load
+from veilrec.data.options import DataOptions
 from veilrec.errors import UnreachableError
 from veilrec.models.factors import FactorModel
 from veilrec.models.spectral.counts import ItemCounts, ItemPairs
@@ -399,33 +401,24 @@ def memory(folder, arguments):
 
 
 def accuracy(folder, arguments):
-    test, history, lists = (
-        split(load(data_folder() / arguments.data), folder, 0),
-        folder / "train.csv",
-        folder / "lists.csv",
-    )
-    for name, settings in {
-        "epsilon 4": {"trainer": "spectral"},
-        "no noise": {"trainer": "spectral", "epsilon": "inf", "head": HEAD, "rounds": 1},
-    }.items():
-        released, memory = deploy(folder / name, load(history), arguments.nodes, **settings)
-        made = [
-            subprocess.check_output([*VEILREC, "recommend", device], text=True).splitlines()
-            for device in (folder / name).glob("device-*")
-        ]
-        lists.write_text("\n".join([made[0][0], *(line for own in made for line in own[1:])]))
-        deployed, simulated = ndcg(lists, test), []
-        options = [word for setting, value in settings.items() for word in (f"--{setting}", value)]
+    data = load(data_folder() / arguments.data)
+    (train, test), table = split(data, "split", 0), {"item": data.catalogue.ids} | data.catalogue.attributes
+    train.write_csv(history := folder / "train.csv")
+    pl.DataFrame(table).write_csv(items := folder / "items.csv")
+    held = load(history, DataOptions(items=str(items)))
+    for name, settings in {"epsilon 4": {}, "no noise": {"epsilon": "inf", "head": HEAD, "rounds": 1}}.items():
+        released, memory = deploy(folder / name, held, arguments.nodes, labelled=True, **settings)
+        lists = pl.concat(map(veilrec.deploy.recommend, (folder / name).glob("device-*")))
+        simulated = []
         for _ in range(1 if "epsilon" in settings else 5):
-            run = folder / "simulated"
-            run_command("train", history, "--test", "none", "--out", run, "--overwrite", "--quiet", *options)
-            run_command("recommend", run, "--history", history, "--out", lists, "--quiet")
-            simulated.append(ndcg(lists, test))
+            run = veilrec.train(history, items=items, test="none", sums="direct", workers=1, quiet=True, **settings)
+            simulated.append(ndcg(veilrec.recommend(run, history), test))
         others = " ".join(f"{score:.4f}" for score in sorted(simulated))
         print(
-            f"{name}: NDCG@10 deployed {deployed:.4f}, simulated {others}; "
-            f"{len(released)} rounds of {min(entry['accepted'] for entry in released)} reports in "
-            f"{sum(entry['seconds'] for entry in released):.0f} s; {memory:.0f} MB a node"
+            f"{name}: NDCG@10 deployed {ndcg(lists, test):.4f}, simulated {others}; "
+            f"{len(released)} rounds of up to {max(entry['accepted'] for entry in released)} reports in "
+            f"{sum(entry['seconds'] for entry in released):.0f} s; {memory:.0f} MB a node",
+            flush=True,
         )
 
 

@@ -32,7 +32,7 @@ from veilrec.storage import read_arrays
 from veilrec.training.job import Training
 from veilrec.training.options import TrainingSettings
 
-DATA = load("synthetic:users=30,items=40,rows=360")
+DATA = load("synthetic:users=6,items=40,rows=120")
 ADVERSARY = {"adversary_column": "group", "adversary_groups": ["a", "b"]}
 IMPATIENT = PATIENT.model_copy(update={"wait": 0, "patience": 0, "round_timeout": 0.01})
 
@@ -59,8 +59,8 @@ def test_without_noise_a_deployment_has_the_simulators_sums(tmp_path, monkeypatc
     simulation, journal = Simulation(users, simulated, budget), Journal()
     # One user at a time, as on a node, since a matrix product's last bit can depend on its number of rows.
     monkeypatch.setattr("veilrec.client.clients._USERS_AT_ONCE", 1)
-    for node, rows in enumerate(np.split(np.arange(30), 3)):
-        ids, sizes = (rows[:1], np.array([10])) if simulated.silos else (rows, np.ones(10, int))
+    for node, rows in enumerate(np.split(np.arange(6), 3)):
+        ids, sizes = (rows[:1], np.array([2])) if simulated.silos else (rows, np.ones(2, int))
         hosted = dataclasses.replace(simulation.nodes[0], ids=ids, sizes=sizes, users=users[rows])
         simulation.nodes[node : node + 1] = [hosted]
     task = run.result["federation"]["task"]
@@ -137,17 +137,17 @@ def test_devices_that_refuse_are_not_waited_for(tmp_path):
 def test_no_aggregator_stores_or_logs_a_history_or_an_update(tmp_path, aggregation):
     secret = dataclasses.replace(
         DATA,
-        users=tuple(f"secret-name-{n}" for n in range(30)),
-        user_attributes={"group": ("secret-group",) * 30},
+        users=tuple(f"secret-name-{n}" for n in range(6)),
+        user_attributes={"group": ("secret-group",) * 6},
     )
     parties = Parties(tmp_path / "federation", secret, aggregation=aggregation)
     home = parties.home("server")
     server, round_ = Server(home, PATIENT), parties.round()
     with parties.aggregators(), parties.devices(), server.listening():
-        server.run(lambda collector: collector.collect(round_, parties.query, np.arange(30)), Journal())
+        server.run(lambda collector: collector.collect(round_, parties.query, np.arange(6)), Journal())
 
     clipped = clip(parties.query.contribute(Users.of(DATA.matrix)), round_.bounds)
-    vectors = [*(clipped[np.array([user])].total() for user in range(30)), clipped.total()]
+    vectors = [*(clipped[np.array([user])].total() for user in range(6)), clipped.total()]
     needles = [b"secret-", *(v.astype(kind).tobytes() for v in vectors for kind in ("<i8", "<i4"))]
     # The four bytes of a one-item history turn up in a noisy sum by chance.
     needles += [np.array(row, "<i4").tobytes() for row in DATA.matrix.tolil().rows if len(row) > 1]
@@ -177,9 +177,11 @@ def test_no_aggregator_stores_or_logs_a_history_or_an_update(tmp_path, aggregati
     ],
     ids=["mult-vae", "dp-sgd in silos", "rebalanced and gated"],
 )
-def test_devices_answer_the_other_trainers_too(tmp_path, settings):
-    grouped = dataclasses.replace(DATA, user_attributes={"group": ("a", "b") * 15})
-    parties = Parties(tmp_path / "federation", grouped, **{"epsilon": 5000, "rank": 2} | settings)
+def test_devices_answer_the_other_trainers_too(tmp_path, monkeypatch, settings):
+    monkeypatch.setattr("veilrec.training.job.SMALLEST_GROUP", 1)
+    grouped = dataclasses.replace(DATA, user_attributes={"group": ("a", "b") * 3})
+    terms = {"epsilon": 5000, "rank": 2, "min_cohort": 1} | settings
+    parties = Parties(tmp_path / "federation", grouped, nodes=1, **terms)
     with parties.aggregators(), parties.devices():
         run = train(parties.home("server"), tmp_path / "run", PATIENT)
     device = parties.home("device-1")

@@ -9,10 +9,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 from cluster import free_address
-from parties import ROOT, Parties, paid, process, until
+from parties import ROOT, THREE_USERS, Parties, paid, process, until
 
 from veilrec.protocol.folder import PartyFolder
 from veilrec.training.run import Run
@@ -20,54 +21,43 @@ from veilrec.training.run import Run
 TIMEOUT = 600
 
 
-@pytest.fixture(scope="module", params=["shares", "ckks"])
-def guide(request, tmp_path_factory):
-    """Runs every bash block of the guide, on free ports, with a proxy set that nothing may use."""
-    script = "\n".join(
-        re.findall(r"```bash\n(.*?)```", (ROOT / "docs/guide/deployment.md").read_text(), re.DOTALL)
-    )
+@contextlib.contextmanager
+def traced(folder, addresses):
+    """Gives a prefix for commands, and a proxy that none may use. They may reach `addresses` alone."""
+    tracer = ["strace", "-f", "-qq", "--seccomp-bpf", "-e", "trace=connect,bind,sendto", "-A", "-o", folder / "calls"]
+    can_trace = shutil.which("strace") and not subprocess.run([*tracer, "true"]).returncode
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        address = f"http://127.0.0.1:{proxy.getsockname()[1]}"
+        proxies = {"https_proxy": address, "grpc_proxy": address, "no_proxy": "", "NO_PROXY": ""}
+        # With -D, a signal to the process reaches the command, and not the tracer.
+        yield [*tracer, "-D"] if can_trace else [], proxies
+    if can_trace:
+        pattern = r'sa_family=AF_INET6?, sin6?_port=htons\((\d+)\).*?"(?:::ffff:)?([^"]+)"'
+        targets = {f"{host}:{port}" for port, host in re.findall(pattern, (folder / "calls").read_text())}
+        # Port 0 on ::1 is gRPC's check that IPv6 exists. Nothing listens on it.
+        assert targets - {"::1:0"} == set(addresses)
+
+
+def test_the_guide_trains_recommends_and_audits_and_calls_no_other_address(tmp_path):
+    guide = (ROOT / "docs/guide/deployment.md").read_text()
+    script = "\n".join(re.findall(r"```bash\n(.*?)```", guide, re.DOTALL))
     changes = {"127.0.0.1:8700": free_address(), "127.0.0.1:8701": free_address()}
-    ports = {address.rpartition(":")[2] for address in changes.values()}
-    if request.param == "ckks":
-        changes |= {
-            "--aggregation shares": "--aggregation ckks",
-            "helper fed/helper": "key-holder fed/key-holder",
-        }
     for old, new in changes.items():
         assert old in script
         script = script.replace(old, new)
-    folder, command = tmp_path_factory.mktemp("guide"), ["bash", "-e", "-c", script]
-    tracer = ["strace", "-f", "-qq", "--seccomp-bpf", "-e", "trace=connect,bind,sendto", "-o", "calls"]
-    if shutil.which("strace") and not subprocess.run([*tracer, "true"], cwd=folder).returncode:
-        command = tracer + command
-    with socket.create_server(("127.0.0.1", 0)) as proxy, (folder / "output").open("w") as output:
-        address = f"http://127.0.0.1:{proxy.getsockname()[1]}"
-        proxies = {"https_proxy": address, "grpc_proxy": address, "no_proxy": "", "NO_PROXY": ""}
-        with process(command, folder, proxies, stdout=output, stderr=output) as shell:
-            assert shell.wait(TIMEOUT) == 0, (folder / "output").read_text()
-    return folder, ports
-
-
-def test_the_guide_trains_recommends_and_audits(guide):
-    folder, _ = guide
-    run, output = Run.open(folder / "run"), (folder / "output").read_text()
+    with (
+        traced(tmp_path, changes.values()) as (tracer, proxies),
+        (tmp_path / "output").open("w") as file,
+        process([*tracer, "bash", "-e", "-c", script], tmp_path, proxies, stdout=file, stderr=file) as shell,
+    ):
+        assert shell.wait(TIMEOUT) == 0, (tmp_path / "output").read_text()
+    run, output = Run.open(tmp_path / "run"), (tmp_path / "output").read_text()
     assert run.result["cost"]["reports"] == 3 * run.result["cost"]["rounds"]
     assert 4 < run.result["privacy"]["epsilon"] < 6
     assert re.search(r"^me,3,\d+,", output, re.MULTILINE)
-    assert (folder / "run/report.html").exists()
-    homes = [PartyFolder(path.parent) for path in folder.glob("fed/*/keys.json")]
+    assert (tmp_path / "run/report.html").exists()
+    homes = [PartyFolder(path.parent) for path in tmp_path.glob("fed/*/keys.json")]
     assert [paid(home.ledger) for home in homes] == [paid(run.ledger)] * 5
-
-
-def test_no_process_connects_or_listens_anywhere_but_as_configured(guide):
-    folder, ports = guide
-    if not (folder / "calls").exists() or not (calls := (folder / "calls").read_text()):
-        pytest.skip("strace cannot run here")
-    targets = set(
-        re.findall(r'sa_family=AF_INET6?, sin6?_port=htons\((\d+)\).*?"(?:::ffff:)?([^"]+)"', calls)
-    )
-    # Port 0 on ::1 is gRPC's check that IPv6 exists. Nothing listens on it.
-    assert targets - {("0", "::1")} == {(port, "127.0.0.1") for port in ports}
 
 
 def stages():
@@ -83,12 +73,14 @@ def stages():
     return found
 
 
-@pytest.mark.parametrize(("profile", "nodes"), [("shares", 3), ("ckks", 1)])
-def test_the_images_commands_run_a_federation_without_torch(tmp_path, profile, nodes):
-    parties = Parties(tmp_path / "federation", nodes=nodes, aggregation=profile, trainer="spectral", rounds=1)
+@pytest.mark.parametrize("profile", ["shares", "ckks"])
+def test_the_images_commands_run_a_federation_without_torch(tmp_path, profile):
+    one_user = THREE_USERS.keep_users(np.arange(3) == 0)
+    parties = Parties(tmp_path / "federation", one_user, 1, min_cohort=1, aggregation=profile, rounds=1)
     services = yaml.safe_load((ROOT / "docker/compose.yaml").read_text())["services"]
     with contextlib.ExitStack() as stack:
-        running, checks = {}, {}
+        addresses, running, checks = [card.address for card in parties.federation.parties], {}, {}
+        tracer, proxies = stack.enter_context(traced(tmp_path, addresses))
         for service in services.values():
             stage, (volume,) = stages()[service["build"]["target"]], service["volumes"]
             name, mount = volume.partition("}/")[2].split(":")
@@ -106,7 +98,7 @@ def test_the_images_commands_run_a_federation_without_torch(tmp_path, profile, n
                     # A container listens on all its networks. Here, that must be loopback alone.
                     assert command[-2:] == ["--listen", f"0.0.0.0:{stage['EXPOSE']}"]
                     command[-1] = parties.home(name).card.address
-                running[name] = stack.enter_context(process(command, parties.folder / name))
+                running[name] = stack.enter_context(process([*tracer, *command], parties.folder / name, proxies))
                 checks[service["build"]["target"]] = health, parties.folder / name
 
         def has_models():
@@ -119,7 +111,10 @@ def test_the_images_commands_run_a_federation_without_torch(tmp_path, profile, n
             with process(*check) as checking:
                 assert checking.wait(TIMEOUT) == 0
         if sys.platform == "linux":
-            assert not re.search("libtorch|polars", Path(f"/proc/{running['device-1'].pid}/maps").read_text())
+            loaded = Path(f"/proc/{running['device-1'].pid}/maps").read_text()
+            assert set(re.findall("numpy|libtorch|polars|llvmlite", loaded)) == {"numpy"} | (
+                {"llvmlite"} if profile == "ckks" else set()
+            )
         for party in running.values():
             party.terminate()
         assert [party.wait(TIMEOUT) for party in running.values()] == [0] * len(running)

@@ -17,5 +17,5 @@ def test_flwr_run_trains_the_model_that_the_simulator_does(tmp_path):
     settings, out = tmp_path / "settings.toml", tmp_path / "run"
     settings.write_text("seed = 1\nepsilon = 16\nrounds = 1")
     print(flwr_run(APP, "num-supernodes=2 init-args-num-cpus=2", data=DATA, out=out, settings=settings))
-    ours = veilrec.train(DATA, config=settings, quiet=True)
+    ours = veilrec.train(DATA, config=settings, sums="direct", workers=1, quiet=True)
     assert pack_arrays(veilrec.load(out).model.state()) == pack_arrays(ours.model.state())
