@@ -365,13 +365,13 @@ def slow_link(folder, arguments):
 
 def memory(folder, arguments):
     """With so little noise, a few users get the rounds and the sizes of a large federation."""
-    data = load("synthetic:users=20,items=4000,rows=6000")
-    for name, settings in {"pairs": {"head": 1200, "rounds": 2}, "groups": {}}.items():
+    for name, (rows, settings) in {"pairs": (30_000, {"head": 1200}), "groups": (4000, {"rank": 64})}.items():
+        data = load(f"synthetic:users=220,items=4000,rows={rows}")
         home = folder / name
-        found_federation(home, data, 1, labelled=True, epsilon=5000, reply_jitter=0.1, **settings)
+        found_federation(home, data, 1, labelled=True, epsilon=200, rounds=1, **settings)
         veilrec.deploy.invite(home, home / "invitation.json")
         commands = [
-            [*VEILREC, "server", home / "server", "--out", home / "run", "--target", 21, "--stay"],
+            [*VEILREC, "server", home / "server", "--out", home / "run", "--target", 221, "--stay"],
             [*VEILREC, "helper", home / "helper"],
             [*VEILREC, "client", home / "device-1"],
         ]
@@ -406,12 +406,17 @@ def accuracy(folder, arguments):
     train.write_csv(history := folder / "train.csv")
     pl.DataFrame(table).write_csv(items := folder / "items.csv")
     held = load(history, DataOptions(items=str(items)))
-    for name, settings in {"epsilon 4": {}, "no noise": {"epsilon": "inf", "head": HEAD, "rounds": 1}}.items():
+    for name, settings in {
+        "epsilon 4": {},
+        "no noise": {"epsilon": "inf", "head": HEAD, "rounds": 1},
+    }.items():
         released, memory = deploy(folder / name, held, arguments.nodes, labelled=True, **settings)
         lists = pl.concat(map(veilrec.deploy.recommend, (folder / name).glob("device-*")))
         simulated = []
         for _ in range(1 if "epsilon" in settings else 5):
-            run = veilrec.train(history, items=items, test="none", sums="direct", workers=1, quiet=True, **settings)
+            run = veilrec.train(
+                history, items=items, test="none", sums="direct", workers=1, quiet=True, **settings
+            )
             simulated.append(ndcg(veilrec.recommend(run, history), test))
         others = " ".join(f"{score:.4f}" for score in sorted(simulated))
         print(

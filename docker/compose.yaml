@@ -23,7 +23,7 @@ x-device: &device
   profiles: [devices]
   # A device that has withdrawn stays stopped.
   restart: on-failure
-  command: [client, ., --server, "server:8700"]
+  command: client . --server server:8700
   networks: [devices]
   depends_on:
     server: { condition: service_healthy }
@@ -32,7 +32,7 @@ services:
   server:
     <<: *party
     build: { context: .., dockerfile: docker/Dockerfile, target: server }
-    command: [server, ., --out, runs, --every, "${VEILREC_EVERY_DAYS:-30}", --listen, "0.0.0.0:8700"]
+    command: server . --out runs --every ${VEILREC_EVERY_DAYS:-30} ${VEILREC_OPTIONS:-} --listen 0.0.0.0:8700
     healthcheck:
       <<: *health
       test: [CMD, veilrec, deploy, health, ., --listen, "127.0.0.1:8700"]

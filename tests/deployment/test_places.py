@@ -1,5 +1,9 @@
-"""One user's presence in a node's store changes nothing for the others (docs/reference/proofs.md)."""
+"""One user's presence in a node's store changes nothing for the others (docs/reference/proofs.md).
 
+Nor does it matter whether the node compiles its kernels.
+"""
+
+import itertools
 import math
 import shutil
 from collections import Counter
@@ -12,6 +16,8 @@ from parties import Parties
 from scipy.sparse import csr_array
 from scipy.stats import chisquare
 
+from veilrec import jit
+from veilrec.client.clients import Clients
 from veilrec.client.reporting import DeviceClients
 from veilrec.client.screening import Screen
 from veilrec.client.store import Store
@@ -22,11 +28,13 @@ from veilrec.evaluation.options import LimitOptions
 from veilrec.evaluation.plan import AuditPlan
 from veilrec.evaluation.private import private_audit
 from veilrec.models.blend import queries as blend
+from veilrec.models.blend.model import decayed_likes
+from veilrec.models.blend.signals import Part, Signal
 from veilrec.models.gradient.erasure import GroupCovariances, GroupMoments
 from veilrec.options import parse
 from veilrec.privacy.accounting import Budget, Release
 from veilrec.privacy.ledger import Ledger
-from veilrec.privacy.private_sum import PrivateSum, Turnout
+from veilrec.privacy.private_sum import NoRounds, PrivateSum, Turnout
 from veilrec.privacy.query import SiloTraining
 from veilrec.privacy.users import Users
 from veilrec.protocol.folder import PartyFolder
@@ -196,3 +204,34 @@ def test_devices_for_one_user_do_not_share_a_seed(tmp_path):
         store.erase()
         store.add(replace(parties.data.keep_users(np.arange(3) == 0), users=("me",)))
     assert len({int(store.users().seeds[0]) for store in stores}) == 3
+
+
+def test_a_device_without_numba_makes_the_same_share_for_every_kind_of_query(tmp_path, queries, monkeypatch):
+    monkeypatch.setattr(jit, "_MOST_LANES", 7)
+    protocol = Parties(tmp_path / "federation", nodes=1).federation.protocol
+    sums = PrivateSum(NoRounds(np.ones(1, int)), protocol, Ledger(Budget(4, 1e-7)))
+    one, users = np.ones(1, int), Users.from_dataset(_ALL)[np.arange(1)]
+    clients = Clients(one, one, users, protocol, Randomness.seeded(0))
+    for (kind, query), cohort in itertools.product(queries.items(), (100, 10**6)):
+        if not isinstance(query, SiloTraining):
+            round_ = sums._plan(query.shape, Release(name="x", noise_multiplier=1), cohort)
+            with jit.interpreting():
+                (interpreted,) = clients.reports(round_, query, b"", [1])
+            assert interpreted.body == clients.reports(round_, query, b"", [1])[0].body, kind
+
+
+def test_a_signal_gives_the_same_scores_and_features_without_numba(monkeypatch):
+    monkeypatch.setattr(jit, "_MOST_LANES", 7)
+    rng, starts = np.random.default_rng(0), np.array([0, 20])
+    labels = csr_array(rng.random((60, 300)) * (rng.random((60, 300)) < 0.03))
+    signal = Signal.of("x", rng.permutation(70)[:60], 0.5, Part.of(labels), Part.of(rng.normal(size=(60, 9))))
+    rows, moments = rng.permutation(60)[:20], rng.integers(0, 9, 20).astype(float)
+
+    def work():
+        scores, inputs = np.zeros((1, 70), np.float32), decayed_likes(starts, moments, np.array([1, 0.8]))
+        signal.add_scores(scores, starts, rows, inputs, np.ones(2, np.float32))
+        return np.append(scores, signal.features(starts, rows, inputs, np.arange(-1, 40)[None]))
+
+    with jit.interpreting():
+        interpreted = work()
+    np.testing.assert_allclose(interpreted, work(), rtol=1e-4, atol=1e-4)

@@ -24,7 +24,17 @@ TIMEOUT = 600
 @contextlib.contextmanager
 def traced(folder, addresses):
     """Gives a prefix for commands, and a proxy that none may use. They may reach `addresses` alone."""
-    tracer = ["strace", "-f", "-qq", "--seccomp-bpf", "-e", "trace=connect,bind,sendto", "-A", "-o", folder / "calls"]
+    tracer = [
+        "strace",
+        "-f",
+        "-qq",
+        "--seccomp-bpf",
+        "-e",
+        "trace=connect,bind,sendto",
+        "-A",
+        "-o",
+        folder / "calls",
+    ]
     can_trace = shutil.which("strace") and not subprocess.run([*tracer, "true"]).returncode
     with socket.create_server(("127.0.0.1", 0)) as proxy:
         address = f"http://127.0.0.1:{proxy.getsockname()[1]}"
@@ -88,17 +98,17 @@ def test_the_images_commands_run_a_federation_without_torch(tmp_path, profile):
             assert (stage["USER"], stage["WORKDIR"]) == ("10001:10001", mount)
             assert service["healthcheck"]["test"] == ["CMD", *health]
             if (parties.folder / name).exists():
-                words = service.get("command", json.loads(stage["CMD"]))
-                command = json.loads(stage["ENTRYPOINT"]) + [
-                    re.sub(r"\$\{\w+:-(.*)}", r"\1", w) for w in words
-                ]
+                words = re.sub(r"\$\{\w+:-(.*?)}", r"\1", service.get("command", "")).split()
+                command = json.loads(stage["ENTRYPOINT"]) + (words or json.loads(stage["CMD"]))
                 here = dict.fromkeys(["server:8700", "127.0.0.1:8700"], parties.federation.server.address)
                 command, health = ([here.get(word, word) for word in own] for own in (command, health))
                 if "EXPOSE" in stage:
                     # A container listens on all its networks. Here, that must be loopback alone.
                     assert command[-2:] == ["--listen", f"0.0.0.0:{stage['EXPOSE']}"]
                     command[-1] = parties.home(name).card.address
-                running[name] = stack.enter_context(process([*tracer, *command], parties.folder / name, proxies))
+                running[name] = stack.enter_context(
+                    process([*tracer, *command], parties.folder / name, proxies)
+                )
                 checks[service["build"]["target"]] = health, parties.folder / name
 
         def has_models():

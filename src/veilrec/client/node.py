@@ -28,6 +28,8 @@ _LEAST_PAUSE, _LONGEST_PAUSE = 0.2, 10.0
 _NODE, _ROUTE = 2, "route.json"
 # Of the reports that a host holds in memory at once.
 _BATCH_BYTES = 8 << 20
+# In units of reply_jitter. It covers the uncompiled work on a history that has every item.
+_HOLD_AN_ITEM = 1 / 8000
 
 
 @dataclass
@@ -256,6 +258,7 @@ class Participant:
         federation = self.folder.federation
         users = self.folder.keys.users if federation.protocol.silos else clients
         seconds = hold_seconds(round_, users, len(federation.items), federation.reply_jitter)
+        seconds += self.store.is_interpreted * _HOLD_AN_ITEM * len(federation.items) * federation.reply_jitter
         return leaving_on_time(seconds, lambda at: self.folder.log("overran", round=round_.key, seconds=at))
 
     def _make(self, round_: Round, request: Request) -> str | None:

@@ -96,6 +96,7 @@ CONTACT = "last-contact"
 """A file that is touched whenever the server has answered."""
 
 
+_MOST_INTERPRETED_ITEMS = 200_000
 _NO_PERIOD = -1
 _EVENT = np.dtype([("item", "<i4"), ("period", "<i4"), ("liked", "u1"), ("time", "<f8"), ("rating", "<f4")])
 CLOCK_SECONDS = 1e8, 1e10
@@ -189,10 +190,15 @@ class Store:
             self._screen = self.home.federation.head, Screen.of(self.home.federation)
         return self._screen[1]
 
+    @property
+    def is_interpreted(self) -> bool:
+        """One user's work is too little to be worth a compiler's memory, unless it is encrypted or vast."""
+        federation = self.home.federation
+        is_small = self.home.keys.users == 1 and len(federation.items) <= _MOST_INTERPRETED_ITEMS
+        return is_small and federation.protocol.aggregation != "ckks"
+
     def computing(self) -> AbstractContextManager[None]:
-        """One user's work is too little to be worth a compiler's memory, unless it is encrypted."""
-        is_small = self.home.keys.users == 1 and self.home.federation.protocol.aggregation != "ckks"
-        return interpreting() if is_small else nullcontext()
+        return interpreting() if self.is_interpreted else nullcontext()
 
     def read(self, source: Any, options: DataOptions, time: float | None = None) -> Dataset:
         """A history for `add`, with the items that the catalogue lacks. `time` is that of all its likes."""

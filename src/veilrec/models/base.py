@@ -31,8 +31,6 @@ class Model(ABC):
     """
 
     kind: ClassVar[str]
-    per_item: ClassVar[tuple[str, ...]] = ("popularity",)
-    """The fields that have a value for each item."""
 
     popularity: Annotated[np.ndarray, reals("items")]
 
