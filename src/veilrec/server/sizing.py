@@ -5,7 +5,7 @@ import math
 from veilrec.client.screening import Screen
 from veilrec.data.dataset import Catalogue
 from veilrec.errors import RefusedError, SettingsError
-from veilrec.models.blend.content import content_signal
+from veilrec.models.blend.content import SIGNALS
 from veilrec.models.registry import trainer_for
 from veilrec.privacy.accounting import Budget, default_delta
 from veilrec.privacy.contribution import BLOCKS, MAX_ENTRIES
@@ -39,9 +39,10 @@ def message_mb(settings: TrainingSettings, catalogue: Catalogue) -> int:
         return max(ample, LEAST_MESSAGE_MB)
     needed, fix = _needed_mb(bare, items), "lower --head, --rank or --rounds"
     # That was room for the most labels that items can have. These may have fewer.
-    if needed <= MAX_MESSAGE_MB and (signal := content_signal(catalogue)):
+    if needed <= MAX_MESSAGE_MB:
+        signals = [own.state() for make in SIGNALS.values() if (own := make(catalogue))]
         # A vote carries two models.
-        needed += math.ceil(2 * len(pack_arrays(signal.state())) / 2**20)
+        needed += math.ceil(2 * len(pack_arrays({"signals": signals})) / 2**20)
         fix = "give the item table fewer columns, or see --no-item-prior"
     if needed > MAX_MESSAGE_MB:
         raise SettingsError(

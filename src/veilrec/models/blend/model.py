@@ -39,7 +39,6 @@ class Blend(Model):
     """
 
     kind: ClassVar[str] = "blend"
-    per_item = "popularity", "bias"
 
     bias: Annotated[np.ndarray, reals("items")]
     signals: Annotated[Sequence[Annotated[dict[str, Any], record(Signal)]], Field(max_length=_MOST_SIGNALS)]
