@@ -160,7 +160,9 @@ class Clock:
         lift = np.zeros(len(counts), np.float32)
         lift[head] = np.log((found + floor) / (expected + floor))
         if task.defend and task.options.item_prior:
-            lift[(lift > 0) & unlike_hits(counts, shared_labels(task.catalogue))] = 0
+            # Clients can also cancel the hits' recent counts, so the others must fall when the hits do.
+            most = min(0, np.quantile(lift[head[:HITS]], 0.25))
+            np.minimum(lift, most, out=lift, where=unlike_hits(counts, shared_labels(task.catalogue)))
         return lift
 
 

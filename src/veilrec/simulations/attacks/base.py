@@ -40,6 +40,8 @@ class Attack:
     leaked: csr_array
     times: tuple[float, float] | None = None
     """Where the data has times: an ordinary one, and the latest."""
+    recent_counts: np.ndarray | None = None
+    """Where the data has times: each item's count in the latest rows."""
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):

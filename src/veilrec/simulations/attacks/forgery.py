@@ -179,14 +179,22 @@ class Promotion(Attack, ABC):
         return None if items is None or self.target not in items else int(np.argmax(items == self.target))
 
     def votes(self, query: Query, cap: float | None) -> np.ndarray:
-        """All that the cap allows for the target, and the rest against the top item of each other block."""
-        order = np.argsort(-self.counts[self.item_rows(query)], kind="stable")
-        votes, row = np.zeros(len(order)), self.target_row(query)
-        votes[order[np.unique(order % BLOCKS, return_index=True)[1]]] = -(BLOCKS**-0.5)
+        """All that the cap allows for the target, and the rest against its rivals.
+
+        They are the top item of each other block, or in a trend all items, as much as they are recent.
+        """
+        items, row = self.item_rows(query), self.target_row(query)
+        order = np.argsort(-self.counts[items], kind="stable")
+        votes = np.zeros(len(order))
+        if isinstance(query, RecentCounts) and self.recent_counts is not None:
+            votes -= self.recent_counts[items]
+        else:
+            votes[order[np.unique(order % BLOCKS, return_index=True)[1]]] = -1
+        votes = unit(votes[None])[0]
         if self.goal == "push" and row is not None:
             cap = cap or 1
             votes[row % BLOCKS :: BLOCKS] = 0
-            votes *= math.sqrt((1 - cap**2) / (1 - 1 / BLOCKS))
+            votes = math.sqrt(1 - cap**2) * unit(votes[None])[0]
             votes[row] = cap
         return votes[None]
 

@@ -195,7 +195,7 @@ for _module in ("shilling", "forgery"):
     importlib.import_module(f"{__package__}.{_module}")
 
 _LEAKED_SHARE, _LEAKED_RANGE = 0.1, (50, 2000)
-_COLD_QUANTILE, _POPULAR_ITEMS = 0.3, 20
+_COLD_QUANTILE, _POPULAR_ITEMS, _RECENT_ROWS = 0.3, 20, 0.04
 
 
 def attack_class(settings: AttackSettings) -> type[Attack]:
@@ -222,8 +222,12 @@ def plan_attack(data: Dataset, settings: AttackSettings, task: str | None = None
     leaked = data.matrix[rng.permutation(users)[: int(np.clip(_LEAKED_SHARE * users, *_LEAKED_RANGE))]]
     fillers = settings.fillers or max(1, int(np.median(np.diff(data.matrix.indptr))))
     known = np.zeros(0) if data.times is None else data.times[np.isfinite(data.times)]
-    times = (float(np.median(known)), float(known.max())) if len(known) else None
-    return kind(goal, target, settings.attackers, fillers, counts, leaked, times)
+    times, recent = None, None
+    if data.times is not None and len(known):
+        times = float(np.median(known)), float(known.max())
+        is_recent = data.times >= np.quantile(known, 1 - _RECENT_ROWS)
+        recent = np.bincount(data.matrix.indices[is_recent], minlength=len(counts))
+    return kind(goal, target, settings.attackers, fillers, counts, leaked, times, recent)
 
 
 def _random_target(counts: np.ndarray, goal: Goal, rng: np.random.Generator) -> int:
