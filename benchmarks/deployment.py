@@ -75,7 +75,7 @@ for _ in range(3000):
             device.add(liked)
         if device.sync_in_background().result().new_model:
             break
-    time.sleep(0.2)
+    time.sleep(1)
 device.recommend(explain=True)
 peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM"))
 print(f"Peak: {int(peak.split()[1]) * 1024 / 1e6:.0f} MB")
@@ -365,13 +365,16 @@ def slow_link(folder, arguments):
 
 def memory(folder, arguments):
     """With so little noise, a few users get the rounds and the sizes of a large federation."""
-    for name, (rows, settings) in {"pairs": (30_000, {"head": 1200}), "groups": (4000, {"rank": 64})}.items():
-        data = load(f"synthetic:users=220,items=4000,rows={rows}")
+    for name, users, rows, settings in (
+        ("pairs", 10, 3000, {"head": 1200, "epsilon": 5000}),
+        ("groups", 200, 4000, {"rank": 64, "epsilon": 200}),
+    ):
+        data = load(f"synthetic:users={users},items=4000,rows={rows}")
         home = folder / name
-        found_federation(home, data, 1, labelled=True, epsilon=200, rounds=1, **settings)
+        found_federation(home, data, 1, labelled=True, rounds=1, **settings)
         veilrec.deploy.invite(home, home / "invitation.json")
         commands = [
-            [*VEILREC, "server", home / "server", "--out", home / "run", "--target", 221, "--stay"],
+            [*VEILREC, "server", home / "server", "--out", home / "run", "--target", users + 1, "--stay"],
             [*VEILREC, "helper", home / "helper"],
             [*VEILREC, "client", home / "device-1"],
         ]
@@ -397,6 +400,7 @@ def memory(folder, arguments):
         print(
             f"Reports of up to {largest / 1e6:.1f} MB, {len(log.read('overran'))} late. {ended.stdout}",
             end="",
+            flush=True,
         )
 
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import polars as pl
 
     from veilrec.api import keywords
-    from veilrec.client.node import Synced
+    from veilrec.client.node import Participant, Synced
     from veilrec.client.store import Store
     from veilrec.protocol.folder import PartyFolder
     from veilrec.server.status import Status
@@ -121,9 +121,7 @@ class Device:
         Args:
             defer: Make the report now and send it at the next sync, so that no timing depends on the work.
         """
-        from veilrec.client.node import Participant
-
-        return Participant(self._home()).sync(*self._route, defer=defer)
+        return self._participant.sync(*self._route, defer=defer)
 
     def sync_in_background(self, *, defer: bool = False) -> Future[Synced]:
         """`sync` on a thread of its own. Returns at once, and several calls take turns."""
@@ -146,6 +144,8 @@ class Device:
         if everything == (user is not None):
             raise SettingsError("say what to erase: --all (everything=True), or --user with one user's id")
         self._store.erase(user)
+        # It holds the history that it last read.
+        vars(self).pop("_participant", None)
 
     def withdraw(self) -> None:
         """Stop taking part. No further report is sent, and `sync` is refused."""
@@ -167,6 +167,13 @@ class Device:
 
         self._opened.home.take(Terms())
         return self._opened
+
+    @functools.cached_property
+    def _participant(self) -> Participant:
+        """Each holds the catalogue, and one for each sync would pile up until they are collected."""
+        from veilrec.client.node import Participant
+
+        return Participant(self._home())
 
     @functools.cached_property
     def _thread(self) -> ThreadPoolExecutor:
