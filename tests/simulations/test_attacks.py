@@ -76,15 +76,15 @@ def timed(users_return):
     return replace(data, times=1.7e9 + 3e7 * visits + rng.random(data.matrix.nnz))
 
 
-def adaptive(data, **settings):
-    settings = AttackSettings(attack="adaptive", **{"sums": "direct", "seed": 0, "workers": 1} | settings)
+def attacked(data, name, **settings):
+    settings = AttackSettings(attack=name, **{"sums": "direct", "seed": 0, "workers": 1} | settings)
     attack = plan_attack(data, settings)
     return under_attack(Split(data, None), settings, attack).run(), attack.target
 
 
 @pytest.mark.parametrize(("goal", "users_return"), [("push", False), ("degrade", True)])
 def test_the_adaptive_attack_is_accepted_in_every_round_but_starts_no_trend(goal, users_return):
-    outcome = adaptive(timed(users_return), goal=goal)[0]
+    outcome = attacked(timed(users_return), "adaptive", goal=goal)[0]
     assert outcome.trained.choices["trend"] == users_return
     assert "group lift" in outcome.trained.choices["weights"]
     assert not any(turnout.rejected for turnout in outcome.turnouts)
@@ -105,9 +105,15 @@ def test_a_forged_trend_does_not_lift_an_item_that_is_unlike_the_hits():
     years = np.where(np.argsort(np.argsort(-data.matrix.sum(0))) < 30, "new", "old")
     data = replace(data, catalogue=replace(data.catalogue, attributes={"year": tuple(years.tolist())}))
     for item_prior in (True, False):
-        outcome, target = adaptive(data, attackers=0.02, item_prior=item_prior)
+        outcome, target = attacked(data, "love-hate", attackers=0.02, item_prior=item_prior)
         model = outcome.trained.model
         assert (model.bias[target] > np.log(model.popularity[target]) + 0.01) != item_prior
+
+
+def test_a_cancelled_trend_is_not_followed():
+    released = SimpleNamespace(parts=[np.r_[np.full(20, -1.0), 50]], noise_std=1.0)
+    task = SimpleNamespace(sums=lambda *_: released, defend=True, options=SimpleNamespace(item_prior=False))
+    assert not Clock(1, 1, 0).trend(task, np.ones(21), 1.0, 0.3).any()
 
 
 def test_attributes_hold_back_a_trend_only_where_they_tell_the_hits():

@@ -155,9 +155,12 @@ class Clock:
         span = max(self.now - self.away, 1e-9)
         query = RecentCounts(head, self.now, span, min(cap, TREND_CAP) if task.defend else None)
         released = task.sums(query, share)
+        lift = np.zeros(len(counts), np.float32)
+        if task.defend and released.parts[0][:HITS].sum() < 0:
+            # Negative reports have cancelled the trend, and what is left would rank worse than popularity.
+            return lift
         found = denoised(released.parts[0], released.noise_std, counts[head])
         expected, floor = counts[head] * found.sum() / counts[head].sum(), 0.1 * (released.noise_std + 1)
-        lift = np.zeros(len(counts), np.float32)
         lift[head] = np.log((found + floor) / (expected + floor))
         if task.defend and task.options.item_prior:
             # Clients can also cancel the hits' recent counts, so the others must fall when the hits do.
