@@ -213,6 +213,7 @@ def _product(left: Rows, right: np.ndarray) -> np.ndarray:
 
 def _gram(rows: Rows) -> np.ndarray:
     """Correct above the diagonal."""
+    rows = rows.astype(float, copy=False)
     if isinstance(rows, np.ndarray) or rows.nnz > _DENSE_GRAM_ABOVE * rows.shape[0] * rows.shape[1]:
         rows = _dense(rows)
         return rows.T @ rows
@@ -245,9 +246,10 @@ def _energy(shape: Shape, lefts: Sequence[Rows], right_energies: Sequence[np.nda
 
 
 def _truncated(rows: Rows, scale: np.ndarray) -> Rows:
-    values = _scale_and_truncate(*_entries(rows), scale)
     if isinstance(rows, np.ndarray):
-        return values.reshape(rows.shape)
+        return _scale_and_truncate(*_entries(rows), scale, np.empty(rows.size)).reshape(rows.shape)
+    # float32 holds every whole number within a bound, in half the memory.
+    values = _scale_and_truncate(*_entries(rows), scale, np.empty_like(rows.data))
     return csr_array((values, rows.indices, rows.indptr), rows.shape)
 
 
@@ -273,9 +275,8 @@ def _block_energy(
 
 @kernel
 def _scale_and_truncate(
-    values: np.ndarray, starts: np.ndarray, columns: np.ndarray | None, scale: np.ndarray
+    values: np.ndarray, starts: np.ndarray, columns: np.ndarray | None, scale: np.ndarray, whole: np.ndarray
 ) -> np.ndarray:
-    whole = np.empty(len(values))
     blocks = scale.shape[1]
     for user in range(len(scale)):
         own, out = values[starts[user] : starts[user + 1]], whole[starts[user] : starts[user + 1]]
