@@ -135,6 +135,8 @@ def test_item_knn_follows_its_formula(split):
     fit = METHODS["item-knn"].prepare(split.train, 0)
     assert fit(500, 0.2, 0.5).weights.toarray() == pytest.approx(similarity, abs=1e-5)
     assert fit(5, 0.2, 0.5).weights.sum(1) == pytest.approx(np.sort(similarity)[:, -5:].sum(1), abs=1e-5)
+    by_target = fit(5, 0.2, 0.5, by_target=1).weights.sum(0)
+    assert by_target == pytest.approx(np.sort(similarity, 0)[-5:].sum(0), abs=1e-5)
 
 
 def test_decay_finds_the_end_of_a_walk_that_goes_on():

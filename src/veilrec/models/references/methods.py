@@ -53,6 +53,7 @@ class Method:
 
 
 _KNN = {
+    "by_target": (1, 0),
     "item_damping": (0.5, 0.35, 0.2, 0.1, 0.0),
     "user_damping": (0.0, 0.5, 1.0),
     "neighbours": (500, 150, 50, 15, 5),

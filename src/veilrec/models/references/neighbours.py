@@ -43,11 +43,14 @@ def item_knn(data: Dataset, seed: int) -> Fit:
     """ItemKNN (Deshpande and Karypis 2004), with the damping of RP3beta (Paudel et al. 2017)."""
     counts, nearest = item_counts(data), lru_cache(1)(lambda *own: nearest_items(data.matrix, *own))
 
-    def fit(neighbours: float, item_damping: float, user_damping: float, decay: float = 1) -> ItemKnn:
-        weights = nearest(item_damping, user_damping).copy()
+    def fit(
+        neighbours: float, item_damping: float, user_damping: float, by_target: float = 0, decay: float = 1
+    ) -> ItemKnn:
+        """With `by_target`, the item that is scored chooses its neighbours, not the one in the history."""
+        weights = nearest(1 - item_damping if by_target else item_damping, user_damping).copy()
         weights.data[_ranks(weights) >= neighbours] = 0
         weights.eliminate_zeros()
-        return ItemKnn(counts, weights, decay)
+        return ItemKnn(counts, weights.T.tocsr() if by_target else weights, decay)
 
     return fit
 
