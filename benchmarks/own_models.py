@@ -29,6 +29,12 @@ SPLITS = {"fedmf": "random", "fedncf": "random", "sasrec": "time"}
 COMMON = {"sums": "direct", "workers": 1, "public_catalogue": True, "quiet": True}
 # The federated rounds, and the central epochs.
 LENGTHS = {"fedmf": (60, 24), "fedncf": (60, 24), "sasrec": (100, 30)}
+# The examples' own defaults suit a private run. With no noise, both sides can learn more numbers.
+SETTINGS = {
+    "fedmf": {"rank": 32, "train_negatives": 4},
+    "fedncf": {"rank": 16},
+    "sasrec": {"rank": 32, "learning_rate": 0.01},
+}
 USERS_A_STEP, RATE = 64, 0.01
 
 
@@ -84,7 +90,10 @@ def main(name="ml-100k", *models):
     data = load(data_folder() / name)
     for model in (own for own in models or SPLITS if own in SPLITS):
         plugins.load(EXAMPLES / f"{model}.py")
-        own, start = {"model": model, "split": SPLITS[model], "seed": 1}, time.process_time()
+        own, start = (
+            {"model": model, "split": SPLITS[model], "seed": 1} | SETTINGS[model],
+            time.process_time(),
+        )
         rounds, epochs = LENGTHS[model]
         run = veilrec.train(data, epsilon=np.inf, defense="none", rounds=rounds, **own, **COMMON)
         ours, seconds, settings = run.result["metrics"], time.process_time() - start, Settings(**own)
@@ -97,8 +106,10 @@ def main(name="ml-100k", *models):
         )
     if not models or "start" in models:
         for trainer in ("blend", "blend-sgd"):
-            runs = [veilrec.train(data, epsilon=4, trainer=trainer, seed=seed, **COMMON) for seed in range(3)]
-            print(f"{trainer:10}", *(f"{run.result['metrics']['ndcg@10']:.4f}" for run in runs))
+            own = {"epsilon": 4, "trainer": trainer, "split": "last" if name == "beauty" else "random"}
+            runs = [veilrec.train(data, seed=seed, **own, **COMMON) for seed in range(3)]
+            found = [run.result["metrics"]["ndcg@10"] for run in runs]
+            print(f"{trainer:10} {np.mean(found):.4f}", np.round(found, 4), flush=True)
 
 
 if __name__ == "__main__":

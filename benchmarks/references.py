@@ -1,27 +1,32 @@
-"""The central references on MovieLens-1M under RecBole's protocol, beside RecBole's published table.
+"""The figures of docs/results/baselines.md that no command of veilrec makes.
 
-Ratings of 3 or more, 10-core, and a random 80/10/10 split of each user's items. A model learns from the first
-part and takes its setting from the second. Items of both are left out of the lists that the third part tests.
+    python benchmarks/references.py recbole [REFERENCE ...]   MovieLens-1M, beside RecBole's published table
+    python benchmarks/references.py untuned DATA ...          every reference, with its middle settings
+    python benchmarks/references.py dpals                     private ALS on MovieLens-1M
 
-Usage: VEILREC_DATA=FOLDER python benchmarks/references.py [NAME ...]
+RecBole keeps ratings of 3 or more and the 10-core, and splits each user's items 80/10/10 at random. A model
+learns from the first part and takes its setting from the second. Both are left out of the tested lists.
 """
 
+import math
 import sys
 import time
 
 import numpy as np
 from common import data_folder
 
+import veilrec
 from veilrec.data.dataset import binary_matrix, kept_lengths
 from veilrec.data.load import load
 from veilrec.data.options import DataOptions
-from veilrec.data.split import Split
-from veilrec.evaluation.accuracy import accuracy, hits
+from veilrec.data.split import Split, hold_out
+from veilrec.errors import DataError
+from veilrec.evaluation.accuracy import accuracy, accuracy_of, hits
 from veilrec.evaluation.references import tune
-from veilrec.models.references.methods import method_named
+from veilrec.models.references.methods import METHODS, method_named
 
 PUBLISHED = {"item-knn": 0.2389, "bpr": 0.2407, "slim": 0.2782, "ease": 0.2865, "mult-vae": 0.2523}
-SEED = 0
+SEED, MOST_TESTED = 0, 3000
 
 
 def three_parts(dataset):
@@ -41,11 +46,11 @@ def tested(model, validation, test):
     return np.nanmean(accuracy(np.take_along_axis(lists, order, 1), test)["ndcg@10"])
 
 
-def main():
+def recbole(*names):
     dataset = load(data_folder() / "ml-1m", DataOptions(min_rating=3, k_core=10))
     print(dataset.description)
     validation, test = three_parts(dataset)
-    for name in sys.argv[1:] or ["popularity", *PUBLISHED]:
+    for name in names or ["popularity", *PUBLISHED]:
         method, start = method_named(name), time.process_time()
         choices, model = tune(method, validation, SEED)
         ndcg = tested(model, validation, test)
@@ -55,5 +60,53 @@ def main():
         print(f"{line}; {time.process_time() - start:.0f} CPU s", flush=True)
 
 
+def untuned(*names):
+    """Mult-VAE gets one epoch, which shows only that it runs."""
+    cosine = {"item_damping": 0.5, "user_damping": 0, "neighbours": 500}
+    rows = [(name, own, own.middle) for name, own in METHODS.items()] + [
+        ("cosine", METHODS["item-knn"], cosine)
+    ]
+    for data in names:
+        split = hold_out(load(data_folder() / data), DataOptions(), SEED)
+        tested = np.flatnonzero(np.diff(split.test.indptr))
+        tested = tested[:: math.ceil(len(tested) / MOST_TESTED)]
+        some = split.train.keep_users(np.isin(np.arange(len(split.train.users)), tested))
+        scored = Split(some, split.test[tested], split.is_later)
+        print(f"{data}: {split.train.description}")
+        for name, method, settings in rows:
+            start = time.process_time()
+            try:
+                method.check(split.train)
+                model = method.prepare(split.train, SEED)(
+                    **({"epochs": 1} if name == "mult-vae" else settings)
+                )
+                found = f"NDCG@10 {accuracy_of(model, scored)['ndcg@10']:.4f}"
+            except DataError as error:
+                found = error
+            print(f"  {name:12}{found}; {time.process_time() - start:.0f} CPU s", flush=True)
+
+
+def dpals():
+    own = {
+        "trainer": "dpals",
+        "aggregation": "plain",
+        "defense": "none",
+        "public_catalogue": True,
+        "sums": "direct",
+    }
+    data = load(data_folder() / "ml-1m")
+    for epsilon in 1, 4, 8:
+        runs = [
+            veilrec.train(data, epsilon=epsilon, seed=seed, workers=1, quiet=True, **own) for seed in range(3)
+        ]
+        found = [run.result["metrics"]["ndcg@10"] for run in runs]
+        print(
+            f"epsilon {epsilon}: {np.mean(found):.4f}",
+            np.round(found, 4),
+            runs[0].result["choices"],
+            flush=True,
+        )
+
+
 if __name__ == "__main__":
-    main()
+    {"recbole": recbole, "untuned": untuned, "dpals": dpals}[sys.argv[1]](*sys.argv[2:])
