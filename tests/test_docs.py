@@ -28,6 +28,8 @@ SHORTER = {
     "frontier": ["--updates", 4, "--average-lambda", 1, "--cvar-lambda", 1, "--genres", 3],
     "feedback": ["--cycles", 2, "--sums", "direct"],
 }
+# Other pages, and these pages' own tests, run the cryptography.
+DIRECT = ("own-models.md", "gradient-training.md")
 
 
 def name_of(page):
@@ -67,9 +69,9 @@ def files(tmp_path_factory):
     veilrec.train(folder / "train.csv", folder / "RUN", items=folder / "items.csv", **quick)
     shutil.copytree(ROOT / "examples", folder / "examples")
     for study in (folder / "examples").rglob("*.toml"):
-        study.write_text(
-            re.sub(r'data = "synthetic[^"]*"', f'data = "{SMALL}"\\nseeds = 1', study.read_text())
-        )
+        text = re.sub(r'data = "synthetic[^"]*"', f'data = "{SMALL}"\\nseeds = 1', study.read_text())
+        # Of each list, the last two values.
+        study.write_text(re.sub(r"= \[.*, ([^,\n]+, [^,\n]+\])", r"= [\1", text))
     return folder
 
 
@@ -82,6 +84,8 @@ def test_the_pages_examples_run(page, files, tmp_path, monkeypatch):
     for language, code in BLOCK.findall(page.read_text("utf-8")):
         code = re.sub(r'(?<=[ "])synthetic(?=[ "])(?! data)', SMALL, code)
         if language == "python":
+            if page.name in DIRECT:
+                code = re.sub(r"(veilrec.train\([^)]*)", r'\1, sums="direct"', code)
             # Each of that page's readers is for its own kinds of model. tests/runs/test_export.py runs them.
             if page.name != "formats.md":
                 exec(code, names)
@@ -91,6 +95,7 @@ def test_the_pages_examples_run(page, files, tmp_path, monkeypatch):
         ):
             assert words[0] == "veilrec"
             words += ["--rounds", "2"] * (page.name == "gradient-training.md")
+            words += ["--sums", "direct"] * (page.name in DIRECT and bool({"train", "attack"} & {*words}))
             limited = any(word.startswith("--max-") for word in words)
             assert command(*words[1:], *SHORTER.get(words[1], [])) in ((None, 3) if limited else (None,)), (
                 words

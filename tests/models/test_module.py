@@ -15,6 +15,7 @@ from torch import nn
 import veilrec
 from veilrec import plugins
 from veilrec.errors import SettingsError
+from veilrec.jit import interpreting
 from veilrec.models.module.batches import batches
 from veilrec.models.module.checks import tried
 from veilrec.models.module.queries import ModuleUpdate
@@ -291,6 +292,13 @@ def test_the_fastest_way_that_works_gives_the_plain_result(module, vectorized, t
     assert (fast.vectorized, fast.tables) == (vectorized, tables)
     np.testing.assert_allclose(reports(fast, USERS)[1], reports(plain, USERS)[1], atol=1e-5)
     np.testing.assert_allclose(fast.scores(USERS), plain.scores(USERS), atol=1e-5)
+
+
+def test_a_device_that_compiles_nothing_makes_the_same_report():
+    model = tried(*model_of(Bag, local_epochs=2, local_rate=0.01))
+    with interpreting():
+        found = reports(model, USERS[:1])[1]
+    np.testing.assert_allclose(found, reports(model, USERS[:1])[1], atol=1e-5)
 
 
 def test_a_table_too_wide_to_make_dense_gives_the_same_reports(monkeypatch):

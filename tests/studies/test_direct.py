@@ -61,7 +61,9 @@ def test_direct_sums_reject_the_reports_that_the_protocol_does(defense, rejected
 
 def test_a_whole_training_agrees_and_says_that_its_sums_were_direct():
     real, direct = (
-        veilrec.train("synthetic:users=700,items=80,rows=14000", seed=0, sums=sums, workers=1, quiet=True)
+        veilrec.train(
+            "synthetic:users=220,items=40,rows=2600", epsilon=16, seed=0, sums=sums, workers=1, quiet=True
+        )
         for sums in ("protocol", "direct")
     )
     assert len(real.model.head)

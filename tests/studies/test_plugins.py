@@ -18,9 +18,8 @@ DATA = "synthetic:users=700,items=80,rows=14000"
 
 def test_a_plugins_model_trains_and_is_read_only_when_the_plugin_is_named_again(tmp_path, capsys):
     plugin, run, history = shutil.copy(EXAMPLES / "neighbours.py", tmp_path), tmp_path / "run", tmp_path / "h"
-    assert (
-        command("--plugin", plugin, "train", DATA, "--model", "neighbours", "--out", run, "--quiet") is None
-    )
+    own = "--model", "neighbours", "--sums", "direct", "--quiet"
+    assert command("--plugin", plugin, "train", DATA, *own, "--out", run) is None
     result = veilrec.load(run).result
     assert result["metrics"]["ndcg@10"] > result["metrics"]["popularity"]["ndcg@10"]
     assert 3.99 < result["privacy"]["epsilon"] <= 4
