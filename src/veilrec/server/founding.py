@@ -108,7 +108,8 @@ def summary(folder: Path) -> str:
         f"Fingerprint: {server.fingerprint}",
     ]
     if clients < least:
-        lines.append(f"Note: a round needs {least} clients (--min-cohort), so enrol {least - clients} more.")
+        more = f"{'enrol' if server.federation.protocol.silos else 'invite or enrol'} {least - clients} more"
+        lines.append(f"Note: --min-cohort is {least}, so {more}.")
     if run == total < math.inf:
         lines.append(f"Note: one run can spend all of epsilon {total:g}, leaving no audit (--total-epsilon).")
     return "\n".join(lines)
