@@ -410,25 +410,15 @@ def accuracy(folder, arguments):
     train.write_csv(history := folder / "train.csv")
     pl.DataFrame(table).write_csv(items := folder / "items.csv")
     held = load(history, DataOptions(items=str(items)))
-    for name, settings in {
-        "epsilon 4": {},
-        "no noise": {"epsilon": "inf", "head": HEAD, "rounds": 1},
-    }.items():
-        released, memory = deploy(folder / name, held, arguments.nodes, labelled=True, **settings)
-        lists = pl.concat(map(veilrec.deploy.recommend, (folder / name).glob("device-*")))
-        simulated = []
-        for _ in range(1 if "epsilon" in settings else 5):
-            run = veilrec.train(
-                history, items=items, test="none", sums="direct", workers=1, quiet=True, **settings
-            )
-            simulated.append(ndcg(veilrec.recommend(run, history), test))
-        others = " ".join(f"{score:.4f}" for score in sorted(simulated))
-        print(
-            f"{name}: NDCG@10 deployed {ndcg(lists, test):.4f}, simulated {others}; "
-            f"{len(released)} rounds of up to {max(entry['accepted'] for entry in released)} reports in "
-            f"{sum(entry['seconds'] for entry in released):.0f} s; {memory:.0f} MB a node",
-            flush=True,
-        )
+    released, memory = deploy(folder / "fed", held, arguments.nodes, labelled=True)
+    lists = pl.concat(map(veilrec.deploy.recommend, folder.glob("fed/device-*")))
+    options = {"items": items, "test": "none", "sums": "direct", "workers": 1, "quiet": True}
+    simulated = [ndcg(veilrec.recommend(veilrec.train(history, **options), history), test) for _ in range(5)]
+    print(
+        f"NDCG@10 deployed {ndcg(lists, test):.4f}, simulated {np.sort(simulated).round(4)}; "
+        f"{len(released)} rounds of up to {max(entry['accepted'] for entry in released)} reports in "
+        f"{sum(entry['seconds'] for entry in released):.0f} s; {memory:.0f} MB a node"
+    )
 
 
 def main():
