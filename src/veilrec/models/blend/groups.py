@@ -66,7 +66,9 @@ class GroupPlan:
         else:
             groups = min(EXACT_GROUPS, sums.users // USERS_PER_GROUP + 2)
         groups = max(2, options.rank or groups)
-        rounds = min(ROUNDS if groups > FEW_GROUPS else MOST_ROUNDS, (sums.visits or MOST_ROUNDS) + 1)
+        # Pairs that show the most tastes start the groups so well that a round can be spared.
+        rounds = ROUNDS - (groups == GROUP_LIMITS[1]) if groups > FEW_GROUPS else MOST_ROUNDS
+        rounds = min(rounds, (sums.visits or MOST_ROUNDS) + 1)
         parts = [1] * ((options.rounds or rounds) - 1) + [2]
         if sums.is_private:
             widths = [ROUND_ENTRIES * part // groups for part in parts]
