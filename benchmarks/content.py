@@ -92,12 +92,13 @@ def accuracy(data, table, vectors, arguments):
 
 def attacks(data, table, vectors, arguments):
     """Mean ER@10 over rare targets. Each provider studies the same clean model."""
-    reading = {"items": table, "item_vectors": vectors, "split": arguments.protocol.replace("next", "last")}
+    held = {"split": "random", "next": "last", "future": "future"}[arguments.protocol]
+    reading = DataOptions(items=table, item_vectors=vectors, split=held)
     ways = [{"attack": "stuffing", "encoder": encoders.TEXT_MODEL if arguments.text else None}]
     if arguments.data == "pictures":
         own = {"encoder": encoders.PICTURE_MODEL, "pictures": str(arguments.cache / "pictures")}
         ways = [own | {"attack": a, "towards": b} for a in ("fgsm", "pgd") for b in ("category", "score")]
-    clean = hold_out(load(data, DataOptions(**reading)), DataOptions(**reading), FIRST_SPLIT)
+    clean = hold_out(load(data, reading), reading, FIRST_SPLIT)
 
     def trained(rows, defense):
         settings = Settings(**QUICK, amr=arguments.amr, **({} if defense else {"defense": "none"}))
