@@ -10,6 +10,7 @@ default model of `veilrec embed`, which is downloaded, and kept under --cache. S
 import argparse
 import colorsys
 import statistics
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -20,9 +21,11 @@ from common import data_folder
 
 import veilrec
 from veilrec.data import encoders
+from veilrec.data.dataset import Catalogue
 from veilrec.data.load import load
 from veilrec.data.options import DataOptions
 from veilrec.data.split import hold_out
+from veilrec.data.vectors import VECTORS
 from veilrec.evaluation.accuracy import accuracy_of
 from veilrec.privacy.users import Users
 from veilrec.simulations.attacks.providers import Provider
@@ -62,7 +65,7 @@ def generated(folder):
 def accuracy(data, table, vectors, arguments):
     """NDCG@10 among all items, and among a tenth of them that are left out of training and then added."""
     kinds = {
-        "no content": lambda own: {"items": own[["item"]]},
+        "none": lambda own: {"items": own[["item"]]},
         "words": lambda own: {"items": own},
         "vectors": lambda own: {"items": own[["item"]], "item_vectors": vectors},
         "both": lambda own: {"items": own, "item_vectors": vectors},
@@ -84,7 +87,7 @@ def accuracy(data, table, vectors, arguments):
         return score(train, test, content, known, candidates=new)
 
     seeds = range(FIRST_SPLIT, FIRST_SPLIT + arguments.splits)
-    for name, content in kinds.items():
+    for name, content in ((own, kinds[own]) for own in arguments.content):
         usual = statistics.mean(score(*split(data, arguments.protocol, seed), content) for seed in seeds)
         new = statistics.mean(on_new_items(seed, content) for seed in seeds)
         print(f"{arguments.data}, {name}: NDCG@10 {usual:.4f}, and {new:.4f} among new items", flush=True)
@@ -97,11 +100,15 @@ def attacks(data, table, vectors, arguments):
     ways = [{"attack": "stuffing", "encoder": encoders.TEXT_MODEL if arguments.text else None}]
     if arguments.data == "pictures":
         own = {"encoder": encoders.PICTURE_MODEL, "pictures": str(arguments.cache / "pictures")}
-        ways = [own | {"attack": a, "towards": b} for a in ("fgsm", "pgd") for b in ("category", "score")]
+        ways = [own | {"attack": a, "towards": b} for a in ("pgd", "fgsm") for b in ("score", "category")]
     clean = hold_out(load(data, reading), reading, FIRST_SPLIT)
 
     def trained(rows, defense):
         settings = Settings(**QUICK, amr=arguments.amr, **({} if defense else {"defense": "none"}))
+        if arguments.data == "pictures":
+            # VBPR's setting: only the provider reads the table, for its categories.
+            seen = Catalogue(rows.train.catalogue.ids, {VECTORS: rows.train.catalogue.attributes[VECTORS]})
+            rows = replace(rows, train=replace(rows.train, catalogue=seen))
         return SimulatedTraining.of(rows, settings, publishes=False).run().trained
 
     honest = {defense: trained(clean, defense) for defense in (False, True)}
@@ -133,6 +140,7 @@ def main():
     parser.add_argument("data")
     parser.add_argument("--protocol", choices=["split", "next", "future"], default="split")
     parser.add_argument("--splits", type=int, default=1)
+    parser.add_argument("--content", nargs="+", default=["none", "words", "vectors", "both"])
     parser.add_argument("--targets", type=int, default=3)
     parser.add_argument("--text", action="store_true", help="Stuff an item's text too, and embed it again.")
     parser.add_argument("--when", nargs="+", default=["after", "before"])

@@ -1,8 +1,10 @@
 """Attacks with no fake user: the provider of one item rewrites its labels, its text or its picture."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from scipy.special import expit
@@ -21,10 +23,11 @@ from veilrec.privacy.users import Users
 from veilrec.simulations.options import AttackSettings
 
 PROVIDER_ATTACKS = ("stuffing", "fgsm", "pgd")
-PGD_STEPS = 20
+# Towards a category, a picture is made to look like the best of so many of its items.
+PGD_STEPS, _HOOKS = 30, 30
 _LEAKED, _MOST_LABELS, _REFITS, _TOP = 2000, 4000, 5, 10
-# The search for labels softens the edge of a list by these parts of how far the target is from it.
-_SOFTNESS = (1.0, 0.3, 0.1)
+# A search softens the edge of a list by these parts of how far the target is from it.
+_SOFTNESS, _PICTURE_SOFTNESS = (1.0, 0.3, 0.1), 0.15
 # The cosine with which an encoder must remake the target's stored vector.
 _SAME_VECTOR = 0.95
 
@@ -108,28 +111,47 @@ class Provider:
         self._check_encoder(before := encoder.vectors(clean)[0].numpy())
         [(part, tastes, weights)] = self.model.tastes(self.leaked, "vectors")
         steps, gaps = np.sqrt(part.gains), self._gaps("vectors")
-        aims = (
-            tastes @ weights / steps if settings.towards == "score" else self._category() @ part.right * steps
+        rows = part.right * steps
+        arrays = (
+            turned(np.eye(len(before))),
+            *content.vector_map(self._vectors),
+            tastes @ weights / steps,
+            gaps,
         )
-        arrays = turned(np.eye(len(before))), *content.vector_map(self._vectors), aims, gaps
-        turn, mean, directions, aim, gap = (torch.tensor(own, dtype=torch.float32) for own in arrays)
-        bound, count = settings.bound / 255, 1 if settings.attack == "fgsm" else PGD_STEPS
-        for _ in range(count):
-            pixels = pixels.detach().requires_grad_()
-            gain = aim @ normalize((normalize(encoder.vectors(pixels) @ turn) - mean) @ directions)[0]
-            if settings.towards == "score":
-                gain = logsigmoid((gain - gap) / (_SOFTNESS[1] * gap.abs().median() + 1e-9)).logsumexp(0)
-            moved = pixels + min(1, 2.5 / count) * bound * torch.autograd.grad(gain, pixels)[0].sign()
-            pixels = moved.clamp(clean - bound, clean + bound).clamp(0, 1)
+        turn, mean, directions, taste, gap = (torch.tensor(own, dtype=torch.float32) for own in arrays)
+
+        def reach(row: Any) -> Any:
+            return logsigmoid(
+                (taste @ row - gap) / (_PICTURE_SOFTNESS * gap.abs().median() + 1e-9)
+            ).logsumexp(0)
+
+        hook = max(torch.tensor(rows[self._category()]), key=reach)
+
+        def gain(picture: Any) -> Any:
+            row = normalize((normalize(encoder.vectors(picture) @ turn) - mean) @ directions)[0]
+            return reach(row) if settings.towards == "score" else hook @ row
+
+        def stepped(picture: Any, levels: Sequence[float]) -> list[Any]:
+            picture = picture.detach().requires_grad_()
+            signs, bound = torch.autograd.grad(gain(picture), picture)[0].sign(), settings.bound / 255
+            moved = (picture.detach() + own / 255 * signs for own in levels)
+            return [own.clamp(clean - bound, clean + bound).clamp(0, 1) for own in moved]
+
+        if settings.attack == "fgsm":
+            # A smaller step than the bound allows often gains more.
+            pixels = max(stepped(clean, np.unique(np.geomspace(1, settings.bound, 4).round())), key=gain)
+        for left in np.linspace(1, 0.1, PGD_STEPS * (settings.attack == "pgd")):
+            [pixels] = stepped(pixels, [left * settings.bound / 4])
         # As a picture file would hold it.
-        return {VECTORS: encode(encoder.vectors((255 * pixels.detach()).round() / 255).numpy())[0]}
+        return {VECTORS: encode(encoder.vectors((255 * pixels).round() / 255).numpy())[0]}
 
     def _category(self) -> np.ndarray:
-        """The counts of the items in the most liked genre that the target lacks, or else of all items."""
+        """The top items of the most liked genre that the target lacks, or else of the catalogue."""
         counts = self.model.popularity
         genres = label_matrix("genres", self.catalogue.attributes.get("genres", ("",) * len(counts)))
         liked = counts @ genres * (1 - genres[[self.target]].toarray()[0])
-        return counts * genres[:, [liked.argmax()]].toarray()[:, 0] if liked.any() else counts
+        counts = counts * genres[:, [liked.argmax()]].toarray()[:, 0] if liked.any() else counts
+        return np.argsort(-counts)[: min(_HOOKS, max(1, np.count_nonzero(counts)))]
 
     @cached_property
     def _vectors(self) -> np.ndarray:
