@@ -92,6 +92,11 @@ def ndcg(model, users, test):
     return accuracy(model.top(users)[0], test)["ndcg@10"].mean()
 
 
+@cache
+def plain(epsilon):
+    return train(townspeople()[0], epsilon=epsilon)
+
+
 @pytest.fixture(scope="module")
 def timed():
     return train(townspeople("clock")[0], BY_TOWN)
@@ -100,7 +105,7 @@ def timed():
 @pytest.mark.parametrize("epsilon", [4, math.inf])
 def test_short_histories_get_a_personal_model_from_reports_that_grow_with_the_head(epsilon):
     users, test = townspeople()
-    trained, asked = train(users, epsilon=epsilon)
+    trained, asked = plain(epsilon)
     assert ndcg(trained.model, users, test) > 3 * ndcg(Popularity.of(trained.model.popularity), users, test)
     assert len(trained.model.head) == ITEMS and trained.model.decays == [1.0] and not trained.suspects
     assert {query.wire_name for _, query in asked} >= {"blend.pairs", "blend.groups", "blend.weights"}
@@ -114,7 +119,7 @@ def test_head_rank_and_rounds_size_the_groups():
 
 def test_attributes_that_say_nothing_lose_their_weight():
     users, test = townspeople()
-    useless, without = (train(users, catalogue)[0] for catalogue in (AT_RANDOM, PLAIN))
+    useless, without = train(users, AT_RANDOM)[0], plain(4)[0]
     assert useless.choices["weights"]["attributes"][0] < PRIORS["attributes"] / 4
     assert ndcg(useless.model, users, test) > 0.97 * ndcg(without.model, users, test)
 
