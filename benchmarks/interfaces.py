@@ -1,4 +1,4 @@
-"""Seconds for every command and public Python call, on three sizes of input, cold and warm.
+"""Seconds for every command and public Python call, on four sizes of input, cold and warm.
 
 python benchmarks/interfaces.py                                  everything, into benchmarks/interfaces.md
 python benchmarks/interfaces.py --sizes tiny --jobs train deploy  a part, on the screen only
@@ -33,9 +33,10 @@ from veilrec.data.synthetic import generate
 
 # Users, items and rows.
 SIZES = {
-    "tiny": (1000, 100, 25_000),
-    "usual": (6040, 3706, 1_000_000),
-    "ten-times": (60_400, 3706, 10_000_000),
+    "tiny": (400, 100, 10_000),
+    "usual": (1000, 1700, 100_000),
+    "ten-times": (10_000, 1700, 1_000_000),
+    "wide": (2000, 100_000, 40_000),
 }
 LIST_OPTIONS = {
     "no option": {},
@@ -50,7 +51,7 @@ LIST_OPTIONS = {
     "`--explain`": {"explain": True},
 }
 # Start-up is lost in a job that takes longer than this, so it is not run again warm.
-LONGEST_REPEATED = 60
+LONGEST_REPEATED = 10
 DESCRIBED = "\n".join("- {}: {:,} users, {:,} items, {:,} rows".format(name, *SIZES[name]) for name in SIZES)
 INTRODUCTION = f"""# Every interface
 
@@ -62,8 +63,8 @@ A cell is seconds of wall time, as cold / warm. Cold is the command in a new pro
 of the same name, or else the command, in a process that has made it before. A job of over
 {LONGEST_REPEATED} s is not repeated warm. Growth is ten-times over usual.
 
-A deployment has one in 200 of the users, on two nodes on loopback. Its cold training includes the start of
-every party, and its warm one finds the nodes and the helper or key holder running.
+A deployment has one in 100 of the users, on two nodes on loopback. Its cold training includes the start of
+every party, and its warm one finds the nodes and the helper or key holder running. `embed` downloads its model once.
 """
 
 
@@ -105,9 +106,10 @@ def write_inputs(size):
     rows.filter(pl.row_index() % 5 > 0).write_csv("train.csv")
     rows.gather_every(5).write_csv("test.csv")
     rows.head(20).drop("user").write_csv("mine.csv")
-    rows.filter(pl.col("user") < size[0] // 200).write_csv("deployed.csv")
-    rows.filter(pl.col("user") < size[0] // 400).write_csv("node.csv")
+    rows.filter(pl.col("user") < size[0] // 100).write_csv("deployed.csv")
+    rows.filter(pl.col("user") < size[0] // 200).write_csv("node.csv")
     pl.DataFrame({"item": data.catalogue.ids, **data.catalogue.attributes}).write_csv("items.csv")
+    pl.read_csv("items.csv").head(100).write_csv("new-items.csv")
     Path("study.toml").write_text('data = "train.csv"\nseeds = 1\nreferences = []\nsweep.epsilon = [1, 4]')
     veilrec.train("train.csv", "run", items="items.csv", sums="direct", quiet=True)
 
@@ -128,6 +130,11 @@ def local_jobs(users, items):
         f"recommend run --history {data} --out lists.csv --quiet",
         lambda: veilrec.recommend("run", data),
         "everyone",
+    )
+    yield Job(
+        "embed new-items.csv --out vectors.csv --quiet",
+        lambda: veilrec.embed("new-items.csv", **quiet),
+        "100 titles",
     )
     yield Job("similar run 1", lambda: veilrec.similar("run", 1))
     yield Job("factors run", lambda: veilrec.factors("run"))
@@ -166,7 +173,7 @@ def deploy_jobs(users):
     """Each needs those before it."""
     yield Job("deploy keys keys-{n} --address 127.0.0.1:8701")
     yield Job(
-        f"deploy init new-{{n}} --items items.csv --devices {users // 200}", note="a node for each user"
+        f"deploy init new-{{n}} --items items.csv --devices {users // 100}", note="a node for each user"
     )
     yield Job("deploy enrol new-0 late-{n}")
     yield Job("deploy revoke new-0 late-{n}")
