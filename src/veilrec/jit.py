@@ -72,6 +72,10 @@ def interpreting() -> Iterator[None]:
         _is_interpreting.reset(token)
 
 
+def is_interpreting() -> bool:
+    return _is_interpreting.get()
+
+
 @compiled_as(lambda _: range)
 def lanes(*bounds: int) -> Iterator[np.ndarray]:
     """`range`, for a long loop whose steps write to different places. numpy takes many steps at once."""

@@ -74,6 +74,18 @@ def test_late_work_leaves_at_a_later_fixed_time_and_is_logged(parties, clock, mo
     assert len(parties.home("device-1").log.read("overran")) == 3
 
 
+def test_the_hold_stays_long_for_a_running_device_whose_catalogue_grows_vast(parties, clock, monkeypatch):
+    own, holds = Participant(parties.home("device-1")), []
+    with own._running():
+        for most in (16, 15):
+            monkeypatch.setattr("veilrec.client.store._MOST_INTERPRETED_ITEMS", most)
+            clock.clear()
+            with own._held(parties.round(), 1):
+                pass
+            holds.append(sum(clock))
+    assert holds[0] == holds[1]
+
+
 def test_a_device_hangs_up_before_deferred_work(parties, monkeypatch):
     own, steps = Participant(parties.home("device-1")), []
     monkeypatch.setattr(own, "_make", lambda *_: steps.append("work"))

@@ -15,6 +15,7 @@ from veilrec.client.store import CONTACT, Store
 from veilrec.errors import BudgetError, RefusedError, ReportError, UnreachableError, require_extra
 from veilrec.flower import Message, local_context, start_local_run
 from veilrec.flower.messages import SUM, Request, reason_of, refusal
+from veilrec.jit import is_interpreting
 from veilrec.privacy.rounds import Round, read_round
 from veilrec.protocol import joining
 from veilrec.protocol.calls import JOIN, Contact, File, Notice, Offer, Reason
@@ -258,7 +259,7 @@ class Participant:
         federation = self.folder.federation
         users = self.folder.keys.users if federation.protocol.silos else clients
         seconds = hold_seconds(round_, users, len(federation.items), federation.reply_jitter)
-        seconds += self.store.is_interpreted * _HOLD_AN_ITEM * len(federation.items) * federation.reply_jitter
+        seconds += is_interpreting() * _HOLD_AN_ITEM * len(federation.items) * federation.reply_jitter
         return leaving_on_time(seconds, lambda at: self.folder.log("overran", round=round_.key, seconds=at))
 
     def _make(self, round_: Round, request: Request) -> str | None:
