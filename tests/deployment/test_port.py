@@ -119,10 +119,10 @@ def test_a_full_server_cuts_the_oldest_connections_of_the_busiest_source(parties
 
 
 def test_a_public_source_may_join_only_so_often_in_an_hour(parties, port, monkeypatch):
-    hosts = "8.8.8.8", "2a00:1:2:3::4", "127.0.0.1", "172.18.0.2"
-    assert [sum(port._may_join(host) for _ in range(150)) for host in hosts] == [100, 100, 150, 150]
+    hosts = "8.8.8.8", "2a00:1:2:3::4", "127.0.0.1", "172.18.0.2", "::1"
+    assert [sum(port._may_join(host) for _ in range(150)) for host in hosts] == [100, 100, 150, 150, 150]
     assert port._may_join("8.8.8.9") and not port._may_join("2a00:1:2:4::5")
-    monkeypatch.setattr("veilrec.server.port.source_of", lambda _: ipaddress.ip_network(hosts[0]))
+    monkeypatch.setattr(port, "_may_join", lambda _: type(port)._may_join(port, hosts[0]))
     with parties.client() as client, pytest.raises(UnreachableError, match="try again later"):
         Connection(client).call("POST", calls.JOIN)
     port._hour -= 1

@@ -264,7 +264,7 @@ class Port:
         if (hour := int(time.monotonic() // 3600)) != self._hour:
             self._hour, self._joins = hour, Counter()
         self._joins[source := source_of(host)] += 1
-        return not source.is_global or self._joins[source] <= self._joins_an_hour
+        return not ipaddress.ip_address(host).is_global or self._joins[source] <= self._joins_an_hour
 
     def _join(self, record: bytes) -> Response | int:
         try:
