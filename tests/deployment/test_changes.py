@@ -471,6 +471,12 @@ def test_devices_get_the_codes_of_item_vectors_and_a_change_carries_only_new_one
     server, codes = PartyFolder(tmp_path / "fed/server"), encode(np.eye(3))
     assert server.federation.catalogue.attributes == {VECTORS: tuple(codes)}
     assert server.chain.updates[-1].change.what.attributes == {VECTORS: {2: codes[2]}}
+    vectors[1:, ["item"]].write_csv(items)
+    for width, retired in ((3, codes[0]), (4, "")):
+        newer = pl.DataFrame({"item": ["b", "c"], "vector": np.eye(2, width)})
+        deploy.catalogue(tmp_path / "fed/server", items, item_vectors=newer)
+        server.reload()
+        assert server.federation.catalogue.attributes[VECTORS] == (retired, *encode(np.eye(2, width)))
 
 
 @pytest.mark.parametrize("later", ["5,1", "1,1", "5,-1"], ids=["liked again", "disliked", "returned"])

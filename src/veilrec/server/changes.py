@@ -10,6 +10,7 @@ from veilrec.crypto.randomness import Randomness
 from veilrec.data.dataset import Catalogue
 from veilrec.data.options import DataOptions
 from veilrec.data.spelling import check_same_ids
+from veilrec.data.vectors import VECTORS
 from veilrec.errors import RefusedError, SettingsError, StorageError
 from veilrec.privacy.ledger import Charge
 from veilrec.protocol.federation import FEDERATION, VERIFY_KEY_LABEL, protocol_keys
@@ -51,6 +52,11 @@ def change_catalogue(
         {at for at, item in enumerate(old.ids) if item not in table.positions},
         {*federation.retired},
     )
+    # A retired item's vector from another model would make them all unusable.
+    widths = {code.partition("v")[0] for code in table.attributes.get(VECTORS, ())}
+    for at, code in enumerate(old.attributes.get(VECTORS, ()) if widths else ()):
+        if at in absent and code and code.partition("v")[0] not in widths:
+            values.setdefault(VECTORS, {})[at] = ""
     if not (added or values or absent != retired):
         return None
     if (server.path / NEXT_KEYS).exists() or server.is_restored:
