@@ -10,7 +10,10 @@ import veilrec
 folder, invitation, *liked = sys.argv[1:]
 
 # The first start makes the keys and enrols. Later ones only open the folder.
-device = veilrec.Device.join(folder, invitation)
+try:
+    device = veilrec.Device.join(folder, invitation)
+except veilrec.VeilrecError as error:
+    sys.exit(f"Could not join: {error}")
 if liked:
     device.add(liked)
 

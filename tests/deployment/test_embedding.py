@@ -3,8 +3,10 @@
 import contextlib
 import runpy
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
+from unittest import mock
 
 import pytest
 from cluster import free_address
@@ -154,13 +156,24 @@ def test_a_schedule_waits_for_devices_outlives_a_bad_table_and_takes_a_good_one(
         return job.done()
 
     monkeypatch.setattr(jobs, "time", type("Clock", (), vars(jobs.time) | {"sleep": sleep}))
+    monkeypatch.setattr(jobs, "_await_job", awaited := mock.Mock(wraps=jobs._await_job))
     with shop.helping(), ThreadPoolExecutor(1) as pool:
         job = pool.submit(deploy.server, shop.server, shop.folder / "runs", every=2, items=table, wait=0)
         until(visit)
     assert isinstance(job.exception(), InterruptedError)
-    assert sleeps == pytest.approx([60] * 5 + [2 * 86_400], abs=30)
+    _, due, enough = awaited.call_args.args
+    assert sleeps == [60] * 6 and due - time.time() == pytest.approx(2 * 86_400, abs=60) and enough == 20
     assert len(Run.open(shop.folder / "runs/000001").catalogue) == devices[0].status()["items"] == 17
     assert len(PartyFolder(shop.server).log.read("failed")) == 4
+
+
+@pytest.mark.parametrize(("enough", "waits"), [(20, [60, 60, 30]), (2, [60, 60]), (0, [])])
+def test_the_next_job_comes_early_if_enough_have_joined(monkeypatch, enough, waits):
+    # One device joins during each sleep.
+    sleeps = []
+    monkeypatch.setattr(jobs, "time", mock.Mock(time=lambda: sum(sleeps), sleep=sleeps.append))
+    jobs._await_job(sleeps, 150, enough)
+    assert sleeps == waits
 
 
 def test_the_example_app_joins_likes_and_syncs(shop, monkeypatch, capsys):

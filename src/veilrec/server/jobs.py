@@ -6,7 +6,7 @@ import math
 import shutil
 import sqlite3
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sized
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -54,6 +54,8 @@ Result = TypeVar("Result")
 _JOBS, _SERVED = "jobs.json", "served"
 _RETRY_SECONDS, _LONGEST_DAYS = 60, 3650
 _LEAST_EPSILON = 0.02
+# A federation that has grown so many times over does not wait for its next job.
+_GROWTH = 10
 
 
 def job_budget(folder: PartyFolder, epsilon: float | None) -> Budget:
@@ -70,7 +72,8 @@ def require_room(folder: PartyFolder, budget: Budget, rounds: int, able: int, en
     ledger, protocol = folder.ledger, folder.federation.protocol
     if enrolled < protocol.min_cohort:
         raise RefusedError(
-            f"a round needs {protocol.min_cohort} clients, and {enrolled} are enrolled; enrol more"
+            f"a round needs {protocol.min_cohort} clients, and {enrolled} are enrolled; enrol more, or plan "
+            "for devices that will join with --target"
         )
     most = None if protocol.period_days else folder.federation.max_rounds
     if able == enrolled and most and len(ledger.releases) + rounds > most:
@@ -307,11 +310,13 @@ def train_regularly(
             folder.log(event, reason=reason)
 
     with folder.running(), server.listening():
+        enrolled = len(server.members)
         while True:
             last = max((int(path.parent.name) for path in out.glob(f"{'[0-9]' * 6}/{RESULT}")), default=0)
             if last:
                 server.serve(own_run(folder, out / f"{last:06}"))
-                time.sleep(max(0, (out / f"{last:06}" / RESULT).stat().st_mtime + seconds - time.time()))
+                due = (out / f"{last:06}" / RESULT).stat().st_mtime + seconds
+                _await_job(server.members, due, math.inf if options.target else _GROWTH * max(1, enrolled))
             try:
                 if items and not unfinished(folder):
                     change_catalogue(folder, items)
@@ -319,12 +324,20 @@ def train_regularly(
             except (VeilrecError, OSError) as error:
                 complain("failed", f"the catalogue stays as it is: {error}")
             try:
+                planned = len(server.members)
                 _finished(server, _next_run(folder, out, last), epsilon)
+                enrolled = planned
                 complaints.clear()
             except (RefusedError, UnreachableError) as error:
                 # Devices that join later may make the job possible.
                 complain("waiting", str(error))
                 time.sleep(min(seconds, _RETRY_SECONDS))
+
+
+def _await_job(members: Sized, due: float, enough: float) -> None:
+    """Until the time `due`, or until `enough` are enrolled."""
+    while (left := due - time.time()) > 0 and len(members) < enough:
+        time.sleep(min(left, _RETRY_SECONDS))
 
 
 def _next_run(folder: PartyFolder, out: Path, last: int) -> Path:
