@@ -46,6 +46,7 @@ _FEDERATION = {
     "silos",
     "silo_skew",
     "silo_column",
+    "sums",
 }
 _UNFILTERED = {"items": None, "item_vectors": None, "listed_only": False, "k_core": 0}
 
