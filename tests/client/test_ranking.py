@@ -13,9 +13,10 @@ from veilrec.client.explanation import moves, reasons
 from veilrec.client.features import matching
 from veilrec.client.overview import main_factors, similar_items
 from veilrec.client.ranking import Ranker
+from veilrec.data.dataset import Catalogue
 from veilrec.errors import SettingsError
 from veilrec.evaluation.exposure import as_matrix, list_mean
-from veilrec.models.base import Model
+from veilrec.models.base import Model, Popularity
 from veilrec.privacy.users import Users
 
 
@@ -154,8 +155,15 @@ def test_similar_items_share_a_genre_and_factors_are_ranked():
         found = similar_items(model(), catalogue, item, 3)
         assert set(found["basis"]) == {basis} and item not in found["item"]
         assert genres[item].split("|")[0] in genres[found["item"][0]]
+        assert similar_items(model(), catalogue, catalogue.attributes["title"][at], 3).equals(found)
     factors = main_factors(model(), catalogue, 99, 2)
     assert len(factors) == 12 * 4 and factors["share"].is_sorted(descending=True)
+
+
+def test_of_equally_similar_items_the_popular_come_first():
+    catalogue = Catalogue(tuple("abcde"), {"genres": ("x|y|z",) * 4 + ("w",)})
+    found = similar_items(Popularity.of(np.array([1.0, 2, 9, 5, 20])), catalogue, "a", 9)
+    assert found.select("item", "similarity").rows() == [("c", 1), ("d", 1), ("b", 1)]
 
 
 @pytest.mark.parametrize("options", [{}, {"risk_cap": 0.5}, {"discover": 0.5}, {"calibrate": 1}])

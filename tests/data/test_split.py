@@ -79,6 +79,13 @@ def test_a_split_by_time_needs_times(name):
         hold_out(generate(5, 10), DataOptions(split=name), 0)
 
 
+@pytest.mark.parametrize("apart", [0, 100])
+def test_the_future_says_if_users_share_no_clock(apart):
+    dataset = load(frame((user, item, apart * user + item) for user in range(4) for item in range(2 + user)))
+    described = hold_out(dataset, DataOptions(split="future"), 0).train.description
+    assert ("only number each user's rows" in str(described)) == (not apart)
+
+
 def test_a_share_that_would_be_ignored_is_refused():
     with pytest.raises(ValueError, match="takes no --holdout"):
         DataOptions(split="last", holdout=0.1)

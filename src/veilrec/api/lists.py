@@ -127,7 +127,8 @@ def _caveats(lists: pl.DataFrame, histories: Dataset, ranker: Ranker, options: L
         )
     if ranker.risk is not None and (risk := risk_for(catalogue, options)):
         unscored = lists["item"].is_in(list(compress(catalogue.ids, ~risk.scored))).sum()
-        yield f"{unscored:,} of {len(lists):,} recommendations have no risk score; {risk.rule}"
+        if unscored:
+            yield f"{unscored:,} of {len(lists):,} recommendations have no risk score; {risk.rule}"
     if missing := users * options.top - len(lists):
         yield f"{missing:,} places are empty, as no item that is allowed could fill them"
 
@@ -135,7 +136,7 @@ def _caveats(lists: pl.DataFrame, histories: Dataset, ranker: Ranker, options: L
 def similar(
     run: Run | str | Path, item: object, *, top: int = 10, **options: Unpack[keywords.ItemTable]
 ) -> pl.DataFrame:
-    """The `top` items most like the one whose id is `item`.
+    """The `top` items most like the one whose id or title is `item`.
 
     Args:
         options: A table given as `items` adds features, and items newer than the model.

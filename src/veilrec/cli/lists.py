@@ -40,7 +40,7 @@ def recommend(
 @with_options(DataOptions, without=DataOptions.model_fields.keys() - ITEM_TABLE_SETTINGS)
 def similar(
     run: RunFolder,
-    item: Annotated[str, typer.Argument(help="An item's id.")],
+    item: Annotated[str, typer.Argument(help="An item's id or title.")],
     top: Annotated[int, typer.Option(help="Items to list.")] = 10,
     **options: Any,
 ) -> None:

@@ -6,7 +6,9 @@ import polars as pl
 from veilrec.client.features import item_features
 from veilrec.client.lists import item_columns
 from veilrec.data.dataset import Catalogue
+from veilrec.data.titles import id_or_title
 from veilrec.errors import SettingsError
+from veilrec.evaluation.exposure import floored
 from veilrec.models.base import Model
 
 # An item is compared with at least this many of those that it raises most.
@@ -17,7 +19,7 @@ _MOST_PROBES, _MOST_SHOWN = 1000, 2000
 
 def similar_items(model: Model, catalogue: Catalogue, item: str, count: int) -> pl.DataFrame:
     """By the cosine of how having each moves the scores, or of public features if the model cannot tell."""
-    if item not in catalogue.positions:
+    if (item := id_or_title(item, catalogue)) not in catalogue.positions:
         raise SettingsError(f"there is no item {item!r} in the catalogue")
     at, model = catalogue.positions[item], model.on_catalogue(catalogue)
     if at in model.personal and (own := model.influence(np.array([at]))[0]).any():
@@ -32,7 +34,9 @@ def similar_items(model: Model, catalogue: Catalogue, item: str, count: int) -> 
         features = item_features(catalogue)
         basis, cosines = "features", features @ features[[at]].toarray()[0]
     cosines[at] = 0
-    best = np.argsort(-cosines, kind="stable")[: min(count, np.count_nonzero(cosines > 0))]
+    # Where items have few attributes, many are equally alike. The popular ones then come first.
+    cosines, popularity = cosines.astype(float).round(4), floored(model.popularity, len(catalogue))
+    best = np.lexsort((-popularity, -cosines))[: min(count, np.count_nonzero(cosines > 0))]
     frame = pl.DataFrame({"rank": np.arange(1, len(best) + 1), **item_columns(catalogue, best)})
     return frame.with_columns(similarity=cosines[best], basis=pl.lit(basis))
 

@@ -13,6 +13,9 @@ from veilrec.errors import DataError
 
 USERS_PER_BLOCK = 4096
 SHARED_CUT = "--split future cuts at a time that is read from everyone's rows"
+_NO_CLOCK = (
+    "the times only number each user's rows, so just long histories are tested; --split last tests all"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,9 +67,19 @@ def hold_out(dataset: Dataset, options: DataOptions, seed: int | None = None) ->
         held = tested = _choose(dataset.matrix, 1 if options.split == "last" else share, times, rng)
     train, test = dataset.keep_interactions(~held), dataset.keep_interactions(tested).matrix
     described = train.description.noting(f"{test.nnz:,} held out ({options.split} split)")
+    if times is not None and options.split == "future" and _are_places(dataset.matrix, times):
+        described = described.noting(_NO_CLOCK)
     described = described.dropping("after the cut, of users with no earlier row", held.sum() - test.nnz)
     split = Split(replace(train, description=described), test, is_later=times is not None)
     return split.on_items(train.known_items())
+
+
+def _are_places(matrix: csr_array, times: np.ndarray) -> bool:
+    """Whether most users who have several rows count them up by one from the same start."""
+    lengths = np.diff(matrix.indptr)
+    starts, lengths = matrix.indptr[:-1][lengths > 0], lengths[lengths > 0]
+    counted = np.maximum.reduceat(times, starts) - times.min(initial=np.inf) + 1 == lengths
+    return bool(counted[lengths > 1].sum() > max(1, (lengths > 1).sum() / 2))
 
 
 def _choose(

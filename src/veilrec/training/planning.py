@@ -167,12 +167,16 @@ def forecast(population: Population, settings: TrainingSettings) -> dict[str, An
 
 def forecast_text(plan: dict[str, Any]) -> str:
     privacy, clients = plan["privacy"], plan["clients"]
-    rows = [("", "rounds", "clients", "noise multiplier", "noise in the sum", "entries", "up", "down")]
+    # Rounds that differ by a few bytes share a row.
+    alike = Counter[tuple[str, ...]]()
     for step in plan["steps"]:
         in_sum = "in the silos" if step["noise_std"] is None else f"{step['noise_std']:,.1f}"
-        sizes = str(step["rounds"]), f"{step['clients']:,}"
-        figures = *sizes, f"{step['noise_multiplier']:.2f}", in_sum, f"{step['entries']:,}"
-        rows.append((step["name"], *figures, decimal(step["bytes_up"]), decimal(step["bytes_down"])))
+        figures = f"{step['clients']:,}", f"{step['noise_multiplier']:.2f}", in_sum, f"{step['entries']:,}"
+        alike[step["name"], *figures, decimal(step["bytes_up"]), decimal(step["bytes_down"])] += step[
+            "rounds"
+        ]
+    rows = [("", "rounds", "clients", "noise multiplier", "noise in the sum", "entries", "up", "down")]
+    rows += [(name, str(rounds), *cells) for (name, *cells), rounds in alike.items()]
     learned = (
         f"up to about {plan['head']:,} items are learned"
         + (f", at a rank up to {plan['rank']}" if plan["rank"] else "")
