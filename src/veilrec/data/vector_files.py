@@ -73,7 +73,9 @@ def vectors_in(table: Table, key: int, options: DataOptions) -> np.ndarray:
 
 def _has_numbers(table: Table, column: int) -> bool:
     sample = table.sample(column)
-    return 2 * sample.str.contains(_NUMBER).sum() >= max(1, (~is_missing(sample)).sum())
+    return 2 * len(sample.filter(sample.str.contains(_NUMBER))) >= max(
+        1, len(sample.filter(~is_missing(sample)))
+    )
 
 
 def _is_listed(table: Table, column: int) -> bool:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from collections.abc import Callable
 
 import numpy as np
 from scipy import sparse
@@ -31,7 +32,8 @@ def content_digest(catalogue: Catalogue) -> str:
 
 def named_labels(catalogue: Catalogue) -> tuple[csr_array, list[tuple[str, str]]]:
     """Items by the rarest labels that set some apart from the rest, and each label's column and text."""
-    items, parts, names = len(catalogue), [csr_array((len(catalogue), 0))], []
+    items, parts = len(catalogue), [csr_array((len(catalogue), 0))]
+    names: list[tuple[str, str]] = []
     for name in sorted(catalogue.attributes.keys() - {VECTORS}):
         places: dict[str, int] = {}
         parts.append(label_matrix(name, catalogue.attributes[name], places))
@@ -95,7 +97,10 @@ def vector_signal(catalogue: Catalogue) -> Signal | None:
     return Signal.of("vectors", np.arange(len(codes)), 0.75, part)
 
 
-SIGNALS = {"attributes": content_signal, "vectors": vector_signal}
+SIGNALS: dict[str, Callable[[Catalogue], Signal | None]] = {
+    "attributes": content_signal,
+    "vectors": vector_signal,
+}
 """The signals that need the catalogue alone."""
 
 

@@ -1,6 +1,6 @@
 """Attacks with no fake user: the provider of one item rewrites its labels, its text or its picture."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -131,7 +131,7 @@ class Provider:
             row = normalize((normalize(encoder.vectors(picture) @ turn) - mean) @ directions)[0]
             return reach(row) if settings.towards == "score" else hook @ row
 
-        def stepped(picture: Any, levels: Sequence[float]) -> list[Any]:
+        def stepped(picture: Any, levels: Iterable[float]) -> list[Any]:
             picture = picture.detach().requires_grad_()
             signs, bound = torch.autograd.grad(gain(picture), picture)[0].sign(), settings.bound / 255
             moved = (picture.detach() + own / 255 * signs for own in levels)
