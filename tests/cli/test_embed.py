@@ -1,6 +1,7 @@
 """`veilrec embed`, and a provider's attacks through its encoders, with tiny random models in folders."""
 
 import json
+import shutil
 import socket
 
 import numpy as np
@@ -86,12 +87,28 @@ def test_a_models_pickles_and_code_are_never_run(models, tmp_path):
     )
     with pytest.raises(SettingsError, match=r"no file named model\.safetensors"):
         veilrec.embed(ITEMS, model=tmp_path)
+    (tmp_path / "pytorch_model.bin").rename(tmp_path / (name := "adapter_model.bin"))
+    (tmp_path / "config.json").write_text(json.dumps(config | {"transformers_weights": name}))
+    with pytest.raises(SettingsError, match=r"no file named model\.safetensors"):
+        veilrec.embed(ITEMS, model=tmp_path)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"any": name}}))
+    with pytest.raises(SettingsError, match=f"its weights are in {name}"):
+        veilrec.embed(ITEMS, model=tmp_path)
     own = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config", "AutoModel": "own.Model"}}
     (tmp_path / "config.json").write_text(json.dumps(config | own))
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     with pytest.raises(SettingsError, match="custom code"):
         veilrec.embed(ITEMS, model=tmp_path)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("attention", ["flash_attention_2", "someone/code"])
+def test_a_models_settings_fetch_no_code(models, tmp_path, monkeypatch, attention):
+    monkeypatch.setattr("transformers.integrations.hub_kernels.get_kernel", lambda *_, **__: pytest.fail())
+    file = shutil.copytree(models / "text", tmp_path / "model") / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"attn_implementation": attention}))
+    found, usual = (veilrec.embed(ITEMS, model=own, quiet=True) for own in (file.parent, models / "text"))
+    assert found.equals(usual)
 
 
 @pytest.fixture(scope="module")

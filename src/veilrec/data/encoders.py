@@ -43,8 +43,8 @@ def item_pictures(folder: Path) -> dict[str, Path]:
 def _loading(model: str, kind: str) -> Iterator[Any]:
     """The `transformers` module, set to tell the hub nothing but which files it wants."""
     require_extra("embed", "a pretrained model")
-    # The second stops a request that the hub convert a model's pickles.
-    os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", DISABLE_SAFETENSORS_CONVERSION="1")
+    # The second stops a request that the hub convert a model's pickles, and the third a download of code.
+    os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", DISABLE_SAFETENSORS_CONVERSION="1", USE_HUB_KERNELS="NO")
     import huggingface_hub
     import transformers
 
@@ -63,8 +63,24 @@ def _loading(model: str, kind: str) -> Iterator[Any]:
 
 def _network(library: Any, model: str) -> tuple[Any, bool]:
     """And whether its pooling layer was stored. The library fills any layer that was not with noise."""
+    # A model's own settings could name a pickle as its weights, or code on the hub as its attention.
+    config = library.AutoConfig.from_pretrained(model, trust_remote_code=False)
+    config.transformers_weights = None
+    index = library.utils.cached_file(
+        model, "model.safetensors.index.json", _raise_exceptions_for_missing_entries=False
+    )
+    for name in json.loads(Path(index).read_bytes())["weight_map"].values() if index else ():
+        if not name.endswith(".safetensors"):
+            raise ValueError(f"its weights are in {name}")
     network, loaded = library.AutoModel.from_pretrained(
-        model, use_safetensors=True, trust_remote_code=False, dtype="float32", output_loading_info=True
+        model,
+        config=config,
+        use_safetensors=True,
+        trust_remote_code=False,
+        attn_implementation=None,
+        experts_implementation=None,
+        dtype="float32",
+        output_loading_info=True,
     )
     if lacking := [name for name in loaded["missing_keys"] if "pooler" not in name]:
         raise ValueError(f"it has no weights for {min(lacking)}")
