@@ -6,6 +6,7 @@ Nor does it matter whether the node compiles its kernels.
 import itertools
 import math
 import shutil
+import sys
 from collections import Counter
 from dataclasses import fields, replace
 from types import SimpleNamespace
@@ -218,6 +219,19 @@ def test_a_device_without_numba_makes_the_same_share_for_every_kind_of_query(tmp
             with jit.interpreting():
                 (interpreted,) = clients.reports(round_, query, b"", [1])
             assert interpreted.body == clients.reports(round_, query, b"", [1])[0].body, kind
+
+
+def test_no_like_decides_how_many_uncompiled_steps_a_sparse_signal_takes():
+    wide = csr_array((np.ones(500), np.arange(500), np.r_[0, np.full(60, 500)]), (60, 500))
+    signal, steps = Signal.of("x", np.arange(60), 0.5, Part.of(wide)), []
+    for item in (1, 1, 0):
+        steps.append([])
+        scores, inputs, before = np.zeros((1, 60), np.float32), np.ones((1, 1), np.float32), sys.getprofile()
+        with jit.interpreting():
+            sys.setprofile(lambda *_: steps[-1].append(1))
+            signal.add_scores(scores, np.arange(2), np.array([item]), inputs, inputs[0])
+            sys.setprofile(before)
+    assert scores[0, 0] == 500 and len(steps[2]) < len(steps[1]) + 100
 
 
 def test_a_signal_gives_the_same_scores_and_features_without_numba(monkeypatch):

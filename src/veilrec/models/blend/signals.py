@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field
 from scipy.sparse import csr_array
 
-from veilrec.jit import kernel, lanes, summed
+from veilrec.jit import is_interpreting, kernel, lanes, summed
 from veilrec.privacy.fields import Reals, Share, Text, array, record, require
 
 Integers = Annotated[np.ndarray, array((np.int32, np.int64), ...)]
@@ -162,7 +162,11 @@ class Signal:
         """`rows` and `inputs` have an entry for each like, and `starts` says where each user's begin."""
         folded, starts, vectors = inputs @ weights, starts.astype(np.int64), []
         for part in self._parts:
-            if part.is_sparse:
+            if part.is_sparse and is_interpreting():
+                # Uncompiled, the loop over an item's columns is slow enough for a server to time one like.
+                tastes = part.vectors(self._histories(starts, rows, folded))
+                scores[:, self.items] += (part.by_column @ tastes.T).T
+            elif part.is_sparse:
                 left, right = ((own.indptr, own.indices, own.data) for own in (part.left, part.by_column))
                 _add_sparse(scores, self.items, starts, rows, folded, *left, part.gains, *right)
             if part.layers:
@@ -275,12 +279,12 @@ def _add_sparse(
         row = scores[user]
         for at in range(starts[user], starts[user + 1]):
             if inputs[at]:
-                for entry in lanes(row_starts[rows[at]], row_starts[rows[at] + 1]):
+                for entry in range(row_starts[rows[at]], row_starts[rows[at] + 1]):
                     vector[columns[entry]] += inputs[at] * encoder[entry]
         for column in range(len(vector)):
             if vector[column]:
                 weight, vector[column] = vector[column] * gains[column], 0
-                for entry in lanes(np.uint32(column_starts[column]), np.uint32(column_starts[column + 1])):
+                for entry in range(np.uint32(column_starts[column]), np.uint32(column_starts[column + 1])):
                     row[np.uint32(items[np.uint32(places[entry])])] += weight * factors[entry]
 
 
