@@ -28,7 +28,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples" / "plugins"
 SPLITS = {"fedmf": "random", "fedncf": "random", "sasrec": "time"}
 COMMON = {"sums": "direct", "workers": 1, "public_catalogue": True, "quiet": True}
 # The federated rounds, and the central epochs.
-LENGTHS = {"fedmf": (60, 24), "fedncf": (60, 24), "sasrec": (100, 30)}
+LENGTHS = {"fedmf": (60, 24), "fedncf": (60, 24), "sasrec": (150, 30)}
 # The examples' own defaults suit a private run. With no noise, both sides can learn more numbers.
 SETTINGS = {
     "fedmf": {"rank": 32, "train_negatives": 4},

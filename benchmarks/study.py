@@ -25,8 +25,8 @@ FIGURES = {
     "trainers": ("ndcg", True),
     "risk-cap": ("pareto", False),
 }
-# Each data set of the baselines, its split, and the rounds of the torch modules, which take most of the time.
-BASELINES = {"ml-100k": ("random", 30), "beauty": ("last", 10)}
+# Each data set of the baselines, its split and seeds, and the rounds of the torch modules, which are slow.
+BASELINES = {"ml-100k": ("random", 2, 30), "beauty": ("last", 1, 10)}
 
 
 def run(name, out, *options):
@@ -45,8 +45,12 @@ def figures(*names):
 def baselines(folder, *names):
     path = ROOT / "examples" / "studies" / "baselines.toml"
     for name in names or BASELINES:
-        design, (split, rounds) = read_toml(path), BASELINES[name]
-        design |= {"split": split, "plugins": [str(path.parent / own) for own in design["plugins"]]}
+        design, (split, seeds, rounds) = read_toml(path), BASELINES[name]
+        design |= {
+            "split": split,
+            "seeds": seeds,
+            "plugins": [str(path.parent / own) for own in design["plugins"]],
+        }
         for own in design["series"].values():
             own |= {"rounds": rounds} if "model" in own else {}
         study = veilrec.study(design, Path(folder, name), data=data_folder() / name)

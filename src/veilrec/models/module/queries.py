@@ -98,6 +98,10 @@ class ModuleUpdate(Query):
                         slopes = (part.contiguous().numpy() for part in found.tables[name])
                         room = term.indptr[who], term.data, term.indices
                         energy[who] += _spread(*slopes, own, used[who], height, *room)
+        for user in np.flatnonzero(np.isnan(energy) & (used > 0)):
+            for term in (cast(csr_array, terms[name]) for name in model.tables):
+                unwritten = slice(*term.indptr[user : user + 2])
+                term.data[unwritten] = term.indices[unwritten] = 0
         scales = likes_any(users, model.head) / np.sqrt(energy).clip(min=self.clip or _LEAST_NORM)
         return [Term(term, scales[:, None]) for term in terms.values()]
 
@@ -119,9 +123,9 @@ class ModuleUpdate(Query):
 
 
 def _room(lengths: np.ndarray, size: int) -> csr_array:
-    """Rows of zeros, with room for so many entries each."""
+    """Rows with room for so many entries each, which are still to be written."""
     starts = np.append(0, np.cumsum(lengths)).astype(np.int32)
-    values, columns = np.zeros(starts[-1], np.float32), np.zeros(starts[-1], np.int32)
+    values, columns = np.empty(starts[-1], np.float32), np.empty(starts[-1], np.int32)
     return csr_array((values, columns, starts), (len(lengths), size))
 
 
@@ -137,18 +141,21 @@ def _spread(
     columns: np.ndarray,
 ) -> np.ndarray:
     """Add up each user's slopes by row, into their row of a CSR matrix. Gives their squared norms."""
-    table, energy = np.empty((rows.shape[1], slopes.shape[2]), np.float32), np.zeros(len(rows))
+    # With an odd width, a column's entries do not crowd each other out of the cache.
+    table, energy = np.empty((rows.shape[1], slopes.shape[2] | 1), np.float32), np.zeros(len(rows))
     for user in range(len(rows)):
-        count, own, total = used[user], rows[user], 0.0
+        count, own = used[user], rows[user].astype(np.int32)
         table[:count] = 0
         add_rows(table, places[user], slopes[user], np.float32(1))
-        for column in range(table.shape[1]):
-            first = starts[user] + column * count
+        flat, total = table[:count].ravel(), 0.0
+        for entry in lanes(len(flat)):
+            total += summed(np.float64(flat[entry]) ** 2)
+        energy[user] = total
+        for column in range(slopes.shape[2]):
+            first, offset = starts[user] + column * count, np.int32(column * height)
             out, at = values[first : first + count], columns[first : first + count]
             for row in lanes(count):
                 out[row] = table[row, column]
             for row in lanes(count):
-                at[row] = column * height + own[row]
-                total += summed(np.float64(out[row]) ** 2)
-        energy[user] = total
+                at[row] = offset + own[row]
     return energy
