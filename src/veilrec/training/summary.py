@@ -85,7 +85,10 @@ def _accuracy(result: Mapping[str, Any]) -> list[str]:
         users, error = metrics["test_users"], 1.96 * metrics["ndcg@10_error"]
         doubt = f"is uncertain by {error:{spec}} (95%)" if users >= _ENOUGH_USERS else "says little"
         lines.append(f"NDCG@10 rests on {metrics['test_rows']:,} test rows of {users:,} users, and {doubt}.")
-    return lines if attack else lines + further_measures(rows)
+    if not attack:
+        return lines + further_measures(rows)
+    target = ", ".join(map(repr, attack["targets"]))
+    return [*lines, f"ER@10 is the share of honest users whose top 10 has the target, item {target}."]
 
 
 def further_measures(rows: Mapping[str, Mapping[str, Any]]) -> list[str]:
