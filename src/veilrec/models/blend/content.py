@@ -70,7 +70,7 @@ def content_signal(catalogue: Catalogue, labels: csr_array | None = None) -> Sig
     common = rows @ basis
     values, turn = np.linalg.eigh(common.T @ common)
     values = np.maximum(values, 1e-6)
-    damping = Part.of(common @ turn, gains=(values[0] / values) ** DAMPING_POWER - 1)
+    damping = _in_bytes(common @ turn, (values[0] / values) ** DAMPING_POWER - 1)
     return Signal.of("attributes", np.arange(items), 0.75, Part.of(rows), damping)
 
 
@@ -92,9 +92,13 @@ def vector_signal(catalogue: Catalogue) -> Signal | None:
     mean, directions = vector_map(vectors)
     rows = (vectors - mean) @ directions * vectors.any(1, keepdims=True)
     rows /= np.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-12)
+    return Signal.of("vectors", np.arange(len(codes)), 0.75, _in_bytes(rows))
+
+
+def _in_bytes(rows: np.ndarray, gains: np.ndarray | float = 1.0) -> Part:
+    """Every vote downloads the model, and these rows are most of it."""
     steps = np.abs(rows).max(0).clip(min=1e-6) / 127
-    part = Part.of(np.rint(rows / steps).astype(np.int8), gains=steps**2)
-    return Signal.of("vectors", np.arange(len(codes)), 0.75, part)
+    return Part.of(np.rint(rows / steps).astype(np.int8), gains=gains * steps**2)
 
 
 SIGNALS: dict[str, Callable[[Catalogue], Signal | None]] = {
