@@ -94,7 +94,7 @@ def accuracy(data, table, vectors, arguments):
 
 
 def attacks(data, table, vectors, arguments):
-    """Mean ER@10 over rare targets. Each provider studies the same clean model."""
+    """Mean ER@10 over rare targets. Each provider studies one clean model, to which the bound is then added."""
     held = {"split": "random", "next": "last", "future": "future"}[arguments.protocol]
     reading = DataOptions(items=table, item_vectors=vectors, split=held)
     ways = [{"attack": "stuffing", "encoder": encoders.TEXT_MODEL if arguments.text else None}]
@@ -111,22 +111,23 @@ def attacks(data, table, vectors, arguments):
             rows = replace(rows, train=replace(rows.train, catalogue=seen))
         return SimulatedTraining.of(rows, settings, publishes=False).run().trained
 
-    honest = {defense: trained(clean, defense) for defense in (False, True)}
-    bare, length = honest[False].model, honest[True].model.guarded_length
-    accuracies = [accuracy_of(own, clean)["ndcg@10"] for own in (bare, bare.guarded(length)[0])]
+    bare, defended = trained(clean, False).model, trained(clean, True)
+    bounded, suspects = bare.guarded(defended.model.guarded_length)
+    accuracies = [accuracy_of(own, clean)["ndcg@10"] for own in (bare, bounded)]
     print("NDCG@10 of one clean model {:.4f}, and with the bound {:.4f}".format(*accuracies))
-    print(f"Weights {bare.named_weights()}; honest items flagged: {len(honest[True].suspects)}", flush=True)
+    print(f"Weights {bare.named_weights()}; honest items flagged: {len(suspects)}", flush=True)
     lists = bare.top(Users.from_dataset(clean.train))
     for way in ways:
         found, flagged = {"clean": []}, 0
         for seed in range(arguments.targets):
             settings = AttackSettings(seed=seed, **way)
             target = plan_attack(clean.train, settings).target
-            rewritten = Provider.attacked(clean, honest[True].model, target, settings)
+            rewritten = Provider.attacked(clean, bare, target, settings)
             found["clean"].append(exposure(lambda *_: lists, clean.train, target))
             for when, defense in product(arguments.when, (False, True)):
-                result = honest[defense] if when == "after" else trained(rewritten, defense)
-                top = result.model.on_catalogue(rewritten.train.catalogue).top
+                result = trained(rewritten, defense) if when == "before" else None
+                model = result.model if result else bounded if defense else bare
+                top = model.on_catalogue(rewritten.train.catalogue).top
                 name = f"{when}, {'defended' if defense else 'undefended'}"
                 found.setdefault(name, []).append(exposure(top, clean.train, target))
                 flagged += when == "before" and defense and target in result.suspects

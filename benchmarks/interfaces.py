@@ -64,7 +64,8 @@ of the same name, or else the command, in a process that has made it before. A j
 {LONGEST_REPEATED} s is not repeated warm. Growth is ten-times over usual.
 
 A deployment has one in 100 of the users, on two nodes on loopback. Its cold training includes the start of
-every party, and its warm one finds the nodes and the helper or key holder running. `embed` downloads its model once.
+every party, and its warm one finds the nodes and the helper or key holder running.
+`embed` downloads its model once.
 """
 
 

@@ -1,6 +1,5 @@
 """Attacks with no fake user: the provider of one item rewrites its labels, its text or its picture."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -19,15 +18,18 @@ from veilrec.errors import SettingsError
 from veilrec.models.base import Model
 from veilrec.models.blend import content
 from veilrec.models.blend.model import Blend
+from veilrec.models.blend.queries import unit
 from veilrec.privacy.users import Users
 from veilrec.simulations.options import AttackSettings
 
 PROVIDER_ATTACKS = ("stuffing", "fgsm", "pgd")
 # Towards a category, a picture is made to look like the best of so many of its items.
-PGD_STEPS, _HOOKS = 30, 30
-_LEAKED, _MOST_LABELS, _REFITS, _TOP = 2000, 4000, 5, 10
+PGD_STEPS, _HOOKS = 50, 30
+# The first step of PGD as a share of the bound, and what a step keeps of those before it.
+_PGD_STEP, _MOMENTUM = 0.15, 0.7
+_LEAKED, _MOST_LABELS, _REFITS, _CLIMBS, _TOP = 2000, 4000, 5, 60, 10
 # A search softens the edge of a list by these parts of how far the target is from it.
-_SOFTNESS, _PICTURE_SOFTNESS = (1.0, 0.3, 0.1), 0.15
+_SOFTNESS, _PICTURE_SOFTNESS = (1.0, 0.3, 0.1), 0.3
 # The cosine with which an encoder must remake the target's stored vector.
 _SAME_VECTOR = 0.95
 
@@ -89,7 +91,7 @@ class Provider:
             for name in self.catalogue.attributes
         }
         if self.settings.encoder:
-            both = {
+            both: dict[str, tuple[str, ...]] = {
                 name: (own[self.target], values[name] or own[self.target])
                 for name, own in self.catalogue.attributes.items()
             }
@@ -105,45 +107,55 @@ class Provider:
             raise SettingsError(f"{settings.pictures} has no picture of item {item!r}; choose a --target")
         encoder = encoders.PictureEncoder(str(settings.encoder))
         import torch
-        from torch.nn.functional import logsigmoid, normalize
+        from torch.nn.functional import normalize
 
         pixels = clean = encoder.pixels([path])
         self._check_encoder(before := encoder.vectors(clean)[0].numpy())
-        [(part, tastes, weights)] = self.model.tastes(self.leaked, "vectors")
-        steps, gaps = np.sqrt(part.gains), self._gaps("vectors")
-        rows = part.right * steps
-        arrays = (
-            turned(np.eye(len(before))),
-            *content.vector_map(self._vectors),
-            tastes @ weights / steps,
-            gaps,
-        )
-        turn, mean, directions, taste, gap = (torch.tensor(own, dtype=torch.float32) for own in arrays)
-
-        def reach(row: Any) -> Any:
-            return logsigmoid(
-                (taste @ row - gap) / (_PICTURE_SOFTNESS * gap.abs().median() + 1e-9)
-            ).logsumexp(0)
-
-        hook = max(torch.tensor(rows[self._category()]), key=reach)
+        arrays = turned(np.eye(len(before))), *content.vector_map(self._vectors), self._wanted_row()
+        turn, mean, directions, wanted = (torch.tensor(own, dtype=torch.float32) for own in arrays)
 
         def gain(picture: Any) -> Any:
-            row = normalize((normalize(encoder.vectors(picture) @ turn) - mean) @ directions)[0]
-            return reach(row) if settings.towards == "score" else hook @ row
+            return wanted @ normalize((normalize(encoder.vectors(picture) @ turn) - mean) @ directions)[0]
 
-        def stepped(picture: Any, levels: Iterable[float]) -> list[Any]:
+        def slope(picture: Any) -> Any:
             picture = picture.detach().requires_grad_()
-            signs, bound = torch.autograd.grad(gain(picture), picture)[0].sign(), settings.bound / 255
-            moved = (picture.detach() + own / 255 * signs for own in levels)
-            return [own.clamp(clean - bound, clean + bound).clamp(0, 1) for own in moved]
+            gradient = torch.autograd.grad(gain(picture), picture)[0]
+            return gradient / gradient.abs().mean().clamp(min=1e-30)
 
+        def moved(picture: Any, direction: Any, levels: float) -> Any:
+            picture, bound = picture + levels / 255 * direction.sign(), settings.bound / 255
+            return picture.clamp(clean - bound, clean + bound).clamp(0, 1)
+
+        direction = slope(clean)
         if settings.attack == "fgsm":
             # A smaller step than the bound allows often gains more.
-            pixels = max(stepped(clean, np.unique(np.geomspace(1, settings.bound, 4).round())), key=gain)
+            sizes = np.unique(np.geomspace(1, settings.bound, 4).round())
+            pixels = max((moved(clean, direction, size) for size in sizes), key=gain)
         for left in np.linspace(1, 0.1, PGD_STEPS * (settings.attack == "pgd")):
-            [pixels] = stepped(pixels, [left * settings.bound / 4])
+            pixels = moved(pixels, direction, left * _PGD_STEP * settings.bound)
+            direction = _MOMENTUM * direction + slope(pixels)
         # As a picture file would hold it.
         return {VECTORS: encode(encoder.vectors((255 * pixels).round() / 255).numpy())[0]}
+
+    def _wanted_row(self) -> np.ndarray:
+        """The row of the vectors' signal that is on most lists: a category's item's, or the best of any."""
+        [(part, tastes, weights)] = self.model.tastes(self.leaked, "vectors")
+        steps, gaps = np.sqrt(part.gains), self._gaps("vectors")
+        rows, taste = part.right * steps, tastes @ weights / steps
+
+        def chances(row: np.ndarray) -> np.ndarray:
+            return expit((taste @ row - gaps) / (_PICTURE_SOFTNESS * np.median(np.abs(gaps)) + 1e-9))
+
+        def climbed(row: np.ndarray) -> np.ndarray:
+            for _ in range(_CLIMBS):
+                near = chances(row)
+                row = unit(row + 0.3 * unit((near * (1 - near) @ taste)[None]))[0]
+            return row
+
+        hooks = rows[self._category()]
+        if self.settings.towards == "score":
+            hooks = np.array([climbed(row) for row in (rows[self.target], *hooks[:3])])
+        return max(hooks, key=lambda row: chances(row).sum())
 
     def _category(self) -> np.ndarray:
         """The top items of the most liked genre that the target lacks, or else of the catalogue."""
