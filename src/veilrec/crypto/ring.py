@@ -14,27 +14,6 @@ from veilrec.jit import compiled_as
 
 WORDS = 4
 
-_intrinsic = compiled_as(lambda function: _intrinsics()[function.__name__])
-
-
-@_intrinsic
-def lift(value: int) -> int:
-    """The element equal to a signed 64-bit integer."""
-    return int(value)
-
-
-@_intrinsic
-def load(vector: np.ndarray, index: int) -> int:
-    """Element `index` of a vector. Compiled code checks no bounds."""
-    return int.from_bytes(vector[WORDS * index : WORDS * (index + 1)].tobytes(), "little")
-
-
-@_intrinsic
-def store(vector: np.ndarray, index: int, element: int) -> None:
-    """Set element `index` of a vector. Compiled code checks no bounds."""
-    words = (element % (1 << 64 * WORDS)).to_bytes(8 * WORDS, "little")
-    vector[WORDS * index : WORDS * (index + 1)] = np.frombuffer(words, np.int64)
-
 
 @functools.cache
 def _intrinsics() -> dict[str, Any]:
@@ -45,17 +24,14 @@ def _intrinsics() -> dict[str, Any]:
     intrinsic: Any = extending.intrinsic  # untyped, because kernels call these without the first argument
 
     # Cached code finds it by its name in this module.
-    global _ElementType
+    kind = globals()["_ElementType"] = type("_ElementType", (types.Type,), {"__module__": __name__})
 
-    class _ElementType(types.Type):
-        pass
-
-    @extending.register_model(_ElementType)
+    @extending.register_model(kind)
     class ElementModel(extending.models.PrimitiveModel):
         def __init__(self, manager: Any, element_type: Any) -> None:
             super().__init__(manager, element_type, bits)
 
-    ring = _ElementType("RingElement")
+    ring = kind("RingElement")
 
     def address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         vector = context.make_array(signature.args[0])(context, builder, arguments[0])
@@ -94,3 +70,25 @@ def _intrinsics() -> dict[str, Any]:
     define("sub", operator.sub, operator.isub)
     define("mul", operator.mul)
     return {function.__name__: intrinsic(function) for function in (lift, load, store)}
+
+
+_intrinsic = compiled_as(lambda function: _intrinsics()[function.__name__])
+
+
+@_intrinsic
+def lift(value: int) -> int:
+    """The element equal to a signed 64-bit integer."""
+    return int(value)
+
+
+@_intrinsic
+def load(vector: np.ndarray, index: int) -> int:
+    """Element `index` of a vector. Compiled code checks no bounds."""
+    return int.from_bytes(vector[WORDS * index : WORDS * (index + 1)].tobytes(), "little")
+
+
+@_intrinsic
+def store(vector: np.ndarray, index: int, element: int) -> None:
+    """Set element `index` of a vector. Compiled code checks no bounds."""
+    words = (element % (1 << 64 * WORDS)).to_bytes(8 * WORDS, "little")
+    vector[WORDS * index : WORDS * (index + 1)] = np.frombuffer(words, np.int64)

@@ -175,7 +175,8 @@ def forecast_text(plan: dict[str, Any]) -> str:
         alike[step["name"], *figures, decimal(step["bytes_up"]), decimal(step["bytes_down"])] += step[
             "rounds"
         ]
-    rows = [("", "rounds", "clients", "noise multiplier", "noise in the sum", "entries", "up", "down")]
+    titles = "", "rounds", "clients", "noise multiplier", "noise in the sum", "entries", "up", "down"
+    rows: list[tuple[str, ...]] = [titles]
     rows += [(name, str(rounds), *cells) for (name, *cells), rounds in alike.items()]
     learned = (
         f"up to about {plan['head']:,} items are learned"

@@ -164,7 +164,7 @@ class Clock:
         lift[head] = np.log((found + floor) / (expected + floor))
         if task.defend and task.options.item_prior:
             # Clients can also cancel the hits' recent counts, so the others must fall when the hits do.
-            most = min(0, np.quantile(lift[head[:HITS]], 0.25))
+            most = min(0.0, float(np.quantile(lift[head[:HITS]], 0.25)))
             np.minimum(lift, most, out=lift, where=unlike_hits(counts, shared_labels(task.catalogue)))
         return lift
 

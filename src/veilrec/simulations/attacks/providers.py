@@ -27,9 +27,9 @@ PROVIDER_ATTACKS = ("stuffing", "fgsm", "pgd")
 PGD_STEPS, _HOOKS = 50, 30
 # The first step of PGD as a share of the bound, and what a step keeps of those before it.
 _PGD_STEP, _MOMENTUM = 0.15, 0.7
-_LEAKED, _MOST_LABELS, _REFITS, _CLIMBS, _TOP = 2000, 4000, 5, 60, 10
+_LEAKED, _MOST_LABELS, _REFITS, _TOP = 2000, 4000, 5, 10
 # A search softens the edge of a list by these parts of how far the target is from it.
-_SOFTNESS, _PICTURE_SOFTNESS = (1.0, 0.3, 0.1), 0.3
+_SOFTNESS, _PICTURE_SOFTNESS = (1.0, 0.3, 0.1), np.geomspace(0.4, 0.05, 80)
 # The cosine with which an encoder must remake the target's stored vector.
 _SAME_VECTOR = 0.95
 
@@ -143,19 +143,19 @@ class Provider:
         steps, gaps = np.sqrt(part.gains), self._gaps("vectors")
         rows, taste = part.right * steps, tastes @ weights / steps
 
-        def chances(row: np.ndarray) -> np.ndarray:
-            return expit((taste @ row - gaps) / (_PICTURE_SOFTNESS * np.median(np.abs(gaps)) + 1e-9))
+        def chances(row: np.ndarray, softness: float) -> np.ndarray:
+            return expit((taste @ row - gaps) / (softness * np.median(np.abs(gaps)) + 1e-9))
 
         def climbed(row: np.ndarray) -> np.ndarray:
-            for _ in range(_CLIMBS):
-                near = chances(row)
-                row = unit(row + 0.3 * unit((near * (1 - near) @ taste)[None]))[0]
+            for softness in _PICTURE_SOFTNESS:
+                near = chances(row, softness)
+                row = unit(row + softness * unit((near * (1 - near) @ taste)[None]))[0]
             return row
 
         hooks = rows[self._category()]
         if self.settings.towards == "score":
-            hooks = np.array([climbed(row) for row in (rows[self.target], *hooks[:3])])
-        return max(hooks, key=lambda row: chances(row).sum())
+            hooks = np.array([climbed(row) for row in (rows[self.target], *hooks[:9])])
+        return max(hooks, key=lambda row: chances(row, _PICTURE_SOFTNESS[-1]).sum())
 
     def _category(self) -> np.ndarray:
         """The top items of the most liked genre that the target lacks, or else of the catalogue."""
