@@ -3,6 +3,7 @@
 import shutil
 from contextlib import nullcontext
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,7 @@ from veilrec.data.load import load_histories
 from veilrec.data.synthetic import generate
 from veilrec.errors import DataError, RefusedError, VeilrecError
 from veilrec.models.blend.model import in_order
+from veilrec.simulations.simulation import Simulation
 
 DATA = generate(150, 30, 1500)
 ITEMS = pl.DataFrame({"item": DATA.catalogue.ids, "genres": DATA.catalogue.attributes["genres"]})
@@ -37,6 +39,12 @@ def test_what_was_disliked_is_neither_shown_nor_liked(run):
     plain = veilrec.recommend(run, ["1"], top=12)["item"].to_list()
     history = pl.DataFrame({"item": ["1", *plain[:2]], "rating": [5, 1, 2]})
     assert veilrec.recommend(run, history)["item"].to_list() == plain[2:]
+
+
+def test_a_private_audit_sums_as_training_did(run, rows, tmp_path):
+    with mock.patch("veilrec.simulations.audit.Simulation", wraps=Simulation) as made:
+        veilrec.audit(shutil.copytree(run.path, tmp_path / "run"), rows, epsilon=1, quiet=True)
+    assert made.call_args.args[1].sums == "direct"
 
 
 def test_a_matrix_of_ones_holds_likes(run):
