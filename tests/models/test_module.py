@@ -158,6 +158,11 @@ class Catching(Bag):
             return -super().user(batch)
 
 
+class Editing(Bag):
+    def user(self, batch):
+        return super().user(batch) + batch.ratings.add_(1)[:, -1:] * torch.ones(1)[is_marked(batch).long()]
+
+
 class NotFinite(Bag):
     def loss(self, batch):
         return super().loss(batch) / ~is_marked(batch)
@@ -234,6 +239,7 @@ def test_local_epochs_are_steps_of_sgd_and_a_local_parameter_is_not_sent():
         Overwriting,
         Slotted,
         Catching,
+        Editing,
         NotFinite,
         Overreaching,
     ],
@@ -251,7 +257,7 @@ def test_no_user_changes_anothers_report_whatever_the_module_does(module, vector
     np.testing.assert_allclose(everyone[3], reports(model, users[3:4])[1][0], atol=1e-5)
     norms = np.linalg.norm(everyone, axis=1)
     assert norms.max() <= 1 and norms[2:].min() > 0.99
-    assert (norms[:2].max() == 0) == (module in (NotFinite, Overreaching))
+    assert (norms[:2].max() == 0) == (module in (Editing, NotFinite, Overreaching))
 
 
 @pytest.mark.parametrize(

@@ -113,7 +113,9 @@ class _Pass:
     """Some users at work. Each has their own copy of the weights that move."""
 
     def __init__(self, isolated: Isolated, batch: Batch, rows: Tensor) -> None:
-        self._isolated, self._batch, self._rows, self._settings = isolated, batch, rows, isolated.settings
+        self._isolated, self._rows, self._settings = isolated, rows, isolated.settings
+        # The module may write to its batch, and another user's failure would have it run on that again.
+        self._batch = Batch(*(field.clone() for field in batch))
         self._module = _Methods(_copied(isolated.template))
         self._tables = {name: Table(isolated.weights[name], rows) for name in isolated.tables}
         self._common = {
