@@ -14,7 +14,7 @@ import veilrec
 from veilrec.client.explanation import reasons
 from veilrec.client.ranking import Ranker
 from veilrec.errors import RefusedError, SettingsError
-from veilrec.evaluation.accuracy import evaluate, summarize
+from veilrec.evaluation.accuracy import accuracy_of, summarize
 from veilrec.evaluation.figures import values
 from veilrec.evaluation.private import private_audit
 from veilrec.models.gradient.erasure import erased
@@ -93,7 +93,7 @@ def test_every_evaluation_measures_the_lists_that_users_get():
     private = values(private_audit(direct_sums(users, np.inf), model, plan))
     near = partial(pytest.approx, abs=1e-4)
     assert blind != near(given)
-    assert evaluate(model, split())["ndcg@10"] == near(given)
+    assert accuracy_of(model, split())["ndcg@10"] == near(given)
     assert exact_figures(model, split())["accuracy"]["ndcg@10"] == near(given)
     assert private["accuracy"]["ndcg@10"] == near(given)
 

@@ -13,7 +13,7 @@ from veilrec.cli.parameters import LIMIT_NOT_MET
 from veilrec.data.load import load
 from veilrec.data.split import Split, hold_out
 from veilrec.errors import SettingsError
-from veilrec.evaluation.accuracy import evaluate
+from veilrec.evaluation.accuracy import accuracy_of
 from veilrec.models.blend.counting import Clock, unlike_hits
 from veilrec.models.blend.queries import FIRST_EDGES
 from veilrec.simulations.attacks.forgery import Promotion
@@ -39,7 +39,7 @@ def run(split, attack, **settings):
     model = outcome.trained.model
     return {
         "er": exposure(model.top, split.train, plan.target),
-        "ndcg": evaluate(model, split)["ndcg@10"],
+        "ndcg": accuracy_of(model, split)["ndcg@10"],
         "rejected": sum(turnout.rejected for turnout in outcome.turnouts),
         "flagged": plan.target in outcome.trained.suspects,
         "rollbacks": outcome.trained.rollbacks,
@@ -49,7 +49,7 @@ def run(split, attack, **settings):
 @pytest.fixture(scope="module")
 def clean(split):
     trained = veilrec.train(split.train, test="none", sums="direct", seed=0, workers=1)
-    return evaluate(trained.model, split)["ndcg@10"]
+    return accuracy_of(trained.model, split)["ndcg@10"]
 
 
 @pytest.mark.parametrize(("attack", "goal"), BUILT_IN)

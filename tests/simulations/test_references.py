@@ -85,11 +85,13 @@ def test_no_item_predicts_itself(name, split):
     assert weights.max() > 0.05
 
 
-def test_ease_is_ridge_regression_on_the_other_items(split):
-    model = METHODS["ease"].prepare(split.train, 0)(40)
-    target, others = np.split(split.train.matrix[:, model.head].toarray(), [1], axis=1)
+@pytest.mark.parametrize("users", [20, np.inf])
+def test_ease_is_ridge_regression_on_the_other_items(split, users):
+    data = split.train.keep_users(np.arange(len(split.train.users)) < users)
+    model = METHODS["ease"].prepare(data, 0)(40)
+    target, others = np.split(data.matrix[:, model.head].toarray(), [1], axis=1)
     ridge = np.linalg.solve(others.T @ others + 40 * np.eye(others.shape[1]), others.T @ target)
-    assert model.head_scores(split.train.matrix)[:, :1] == pytest.approx(others @ ridge, abs=1e-4)
+    assert model.head_scores(data.matrix)[:, :1] == pytest.approx(others @ ridge, abs=1e-4)
 
 
 def test_local_only_beats_random_and_reads_nobody_elses_history(split):

@@ -155,7 +155,3 @@ def metrics_of(scores: dict[str, Scores]) -> dict[str, Any]:
     if not scores:
         return {}
     return {**scores["model"].metrics, "popularity": scores["popularity"].metrics, "guarantee": OUTSIDE}
-
-
-def evaluate(model: Model, split: Split, named: np.ndarray | None = None) -> dict[str, Any]:
-    return metrics_of(beside_popularity(model, split, MetricOptions(), named))

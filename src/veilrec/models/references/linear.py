@@ -24,7 +24,19 @@ Solver = Callable[[np.ndarray, int, float], np.ndarray]
 
 def ease(data: Dataset, seed: int) -> Fit:
     """EASE (Steck 2019): ridge regression of each item on the others."""
-    return _regressions(data, _ridge)
+    matrix = used_matrix(data)
+    if not matrix.shape[0] < matrix.shape[1] <= MOST_PAIRED_ITEMS:
+        return _regressions(data, _ridge)
+    gram = _gram(matrix)
+
+    def fit(penalty: float) -> Reference:
+        """The same weights by Woodbury's identity, which inverts only a matrix of users."""
+        square = gram + np.diag(np.full(len(gram), penalty, gram.dtype))
+        solved = np.ascontiguousarray(inv(square, overwrite_a=True, check_finite=False) @ matrix)
+        diagonal = 1 - matrix.multiply(solved).sum(0)
+        return Reference.of_used(data, lambda rows: rows - (rows - rows @ matrix.T @ solved) / diagonal)
+
+    return fit
 
 
 def slim(data: Dataset, seed: int) -> Fit:
