@@ -114,11 +114,18 @@ class Provider:
         arrays = turned(np.eye(len(before))), *content.vector_map(self._vectors), self._wanted_row()
         turn, mean, directions, wanted = (torch.tensor(own, dtype=torch.float32) for own in arrays)
 
+        def stored(picture: Any) -> Any:
+            """As a picture file would hold it."""
+            return (255 * picture).round() / 255
+
         def gain(picture: Any) -> Any:
-            return wanted @ normalize((normalize(encoder.vectors(picture) @ turn) - mean) @ directions)[0]
+            """What lies outside the directions counts against it, as the model would add a direction."""
+            vector, basis = normalize(encoder.vectors(picture) @ turn)[0] - mean, normalize(directions, dim=0)
+            row, outside = vector @ directions, (vector - basis @ (vector @ basis)) * directions[:, 0].norm()
+            return wanted @ row / torch.cat([row, outside]).norm()
 
         def slope(picture: Any) -> Any:
-            picture = picture.detach().requires_grad_()
+            picture = stored(picture).requires_grad_()
             gradient = torch.autograd.grad(gain(picture), picture)[0]
             return gradient / gradient.abs().mean().clamp(min=1e-30)
 
@@ -134,8 +141,7 @@ class Provider:
         for left in np.linspace(1, 0.1, PGD_STEPS * (settings.attack == "pgd")):
             pixels = moved(pixels, direction, left * _PGD_STEP * settings.bound)
             direction = _MOMENTUM * direction + slope(pixels)
-        # As a picture file would hold it.
-        return {VECTORS: encode(encoder.vectors((255 * pixels).round() / 255).numpy())[0]}
+        return {VECTORS: encode(encoder.vectors(stored(pixels)).numpy())[0]}
 
     def _wanted_row(self) -> np.ndarray:
         """The row of the vectors' signal that is on most lists: a category's item's, or the best of any."""
