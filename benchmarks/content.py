@@ -94,7 +94,7 @@ def accuracy(data, table, vectors, arguments):
 
 
 def attacks(data, table, vectors, arguments):
-    """Mean ER@10 over rare targets. Each provider studies one clean model, to which the bound is then added."""
+    """Mean ER@10 over rare targets. Each provider studies one clean model, which then gets the bound."""
     held = {"split": "random", "next": "last", "future": "future"}[arguments.protocol]
     reading = DataOptions(items=table, item_vectors=vectors, split=held)
     ways = [{"attack": "stuffing", "encoder": encoders.TEXT_MODEL if arguments.text else None}]

@@ -27,7 +27,7 @@ CONFIRMED_PLACES = 100
 SUSPECT_RATIO = 5
 # The imagined histories, and fewer where they would have more than so many scores.
 _IMAGINED, _LEAST_IMAGINED, _MOST_SCORES = 1500, 300, 25_000_000
-_SCORES_AT_ONCE, _LONGEST = 1 << 20, 1000
+_SCORES_AT_ONCE, _LONGEST, _NEAREST = 1 << 20, 1000, 30
 
 
 @dataclass(frozen=True, eq=False)
@@ -174,13 +174,15 @@ class Blend(Model):
             return self, []
         shares = np.maximum(self.popularity, 1e-9).astype(float)
         shares /= shares.sum()
-        users = _imagined(shares, length)
-        step = 1 + _SCORES_AT_ONCE // items
-        found = [self._lifted(users[at : at + step], places) for at in range(0, len(users), step)]
+        rng, count = np.random.default_rng(0), int(np.clip(_MOST_SCORES // items, _LEAST_IMAGINED, _IMAGINED))
+        batches = np.array_split(
+            rng.choice(items, count, p=shares), min(count, 1 + count * items // _SCORES_AT_ONCE)
+        )
+        found = [self._lifted(self._imagined(seeds, length, rng), places) for seeds in batches]
         lifted, leads = map(np.concatenate, zip(*found, strict=True))
         order = np.lexsort((-leads, lifted))
         lifted, leads = lifted[order], leads[order]
-        allowed = np.ceil(len(users) * (UNCONFIRMED_SHARE + COUNT_RATIO * places * shares))
+        allowed = np.ceil(count * (UNCONFIRMED_SHARE + COUNT_RATIO * places * shares))
         # Each item loses the lead that it has in the first list too many.
         is_over = np.arange(len(lifted)) - np.searchsorted(lifted, lifted) == allowed[lifted]
         bias = self.bias.copy()
@@ -188,11 +190,19 @@ class Blend(Model):
         suspects = np.flatnonzero(np.bincount(lifted, minlength=items) > SUSPECT_RATIO * allowed)
         return replace(self, bias=bias, guarded_length=length), suspects.tolist()
 
-    def _lifted(self, users: Users, places: int) -> tuple[np.ndarray, np.ndarray]:
-        """The unconfirmed items in the users' first `places`, and the lead that their own content gives them.
+    def _imagined(self, seeds: np.ndarray, length: float, rng: np.random.Generator) -> Users:
+        """Each has a seed and items that it leads to, as real tastes are narrow. Half have few items."""
+        items = len(self.bias)
+        near = min(max(_NEAREST, int(3 * length)), items - 1)
+        scores = np.add(*self._apart(in_order(seeds[:, None], items)))
+        lengths = rng.geometric(1 / rng.choice([length, min(length, 2)], len(seeds))).clip(max=1 + near // 2)
+        drawn = zip(np.argpartition(scores, -near)[:, -near:], lengths, seeds, strict=True)
+        return in_order(
+            [np.append(rng.choice(own, size - 1, False), seed) for own, size, seed in drawn], items
+        )
 
-        It takes matrix products, since a device's loops are too slow for so many users.
-        """
+    def _apart(self, users: Users) -> tuple[np.ndarray, np.ndarray]:
+        """The scores without content, and what content adds. A device's loops are too slow for so many."""
         rest = np.tile(self._popular[:, None], len(users))
         rest[users.histories.nonzero()[::-1]] = np.finfo(np.float32).min
         content = np.zeros_like(rest)
@@ -200,7 +210,11 @@ class Blend(Model):
             parts = signal.tastes(users.histories.indptr, rows, inputs)
             added = sum(part.right @ (vectors @ weights).T for part, vectors in parts)
             (content if signal.name in SIGNALS else rest)[signal.items] += added
-        rest, content = rest.T.copy(), content.T
+        return rest.T.copy(), content.T
+
+    def _lifted(self, users: Users, places: int) -> tuple[np.ndarray, np.ndarray]:
+        """The unconfirmed items in the users' first `places`, and the lead that their content gives them."""
+        rest, content = self._apart(users)
         scores, high = rest + content, min(CONFIRMED_PLACES, max(places, len(self.bias) // 20))
         bars, confirmed = (
             np.partition(scores, -places - 1)[:, -places - 1],
@@ -225,17 +239,6 @@ class Blend(Model):
 
 def _union(items: Sequence[np.ndarray]) -> np.ndarray:
     return np.unique(np.concatenate([np.arange(0), *items]))
-
-
-def _imagined(shares: np.ndarray, length: float) -> Users:
-    """Items drawn by popularity. Every other history is short, and so has a narrow taste as real ones do."""
-    rng, count = (
-        np.random.default_rng(0),
-        int(np.clip(_MOST_SCORES // len(shares), _LEAST_IMAGINED, _IMAGINED)),
-    )
-    lengths = rng.geometric(1 / np.resize([length, min(length, 2)], count))
-    drawn = np.split(rng.choice(len(shares), lengths.sum(), p=shares), np.cumsum(lengths)[:-1])
-    return in_order([np.array([*dict.fromkeys(own.tolist())]) for own in drawn], len(shares))
 
 
 def in_order(items: Sequence[np.ndarray] | np.ndarray, catalogue: int) -> Users:
