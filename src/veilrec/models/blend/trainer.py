@@ -65,7 +65,8 @@ PRIORS = {
     "group lift": 1.0,
     "group favourites": 1.5,
 }
-EXACT_NEIGHBOURS_PRIOR = 2.0
+# With no noise, neighbours cover a wide head and say more than groups.
+EXACT_PRIORS = {"neighbours": 2.0, "group lift": 0.03, "group favourites": 0.5}
 # Vectors repeat much of what attributes say, so beside them they have this part of their prior.
 BESIDE_ATTRIBUTES = 0.3
 # They get this part of it unless, on so many items, they agree with the other signals by so many
@@ -257,7 +258,7 @@ def _unweighted(
         bias += TREND_GAIN * lift
         weight *= TREND_PRIOR
     decays = DECAYS if start.habits.is_ordered else DECAYS[:1]
-    priors = PRIORS if task.sums.is_private else PRIORS | {"neighbours": EXACT_NEIGHBOURS_PRIOR}
+    priors = PRIORS if task.sums.is_private else PRIORS | EXACT_PRIORS
     priors = priors if lift is None else priors | TREND_PRIORS
     if "attributes" in names:
         priors = priors | {"vectors": BESIDE_ATTRIBUTES * priors["vectors"]}

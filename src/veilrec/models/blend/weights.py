@@ -46,7 +46,7 @@ class WeightPlan:
         rounds = min(rounds, max(2, sums.visits or rounds))
         voters = min(1.0, max(VOTERS, 250 * noise) / sums.users)
         if sums.noise_std(1.0) < REMEMBERING_NOISE:
-            return cls(share, rounds, 1.0, min(voters / 2, MOST_HIDING))
+            return cls(share, rounds, 1.0, min(2 * voters, MOST_HIDING))
         return cls(share, rounds, voters, 0.0)
 
 
