@@ -108,7 +108,7 @@ def write_inputs(size):
     rows.gather_every(5).write_csv("test.csv")
     rows.head(20).drop("user").write_csv("mine.csv")
     rows.filter(pl.col("user") < size[0] // 100).write_csv("deployed.csv")
-    rows.filter(pl.col("user") < size[0] // 200).write_csv("node.csv")
+    rows.filter(pl.col("user") < max(3, size[0] // 200)).write_csv("node.csv")
     pl.DataFrame({"item": data.catalogue.ids, **data.catalogue.attributes}).write_csv("items.csv")
     pl.read_csv("items.csv").head(100).write_csv("new-items.csv")
     Path("study.toml").write_text('data = "train.csv"\nseeds = 1\nreferences = []\nsweep.epsilon = [1, 4]')

@@ -194,6 +194,12 @@ def test_an_export_replaces_unasked_only_an_export_and_shows_damage(run):
     assert len(veilrec.load("site").catalogue) == 60
 
 
+def test_an_export_of_a_blend_is_replaced_by_the_next(run):
+    for exported in train(trainer="blend"), train(trainer="blend"), run:
+        veilrec.export(exported, "site")
+        assert veilrec.load("site").model.kind == exported.model.kind
+
+
 def test_a_run_on_a_k_core_is_not_exported_as_private():
     filtered = train(k_core=2)
     with pytest.raises(RefusedError, match=r"--k-core lets one user .*; pass --not-private"):

@@ -29,7 +29,7 @@ from veilrec.training.run import Run
 Config = str | Path | Mapping[str, Any] | None
 """A TOML file or a dict of settings. Keywords win over it. A plugin's own options can go here."""
 
-_DEMO_DATA = "synthetic:users=3000,items=400,rows=120000"
+_DEMO_DATA = "synthetic:users=1500,items=200,rows=45000"
 
 
 def configured(kind: type[Options], settings: Mapping[str, Any], config: Config) -> Options:

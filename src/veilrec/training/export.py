@@ -47,7 +47,7 @@ def write_export(run: Run, out: Path, *, public_catalogue: bool, not_private: bo
         raise RefusedError(f"this run is {reason}; pass {fix}--not-private to export it with a warning")
     if out.is_file():
         raise StorageError(f"{out} is a file; --out must name a folder")
-    own = stored_json(out / EXPORT).keys() >= {"guarantee", "privacy", "model", "files"}
+    own = stored_json(out / EXPORT, _MIGRATIONS).keys() >= {"guarantee", "privacy", "model", "files"}
     for name in (EXPORT, MODEL, CATALOGUE, WARNING):
         check_output(out / name, overwrite=overwrite, own=own)
 

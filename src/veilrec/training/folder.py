@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from veilrec import plugins
 from veilrec.errors import StorageError
-from veilrec.storage import read_json
+from veilrec.storage import Migrations, read_json
 from veilrec.training.run import AUDITS, CATALOGUE, EVIDENCE, EXPORT, LEDGER, MODEL, RESULT, SETTINGS
 
 LOCK = ".training.lock"
@@ -51,10 +51,10 @@ def locked(folder: Path, *, wait: bool) -> Iterator[None]:
         lock.release()
 
 
-def stored_json(path: Path) -> dict[str, Any]:
+def stored_json(path: Path, migrations: Migrations = ()) -> dict[str, Any]:
     """Empty if the file is missing or not veilrec's."""
     with suppress(StorageError):
-        return read_json(path)
+        return read_json(path, migrations)
     return {}
 
 
