@@ -65,7 +65,7 @@ of the same name, or else the command, in a process that has made it before. A j
 
 A deployment has one in 100 of the users, on two nodes on loopback. Its cold training includes the start of
 every party, and its warm one finds the nodes and the helper or key holder running.
-`embed` downloads its model once.
+`embed` downloads its model once. Of the jobs that train, only `study` and `frontier` get the item table.
 """
 
 
@@ -111,7 +111,9 @@ def write_inputs(size):
     rows.filter(pl.col("user") < max(3, size[0] // 200)).write_csv("node.csv")
     pl.DataFrame({"item": data.catalogue.ids, **data.catalogue.attributes}).write_csv("items.csv")
     pl.read_csv("items.csv").head(100).write_csv("new-items.csv")
-    Path("study.toml").write_text('data = "train.csv"\nseeds = 1\nreferences = []\nsweep.epsilon = [1, 4]')
+    Path("study.toml").write_text(
+        'data = "train.csv"\nitems = "items.csv"\nseeds = 1\nreferences = []\nsweep.epsilon = [1, 4]'
+    )
     veilrec.train("train.csv", "run", items="items.csv", sums="direct", quiet=True)
 
 
