@@ -192,9 +192,10 @@ class Blend(Model):
 
     def _imagined(self, seeds: np.ndarray, length: float, rng: np.random.Generator) -> Users:
         """Each has a seed and items that it leads to, as real tastes are narrow. Half have few items."""
-        items = len(self.bias)
-        near = min(max(_NEAREST, int(3 * length)), items - 1)
+        items, is_new = len(self.bias), self.popularity <= 0
+        near = max(1, min(max(_NEAREST, int(3 * length)), items - int(is_new.sum()) - 1))
         scores = np.add(*self._apart(in_order(seeds[:, None], items)))
+        scores[:, is_new] = -np.inf
         lengths = rng.geometric(1 / rng.choice([length, min(length, 2)], len(seeds))).clip(max=1 + near // 2)
         drawn = zip(np.argpartition(scores, -near)[:, -near:], lengths, seeds, strict=True)
         return in_order(
