@@ -76,13 +76,15 @@ class ShareVerifier:
 
     def total(self, seeds: ByClient) -> np.ndarray:
         """The sum of exactly these clients' shares, whichever have been opened."""
-        change: np.ndarray | int = 0
-        for client, sealed in self._summed.items() - seeds.items():
-            change = plus(change, self._keys.share(self.round, client, sealed).payload)
-        change = -change
-        for client, sealed in seeds.items() - self._summed.items():
-            change = plus(change, self._keys.share(self.round, client, sealed).payload)
-        return self.round.sharing.flat(self._total + change)
+        unopened = self._sum(seeds.items() - self._summed.items())
+        unwanted = self._sum(self._summed.items() - seeds.items())
+        return self.round.sharing.flat(self._total + unopened - unwanted)
+
+    def _sum(self, seeds: set[tuple[int, bytes]]) -> np.ndarray | int:
+        total: np.ndarray | int = 0
+        for client, sealed in seeds:
+            total = plus(total, self._keys.share(self.round, client, sealed).payload)
+        return total
 
     def _answer(self, client: int, sealed: bytes) -> bytes:
         share = self._keys.share(self.round, client, sealed)
