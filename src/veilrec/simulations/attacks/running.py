@@ -102,11 +102,10 @@ def simulate_attack(
     """The stored model is the one trained under attack with `settings`. The others are only measured."""
     # Refuses an unknown attack before the data is read.
     attack_class(settings)
-    if settings.attack in PROVIDER_ATTACKS:
-        with experiment(data, out, settings, progress, overwrite=overwrite, publishes=False) as begun:
-            return _simulate_provider(begun, settings, progress)
     with experiment(data, out, settings, progress, overwrite=overwrite, publishes=False) as begun:
         split, attack = begun.split, plan_attack(begun.split.train, settings, begun.draft.task)
+        if settings.attack in PROVIDER_ATTACKS:
+            return _simulate_provider(begun, attack, settings, progress)
         attackers = infiltrate(begun.simulation, attack)
         jobs = {"clean": SimulatedTraining.of(split, settings, publishes=False), "attacked": begun}
         if settings.defense != "none":
@@ -121,9 +120,11 @@ def simulate_attack(
         return _finish(begun, outcome, settings, attack, attackers, runs)
 
 
-def _simulate_provider(begun: Experiment, settings: AttackSettings, progress: Progress) -> Run:
+def _simulate_provider(
+    begun: Experiment, attack: Attack, settings: AttackSettings, progress: Progress
+) -> Run:
     """The provider studies the clean model, whose rounds are those that the run's folder can resume."""
-    split, attack = begun.split, plan_attack(begun.split.train, settings, begun.draft.task)
+    split = begun.split
     Provider.check(split.train.catalogue, settings)
     progress.say("Training the clean model")
     clean = begun.run(progress)
